@@ -6,6 +6,10 @@
  * or bf16), "any" operands may also be bits or counts, and gradients of activations are real.
  * Weights, their gradients, membranes and statistics are always fp32.
  *
+ * An operand is aligned to gcd(16, its row's bytes) at least. Two kinds need only a float's 4
+ * bytes, so they can lie anywhere in a caller's memory: the fp32 operands of IMPORT, EXPORT and
+ * COPY, which are quicker at 16, and raw operands that are one float, or one for each channel.
+ *
  * When an op is costed or prepared, its operands have their largest extents and any operand that
  * it will be given has non-zero `channels`. When it runs, `samples` and `steps` may be smaller.
  * The same op on the same extents and values must give the same bits: replay depends on it.
@@ -19,11 +23,14 @@
 
 typedef enum sfit_op_kind {
     /* sfit_map_args: y from x. With `accumulate`, y += instead (y is then real). Where y is bits
-     * or counts, the compiler has chosen its scale so that every result is a whole multiple. */
+     * or counts, the compiler has chosen its scale so that every result is a whole multiple.
+     *
+     * COPY keeps the storage and scale, or makes reals of fp32, bits or counts. Whatever the plan's
+     * precision, IMPORT, EXPORT and COPY also work between two fp32 tensors. */
     SFIT_OP_ZERO,     /* y, raw, becomes `bytes` zero bytes */
     SFIT_OP_IMPORT,   /* x: fp32 [samples][x.steps][C][H][W]; y gets steps from `x_step` on */
     SFIT_OP_EXPORT,   /* y: fp32 [samples][y.steps][C][H][W]; x goes to steps from `y_step` on */
-    SFIT_OP_COPY,     /* min(x.steps - x_step, y.steps - y_step) steps; same storage and scale */
+    SFIT_OP_COPY,     /* min(x.steps - x_step, y.steps - y_step) steps */
     SFIT_OP_REPEAT,   /* x has one step, and every step of y gets it */
     SFIT_OP_SUM_TIME, /* y has one step: the sum of x's */
     SFIT_OP_ADD,      /* y = x + x2 */
@@ -155,6 +162,12 @@ SFIT_INLINE int32_t sfit_conv_groups(const sfit_conv_args *conv) {
  *                  `per_step`; if not, the variance is unbiased for `repeats` times the values.
  * NORM_GRADIENTS:  gamma and beta = or += their gradients, from CELL_SUMS's sums, all groups.
  *
+ * A bias before a norm needs no pass over x, since the batch's mean takes it out again. `bias` is
+ * one that x lacks: NORM_STATISTICS adds it to the mean that moves the running mean and, without
+ * `sums`, subtracts it from the running mean. NORM_GRADIENTS gives `bias_gradient` (= or +=) its
+ * gradient, which is 0 unless the statistics are constants. It is told that they are by being given
+ * `statistics` and `gamma_value`; the gradient is then gamma * inverse deviation * sum of d.
+ *
  * Samples of different lengths: x has been masked, and `alive` replaces at.batch. Element t counts
  * the whole batch's samples that reach step t of the whole of time, and element at.timesteps is the
  * sum of those. A group of fewer than two values leaves the running statistics alone, and an empty
@@ -164,6 +177,7 @@ typedef struct sfit_norm_args {
     sfit_tensor sums;       /* raw: double [groups][2][channels] */
     sfit_tensor statistics; /* raw: float [groups][2][channels]: mean, 1 / sqrt(variance + eps) */
     sfit_tensor running_mean, running_var, gamma, beta; /* raw: float [channels] */
+    sfit_tensor bias, bias_gradient, gamma_value;       /* raw, optional: float [channels] */
     sfit_tensor alive; /* raw, optional: double [at.timesteps + 1] */
     bool per_step;
     int64_t repeats;
@@ -175,14 +189,16 @@ typedef struct sfit_norm_args {
  * SFIT_CELL_MAX_WINDOW pixels each. Pixels past the last window reach no output: their neurons
  * get no gradient and need no state, but the norm still gives them a dz.
  *
- * CELL:          z to y. y is bits (spikes, max-pooled or not), counts (their average), or real
- *                (no neuron, or `emit_membrane`). Without a norm z may have one step, which then
- *                drives every step of y.
+ * CELL:          z to y. Spikes are bits (max-pooled or not), counts (their average) or, in either
+ *                case, reals. With no neuron, or with `emit_membrane`, y is real. Without a norm z
+ *                may have one step, which then drives every step of y.
  * CELL_SUMS:     with y's gradient in y, replays the neurons and adds {sum of d, sum of d * xhat}
  *                to sums, d being the gradient at the norm's output. Changes nothing else.
  * CELL_BACKWARD: replays them again and writes or, with `accumulate`, adds z's gradient to dz,
  *                summed over time if z has one step. The norm's sums are over at.batch samples.
- *                dz may be z itself. It always adds to each `learned_gradient` that is given.
+ *                With a norm and no `sums` the statistics are constants, and dz is d * gamma *
+ *                inverse deviation. dz may be z itself. It always adds to each `learned_gradient`
+ *                that is given, and to `bias_gradient` the sum of the rows of z's gradient.
  *
  * With `truncate` W, no gradient passes into a step whose index in the whole of time is a multiple
  * of W from the step before it: the state there counts as a constant. */
@@ -191,11 +207,16 @@ typedef struct sfit_norm_args {
 typedef struct sfit_cell_args {
     sfit_tensor z, y, dz;                             /* z and dz: real */
     sfit_tensor statistics, sums, gamma, beta, alive; /* as in sfit_norm_args */
+    /* Raw, optional: float [channels], only with a neuron and no norm. z + bias is its input. */
+    sfit_tensor bias, bias_gradient;
     /* Raw, optional: one float each, which takes the place of an unfolded neuron's constant. */
     sfit_tensor learned[SFIT_LEARNED_KINDS], learned_gradient[SFIT_LEARNED_KINDS];
     /* Raw, optional: one uint64. Unless at.replay, CELL adds the spikes before pooling, leaving out
      * pixels past the last window and, given `lengths` as in sfit_map_args, steps past them. */
     sfit_tensor fired, lengths;
+    /* Raw, optional: one float. CELL_SUMS and CELL_BACKWARD add it to the gradient of every spike
+     * that `fired` would count, with `emit_membrane` too. No pixel may lie past the last window. */
+    sfit_tensor rate_gradient;
     /* Each float [samples][sfit_neuron_states][z's height][width][channels], optional. */
     sfit_tensor state_in;  /* u before the first step; absent: neuron.initial */
     sfit_tensor state_out; /* u after the last; may be state_in itself */
