@@ -8,7 +8,7 @@
 #include <set>
 
 extern "C" {
-#include "data/order.h"
+#include "data/loader/order.h"
 }
 
 namespace data_test {

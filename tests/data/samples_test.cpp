@@ -7,7 +7,7 @@
 #include <set>
 
 extern "C" {
-#include "data/augment.h"
+#include "data/transforms/augment.h"
 }
 
 namespace data_test {

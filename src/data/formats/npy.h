@@ -1,0 +1,38 @@
+/* NumPy's arrays, alone in a .npy file or by name in a .npz archive, read once from front to back.
+ *
+ * SFIT_INVALID means undecodable content, with the reason alone as the message. */
+#ifndef SFIT_DATA_FORMATS_NPY_H
+#define SFIT_DATA_FORMATS_NPY_H
+
+#include "data/formats/zip.h"
+#include "data/stored.h"
+
+#define SFIT_NPY_MAX_HEADER_BYTES 10000 /* NumPy's own limit */
+
+typedef struct sfit_npy_header {
+    bool exists;
+    sfit_dtype dtype; /* with SFIT_DTYPE_OTHER the rest may be missing */
+    bool is_big_endian, is_column_major;
+    sfit_stored_shape shape;
+} sfit_npy_header;
+
+typedef struct sfit_npy {
+    sfit_npy_header header;
+    sfit_member member;
+} sfit_npy;
+
+/* By its name or its content. */
+bool sfit_is_numpy_file(const char *path);
+
+/* The one array of a .npy file answers to `key` if `is_main`. Clears the workspace, of which it
+ * needs SFIT_ZIP_WORKSPACE until the array has been read. */
+sfit_status sfit_npy_open(const sfit_file *file, const char *key, bool is_main,
+                          sfit_workspace *workspace, sfit_npy *array, sfit_error *error);
+
+/* Once for each opening: elements [first, first + count) in row-major order, converted. */
+sfit_status sfit_npy_read(sfit_npy *array, uint64_t first, uint64_t count, float *values,
+                          sfit_error *error);
+/* Goes on to the end if there is a checksum to test there. */
+sfit_status sfit_npy_verify(sfit_npy *array, sfit_error *error);
+
+#endif

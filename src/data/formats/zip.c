@@ -1,0 +1,267 @@
+/* An archive ends with a record that points to a directory, whose entries point to the members. A
+ * number too large for its field is all ones there, and is given again in a "zip64" record. */
+#include "data/formats/zip.h"
+
+#include <string.h>
+
+#include "base/error.h"
+
+#define END_BYTES 22
+#define LOCATOR_BYTES 20
+#define END64_BYTES 56
+#define ENTRY_BYTES 46
+#define LOCAL_BYTES 30
+#define MAX_COMMENT_BYTES 65535
+#define ZIP64_FIELD 1
+#define ENCRYPTED 1U
+
+enum {
+    STORED = 0,
+    DEFLATED = 8
+};
+
+typedef struct directory {
+    uint64_t offset, count;
+} directory;
+
+typedef struct entry {
+    uint64_t flags, method, crc, size, packed_size, offset;
+} entry;
+
+static uint64_t number(const uint8_t *bytes, size_t count) {
+    uint64_t value = 0;
+    memcpy(&value, bytes, count);
+    return value;
+}
+
+/* Damage may only be the echo of an I/O error. */
+static sfit_status fail(const sfit_stream *stream, const char *reason, sfit_error *error) {
+    return stream->status != SFIT_OK ? SFIT_FAIL(error, stream->status, "%s", stream->error.message)
+                                     : SFIT_FAIL(error, SFIT_INVALID, "%s", reason);
+}
+
+static sfit_status fail_damaged(const sfit_stream *stream, sfit_error *error) {
+    return fail(stream, "the archive is damaged", error);
+}
+
+static bool read_record(sfit_stream *stream, uint64_t offset, const char *signature,
+                        uint8_t *record, size_t bytes) {
+    stream->position = offset;
+    return sfit_stream_read(stream, record, bytes) == bytes && memcmp(record, signature, 4) == 0;
+}
+
+/* ---- The directory ------------------------------------------------------------------------- */
+
+/* The end record is last but for its comment, which NumPy never writes. */
+static bool find_end(sfit_stream *stream, uint8_t *record, uint64_t *offset) {
+    if (stream->end < END_BYTES) {
+        return false;
+    }
+    const uint64_t last = stream->end - END_BYTES;
+    *offset = last;
+    if (read_record(stream, last, "PK\5\6", record, END_BYTES)) {
+        return true;
+    }
+    for (*offset = last > MAX_COMMENT_BYTES ? last - MAX_COMMENT_BYTES : 0; *offset < last;
+         ++*offset) {
+        if (read_record(stream, *offset, "PK\5\6", record, 4) &&
+            read_record(stream, *offset, "PK\5\6", record, END_BYTES) &&
+            *offset + number(record + 20, 2) == last) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static sfit_status find_directory(sfit_stream *stream, directory *found, sfit_error *error) {
+    uint8_t record[END64_BYTES];
+    uint64_t end = 0;
+    if (!find_end(stream, record, &end)) {
+        return fail(stream, "the archive is cut short", error);
+    }
+    *found = (directory){number(record + 16, 4), number(record + 10, 2)};
+    if (found->offset == UINT32_MAX || found->count == UINT16_MAX) {
+        if (end < LOCATOR_BYTES ||
+            !read_record(stream, end - LOCATOR_BYTES, "PK\6\7", record, LOCATOR_BYTES) ||
+            !read_record(stream, number(record + 8, 8), "PK\6\6", record, END64_BYTES)) {
+            return fail_damaged(stream, error);
+        }
+        *found = (directory){number(record + 48, 8), number(record + 32, 8)};
+    }
+    if (found->count > SFIT_ZIP_MAX_MEMBERS) {
+        return SFIT_FAIL(error, SFIT_INVALID, "the archive has more than %d members",
+                         SFIT_ZIP_MAX_MEMBERS);
+    }
+    return SFIT_OK;
+}
+
+/* The stream is at the entry's extra fields. A number that none of them gives stays all ones. */
+static void read_large_numbers(sfit_stream *stream, uint64_t extra_bytes, entry *found) {
+    const uint64_t end = stream->position + extra_bytes;
+    uint8_t head[4];
+    while (stream->position < end && sfit_stream_read(stream, head, sizeof head) == sizeof head) {
+        if (number(head, 2) == ZIP64_FIELD) {
+            uint64_t *const numbers[] = {&found->size, &found->packed_size, &found->offset};
+            for (size_t i = 0; i < 3; i++) {
+                if (*numbers[i] == UINT32_MAX) {
+                    sfit_stream_read(stream, numbers[i], sizeof(uint64_t));
+                }
+            }
+            return;
+        }
+        stream->position += number(head + 2, 2);
+    }
+}
+
+static bool reads_as(sfit_stream *stream, uint64_t length, const char *name) {
+    char text[32];
+    return length == strlen(name) && length <= sizeof text &&
+           sfit_stream_read(stream, text, length) == length && memcmp(text, name, length) == 0;
+}
+
+/* Of several with one name the last counts, as in Python. */
+static sfit_status find_entry(sfit_stream *stream, const char *name, entry *result, bool *found,
+                              sfit_error *error) {
+    directory list = {0};
+    SFIT_TRY(find_directory(stream, &list, error));
+    uint64_t offset = list.offset;
+    for (uint64_t i = 0; i < list.count; i++) {
+        uint8_t record[ENTRY_BYTES];
+        if (!read_record(stream, offset, "PK\1\2", record, sizeof record)) {
+            return fail_damaged(stream, error);
+        }
+        const uint64_t name_bytes = number(record + 28, 2);
+        const uint64_t extra_bytes = number(record + 30, 2);
+        if (reads_as(stream, name_bytes, name)) {
+            *found = true;
+            *result = (entry){.flags = number(record + 8, 2),
+                              .method = number(record + 10, 2),
+                              .crc = number(record + 16, 4),
+                              .packed_size = number(record + 20, 4),
+                              .size = number(record + 24, 4),
+                              .offset = number(record + 42, 4)};
+            read_large_numbers(stream, extra_bytes, result);
+        }
+        offset += sizeof record + name_bytes + extra_bytes + number(record + 32, 2);
+    }
+    return stream->status == SFIT_OK ? SFIT_OK : fail_damaged(stream, error);
+}
+
+/* ---- A member ------------------------------------------------------------------------------ */
+
+static void *take(void *workspace, unsigned count, unsigned size) {
+    return sfit_workspace_take(workspace, count, size);
+}
+
+static void leave(void *workspace, void *memory) {
+    (void)workspace;
+    (void)memory;
+}
+
+/* Narrows the stream to the member's own bytes. */
+static sfit_status enter(sfit_stream *stream, const entry *found, sfit_error *error) {
+    if (found->flags & ENCRYPTED || (found->method != STORED && found->method != DEFLATED)) {
+        return fail(stream, "the archive is encrypted, or compressed as NumPy does not", error);
+    }
+    uint8_t record[LOCAL_BYTES];
+    if (!read_record(stream, found->offset, "PK\3\4", record, sizeof record)) {
+        return fail_damaged(stream, error);
+    }
+    stream->position += number(record + 26, 2) + number(record + 28, 2);
+    const uint64_t end = sfit_add(stream->position, found->packed_size);
+    const uint64_t ratio = found->method == DEFLATED ? SFIT_DEFLATE_MAX_RATIO : 1;
+    if (end > stream->end || found->size > sfit_mul(found->packed_size, ratio)) {
+        return fail_damaged(stream, error);
+    }
+    sfit_stream_begin(stream, stream->file, stream->position, end);
+    return SFIT_OK;
+}
+
+void sfit_member_open_bare(const sfit_file *file, sfit_member *member) {
+    sfit_stream_begin(&member->stream, file, 0, file->size);
+    member->left = file->size;
+    member->is_deflated = member->is_checked = false;
+}
+
+sfit_status sfit_member_open(const sfit_file *archive, const char *name, sfit_workspace *workspace,
+                             sfit_member *member, bool *found, sfit_error *error) {
+    entry about = {0};
+    *found = false;
+    sfit_member_open_bare(archive, member);
+    SFIT_TRY(find_entry(&member->stream, name, &about, found, error));
+    if (!*found) {
+        return SFIT_OK;
+    }
+    SFIT_TRY(enter(&member->stream, &about, error));
+    member->left = about.size;
+    member->is_deflated = about.method == DEFLATED;
+    member->is_checked = true;
+    member->crc = 0;
+    member->wanted_crc = (uint32_t)about.crc;
+    member->inflater = (z_stream){.zalloc = take, .zfree = leave, .opaque = workspace};
+    sfit_workspace_clear(workspace);
+    return !member->is_deflated || inflateInit2(&member->inflater, -MAX_WBITS) == Z_OK
+               ? SFIT_OK
+               : SFIT_FAIL_MEMORY(error);
+}
+
+static sfit_status inflate_into(sfit_member *member, void *bytes, size_t count, sfit_error *error) {
+    z_stream *inflater = &member->inflater;
+    inflater->next_out = bytes;
+    inflater->avail_out = (unsigned)count;
+    int code = Z_OK;
+    while (code == Z_OK && inflater->avail_out > 0) {
+        if (inflater->avail_in == 0) {
+            inflater->avail_in =
+                (unsigned)sfit_stream_next(&member->stream, SIZE_MAX, &inflater->next_in);
+        }
+        code = inflate(inflater, Z_NO_FLUSH);
+    }
+    if (code == Z_MEM_ERROR) {
+        return SFIT_FAIL_MEMORY(error);
+    }
+    return inflater->avail_out == 0 && (code == Z_OK || code == Z_STREAM_END)
+               ? SFIT_OK
+               : fail_damaged(&member->stream, error);
+}
+
+static sfit_status fail_short(const sfit_member *member, sfit_error *error) {
+    return fail(&member->stream, "the file is cut short", error);
+}
+
+sfit_status sfit_member_read(sfit_member *member, void *bytes, size_t count, sfit_error *error) {
+    if (count > member->left || count > UINT32_MAX) {
+        return fail_short(member, error);
+    }
+    if (member->is_deflated) {
+        SFIT_TRY(inflate_into(member, bytes, count, error));
+    } else if (sfit_stream_read(&member->stream, bytes, count) < count) {
+        return fail_short(member, error);
+    }
+    member->left -= count;
+    if (member->is_checked) {
+        sfit_crc_add(&member->crc, bytes, count);
+        if (member->left == 0 && member->crc != member->wanted_crc) {
+            return fail(&member->stream, "the archive's checksum is wrong", error);
+        }
+    }
+    return SFIT_OK;
+}
+
+sfit_status sfit_member_skip(sfit_member *member, uint64_t count, sfit_error *error) {
+    if (count > member->left) {
+        return fail_short(member, error);
+    }
+    if (!member->is_deflated) {
+        member->stream.position += count;
+        member->left -= count;
+        member->is_checked = member->is_checked && count == 0;
+        return SFIT_OK;
+    }
+    uint8_t piece[16 * 1024];
+    for (uint64_t done = 0; done < count; done += sizeof piece) {
+        SFIT_TRY(sfit_member_read(
+            member, piece, count - done < sizeof piece ? count - done : sizeof piece, error));
+    }
+    return SFIT_OK;
+}

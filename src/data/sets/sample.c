@@ -1,0 +1,91 @@
+/* From what a source reads to what a net is given: mapped, padded and augmented. */
+#include <string.h>
+
+#include "base/error.h"
+#include "data/sets/dataset.h"
+
+static void pad(float *values, uint64_t filled, uint64_t elements) {
+    memset(values + filled, 0, (elements - filled) * sizeof *values);
+}
+
+static sfit_planes planes_of(float *values, uint64_t elements, sfit_frame frame) {
+    return (sfit_planes){values, (int64_t)elements / frame.height / frame.width, frame.height,
+                         frame.width};
+}
+
+static bool are_maps(sfit_frame frame) {
+    return frame.height > 1 || frame.width > 1;
+}
+
+/* The canvas has cropped it, from the original. What enters is black. */
+static void augment_image(const sfit_image_target *image, const sfit_sample *sample) {
+    for (int32_t c = 0; c < image->channels; c++) {
+        const sfit_planes plane = {sample->values + (int64_t)c * image->height * image->width, 1,
+                                   image->height, image->width};
+        sfit_move_planes(plane, &sample->variation, (0 - image->mean[c]) / image->std[c]);
+    }
+}
+
+static sfit_status augment_array(sfit_planes planes, const sfit_sample *sample, sfit_error *error) {
+    if (sfit_crops(sample->variation.augmentation)) {
+        const sfit_box box = sfit_draw_box(&sample->variation, planes.width, planes.height);
+        SFIT_TRY(sfit_crop_planes(planes, box, sample->workspace, error));
+    }
+    sfit_move_planes(planes, &sample->variation, 0);
+    return SFIT_OK;
+}
+
+static sfit_status complete_arrays(const sfit_dataset *dataset, sfit_sample *sample,
+                                   sfit_error *error) {
+    const sfit_sample_spec *spec = &dataset->spec;
+    const sfit_extent whole = {1, spec->timesteps};
+    const bool augments = sample->variation.augmentation != NULL;
+    const uint64_t inputs = sfit_input_stretch(spec, whole, 0, sample->length).count;
+    pad(sample->values, inputs, spec->elements);
+    if (augments) {
+        SFIT_TRY(augment_array(planes_of(sample->values, inputs, spec->input), sample, error));
+    }
+    if (dataset->targets == SFIT_NO_TARGETS) {
+        return SFIT_OK;
+    }
+    const uint64_t targets =
+        sfit_target_stretch(spec, dataset->targets, whole, 0, sample->length).count;
+    pad(sample->targets, targets, sfit_target_elements(spec, dataset->targets));
+    return augments && are_maps(spec->output)
+               ? augment_array(planes_of(sample->targets, targets, spec->output), sample, error)
+               : SFIT_OK;
+}
+
+sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_sample *sample,
+                              sfit_error *error) {
+    const sfit_origin origin = sfit_origin_of(dataset, index);
+    const sfit_source *source = &dataset->sources[origin.source];
+    sfit_workspace_clear(sample->workspace);
+    sample->length = 1;
+    SFIT_TRY(source->kind->read(source, origin.index, sample, error));
+    if (dataset->labelled) {
+        sample->label = dataset->classes.by_label[origin.source][sample->label];
+    }
+    if (!source->kind->gives_images) {
+        return complete_arrays(dataset, sample, error);
+    }
+    if (sample->variation.augmentation) {
+        augment_image(&dataset->spec.image, sample);
+    }
+    return SFIT_OK;
+}
+
+sfit_status sfit_dataset_check_augmentation(const sfit_dataset *dataset, sfit_error *error) {
+    const sfit_frame input = dataset->spec.input;
+    const sfit_frame output = dataset->spec.output;
+    if (dataset->targets != SFIT_NO_TARGETS && are_maps(output) &&
+        (output.height != input.height || output.width != input.width)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "%s: targets of %dx%d cannot be cropped, flipped or shifted along with "
+                         "inputs of %dx%d; remove the model's \"augment\", or make its output as "
+                         "high and wide as its input",
+                         dataset->path.text, output.height, output.width, input.height,
+                         input.width);
+    }
+    return SFIT_OK;
+}
