@@ -54,7 +54,8 @@ typedef enum sfit_status {
     SFIT_INTERNAL,     /* a bug in spikefit, such as a plan that fails its check */
     SFIT_RANK_LOST,    /* another rank died, stalled or failed */
     SFIT_RANKS_DIFFER, /* ranks disagree about what they must share */
-    SFIT_CANCELLED     /* by sfit_net_cancel */
+    SFIT_CANCELLED,    /* by sfit_net_cancel */
+    SFIT_STALE         /* a backward pass whose forward pass the net no longer holds */
 } sfit_status;
 
 typedef struct sfit_error {
@@ -73,12 +74,19 @@ typedef struct sfit_size_text {
 /* Rounds up, so the text, read back as a budget, is never less than `bytes`. */
 SFIT_API sfit_size_text sfit_size_format(uint64_t bytes);
 
+/* How far a mistyped name is from a known one, from 0 for the same letters; SIZE_MAX if it is too
+ * far to have meant it. The library's own suggestions are the nearest by this measure. */
+SFIT_API size_t sfit_name_distance(const char *typed, const char *known);
+
 /* ---- Hooks --------------------------------------------------------------------------------- */
 
 typedef enum sfit_log_level {
     SFIT_LOG_INFO,   /* a plan was chosen, a file written, and the like */
     SFIT_LOG_WARNING /* something went wrong and was got round */
 } sfit_log_level;
+
+/* Takes a line for the user about something that is no failure. It must not call the library. */
+typedef void (*sfit_remark_callback)(void *context, sfit_log_level level, const char *line);
 
 /* A model, a world or a checkpoint is given these, and copies them; all that is made from it uses
  * them too. Any thread may call them, and they must not call the library. */
@@ -160,6 +168,7 @@ typedef struct sfit_model_info {
     bool targets_input; /* the loss is against the input, so data needs no labels or targets */
     int64_t truncate;   /* steps in a window of truncated BPTT; 0 for full BPTT */
     int64_t frozen_parameters;
+    size_t outputs; /* of sfit_net_forward; at least 1 */
 } sfit_model_info;
 
 typedef struct sfit_layer_info {
@@ -178,10 +187,41 @@ typedef struct sfit_tensor_info {
     bool trained; /* false for running statistics and in a frozen layer */
 } sfit_tensor_info;
 
+/* One of the model's "outputs". A model without that key has one: what its loss reads. */
+typedef struct sfit_output_info {
+    size_t struct_size;
+    size_t layer;     /* for sfit_model_layer */
+    sfit_shape shape; /* of one sample at one step */
+    bool membrane;    /* a neuron's potential before its reset, in place of its spikes */
+    bool each_step;   /* the array is [samples, timesteps, ...shape], and not [samples, ...shape] */
+} sfit_output_info;
+
 SFIT_API void sfit_model_describe(const sfit_model *model, sfit_model_info *info);
 /* These return false past the last index. */
 SFIT_API bool sfit_model_layer(const sfit_model *model, size_t index, sfit_layer_info *info);
 SFIT_API bool sfit_model_tensor(const sfit_model *model, size_t index, sfit_tensor_info *info);
+SFIT_API bool sfit_model_output(const sfit_model *model, size_t index, sfit_output_info *info);
+
+/* Finds the trained tensors that a loss depends on; PyTorch gives the others no gradient. `outputs`
+ * says for each output whether the loss reads it, and `layers` for each layer whether it reads the
+ * firing rate. On return `layers` and `tensors` mark all that the loss depends on. */
+SFIT_API void sfit_model_reach(const sfit_model *model, const bool *outputs, bool *layers,
+                               bool *tensors);
+
+/* Warns of each setting that has no effect in this model. `timesteps` is 0 for the model's. */
+SFIT_API sfit_status sfit_model_audit(const sfit_model *model, int64_t timesteps,
+                                      sfit_remark_callback remark, void *context,
+                                      sfit_error *error);
+
+/* The model that sfit_net_save recorded in a weights file, with the timesteps that it ran for.
+ * `*model` is NULL, and that is no error, if the file records none. `options` may be NULL. */
+SFIT_API sfit_status sfit_model_of_weights(const char *path, const sfit_model_options *options,
+                                           sfit_model **model, sfit_error *error);
+/* Warns of each key in which `model`, run for `timesteps` (0 for its own), computes something else
+ * than `earlier`. What only steers training, such as the optimizer, is left out. */
+SFIT_API sfit_status sfit_model_compare(const sfit_model *earlier, const sfit_model *model,
+                                        int64_t timesteps, sfit_remark_callback remark,
+                                        void *context, sfit_error *error);
 
 /* What the model's schedule gives after `step` updates, in a run of `total_steps`. */
 SFIT_API double sfit_model_learning_rate(const sfit_model *model, int64_t step, int64_t epoch_steps,
@@ -211,6 +251,7 @@ typedef struct sfit_device_info {
     char name[128];
     char details[512]; /* instruction set or compute capability, and library versions */
     char problem[512]; /* when not usable: what is missing, and the remedy */
+    int32_t threads;   /* a CPU's default: OMP_NUM_THREADS, or one for each physical core */
 } sfit_device_info;
 
 SFIT_API void sfit_device_describe(sfit_device device, sfit_device_info *info);
@@ -312,12 +353,23 @@ typedef enum sfit_offload {
     SFIT_OFFLOAD_NEVER
 } sfit_offload;
 
+/* How much of a training step the library does. */
+typedef enum sfit_step {
+    SFIT_STEP_WHOLE, /* all of it, in sfit_net_train */
+    /* All but the loss, which the caller computes between sfit_net_forward and sfit_net_backward.
+     * The backward pass updates the net's weights. */
+    SFIT_STEP_SPLIT,
+    /* The same two calls, on tensors in the caller's memory and on one rank. The net holds no
+     * weights and has no optimizer: the backward pass hands over the gradients. */
+    SFIT_STEP_GRADIENTS
+} sfit_step;
+
 typedef struct sfit_plan_options {
     size_t struct_size;
     uint64_t budget;   /* bytes, or one of SFIT_BUDGET_* */
     int64_t batch;     /* default 8 */
     int64_t timesteps; /* default: the model's */
-    int32_t threads;   /* default: the cores that the process may use */
+    int32_t threads;   /* default: the CPU's, from sfit_device_describe */
     sfit_device device;
     sfit_precision precision;
     bool allow_tf32;
@@ -335,6 +387,14 @@ typedef struct sfit_plan_options {
     /* Each sfit_net_evaluate is one timestep, and the neurons keep their state from call to call.
      * Implies `inference` and `outputs`. */
     bool streaming;
+    sfit_step step;
+    bool input_gradient; /* sfit_backward.input_gradient may be asked for */
+    bool firing_rates;   /* likewise sfit_forward.firing_rates, and their gradients be given */
+    /* On a GPU, the float arrays of batches, results and passes lie in its memory, and are used
+     * where they lie. Each must start at a multiple of 16 bytes. SFIT_STEP_GRADIENTS implies it. */
+    bool device_arrays;
+    /* The caller has a CUDA context anyway, so the budget covers only what the net adds to it. */
+    bool shared_context;
 } sfit_plan_options;
 
 /* Needs no device. If nothing fits it still succeeds: the plan is then the smallest one, with
@@ -386,6 +446,9 @@ typedef struct sfit_plan_info {
     /* By one rank in a step, counted as ZeRO does: a reduce-scatter or an all-gather moves its
      * whole tensor once, an all-reduce twice. */
     uint64_t exchanged_bytes;
+    /* A GPU's step, counted from the plan: its kernels and library calls, the bytes that they read
+     * and write, and those of them that only convert an operand or add a bias. 0 on a CPU. */
+    double launches, moved_bytes, extra_bytes;
 } sfit_plan_info;
 
 /* Consecutive layers that are planned as one. */
@@ -434,6 +497,97 @@ typedef struct sfit_tradeoff {
 /* Up to `capacity` plans for the same step, from the smallest to the fastest. */
 SFIT_API sfit_status sfit_plan_curve(const sfit_plan *plan, sfit_tradeoff *points, size_t capacity,
                                      size_t *count, sfit_error *error);
+
+/* ---- Reports: whether a step fits, why, and what to change --------------------------------- */
+
+/* The card whose speeds stand for a GPU of this name and size: the nearest of its family, or the
+ * default card. */
+SFIT_API const char *sfit_card_nearest(const char *gpu_name, uint64_t total_bytes);
+
+typedef struct sfit_budget_options {
+    size_t struct_size;
+    sfit_device device;
+    const char *card;     /* start from all of this card's memory, not from what is free here */
+    uint64_t free_bytes;  /* or from this, which the caller has found to be free */
+    int32_t sharers;      /* processes that share that memory evenly; default 1 */
+    uint64_t spare_bytes; /* to leave, in this process's share, for what the caller will need */
+} sfit_budget_options;
+
+/* The budget to take when the user names none. It is a size that sfit_size_format prints exactly.
+ * SFIT_DOES_NOT_FIT if nothing is left. `options` may be NULL. */
+SFIT_API sfit_status sfit_default_budget(const sfit_budget_options *options, uint64_t *budget,
+                                         sfit_error *error);
+
+typedef struct sfit_report sfit_report;
+
+typedef struct sfit_report_options {
+    size_t struct_size;
+    const char *name;      /* what to call the model; default "The model" */
+    const sfit_plan *plan; /* NULL, or the plan that these plan options have already given */
+    /* The step is for the card that the plan options name, which lends more than its speeds: a
+     * budget above its memory is lowered to that, and the report says so. */
+    bool for_card;
+    /* Find the largest that fits in at most 8 forward passes. If there is one search, and its plan
+     * option is 0, the report is of the value found. */
+    bool max_batch, max_timesteps;
+    bool as_flags; /* write a setting as "--batch 4", not as "batch=4" */
+    bool unicode;  /* draw bars with block characters, not with '#' */
+    /* NULL, or a NULL-terminated list of the remedies' `change`s that the caller cannot make. */
+    const char *const *fixed;
+    /* NULL, or gives `process_bytes` for each set of options that is tried. */
+    uint64_t (*process_bytes)(void *context, const sfit_plan_options *options);
+    void *context;
+} sfit_report_options;
+
+/* Plans the step, and the remedies if it does not fit, which is no failure. Both structs are
+ * copied, but what they point to must outlive the report. Either may be NULL. */
+SFIT_API sfit_status sfit_report_create(const sfit_model *model,
+                                        const sfit_plan_options *plan_options,
+                                        const sfit_report_options *options, sfit_report **report,
+                                        sfit_error *error);
+SFIT_API void sfit_report_destroy(sfit_report *report);
+
+typedef struct sfit_report_info {
+    size_t struct_size;
+    const sfit_plan *plan;            /* the one that is reported */
+    const sfit_plan_options *options; /* that give it, with their defaults filled in */
+    int64_t max_batch, max_timesteps; /* where asked for; 0 if not even 1 fits */
+} sfit_report_info;
+
+SFIT_API void sfit_report_describe(const sfit_report *report, sfit_report_info *info);
+
+/* One change to a step that does not fit. */
+typedef struct sfit_remedy {
+    size_t struct_size;
+    /* "zero", "budget", "threads", "offload", "batch", "timesteps", "precision" or "ranks" */
+    const char *change;
+    const char *value;                /* such as "4", "2.47GiB" or "bf16" */
+    const char *setting;              /* the two together, as the report writes them */
+    const char *note;                 /* may be empty */
+    const sfit_plan_options *options; /* with the change made */
+    const sfit_plan_info *plan;       /* that they give; without `fits` the change is not enough */
+} sfit_remedy;
+
+/* Those that fit come first, the least disruptive at the top. Returns false past the last. */
+SFIT_API bool sfit_report_remedy(const sfit_report *report, size_t index, sfit_remedy *remedy);
+
+/* Lists a setting that the user left out, such as "batch=8", with why it was taken. */
+SFIT_API sfit_status sfit_report_assume(sfit_report *report, const char *setting, const char *why,
+                                        sfit_error *error);
+/* Adds a table of the caller's to the text. `rows` is lines of cells divided by tabs, and
+ * `alignment` has an 'l' or an 'r' for each column. */
+SFIT_API sfit_status sfit_report_add_table(sfit_report *report, const char *heading,
+                                           const char *rows, const char *alignment,
+                                           sfit_error *error);
+/* An sfit_op_callback whose context is a report, which then shows measured times too. */
+SFIT_API void sfit_report_record(void *report, size_t op, double start, double seconds);
+
+/* What `memplan` and `memplan --json` print, without the command that trains; `schedule` adds
+ * every op and buffer. The first call plans the curve and the stages. The result lasts until the
+ * next call of either. */
+SFIT_API sfit_status sfit_report_text(sfit_report *report, const char **text, sfit_error *error);
+SFIT_API sfit_status sfit_report_json(sfit_report *report, bool schedule, const char **json,
+                                      sfit_error *error);
 
 /* ---- Nets: a plan with its memory and weights ---------------------------------------------- */
 
@@ -522,6 +676,7 @@ typedef struct sfit_result {
      * that has no such thing gets 0. Norms are before clipping, and only from a step's last batch.
      */
     double *firing_rates, *gradient_norms;
+    bool weights_not_finite; /* out: an update has made a weight NaN or infinite, on any rank */
 } sfit_result;
 
 /* One step: forward, loss, backward and the optimizer's update. */
@@ -538,6 +693,55 @@ SFIT_API sfit_status sfit_net_collect(sfit_net *net, sfit_result *result, sfit_e
 /* Forward only, with running statistics and without dropout. */
 SFIT_API sfit_status sfit_net_evaluate(sfit_net *net, const sfit_batch *batch, sfit_result *result,
                                        sfit_error *error);
+
+/* A step in two calls, for a plan whose `step` is not SFIT_STEP_WHOLE. With several ranks the
+ * arrays and the firing rates are this rank's own. */
+typedef struct sfit_forward {
+    size_t struct_size;
+    /* The inputs, the lengths and the tensors are borrowed until the backward pass has ended, and
+     * must not change before then, because it may run parts of the forward pass again. */
+    int64_t samples;
+    const float *inputs; /* as in sfit_batch */
+    const int32_t *lengths;
+    /* With SFIT_STEP_GRADIENTS: the values of each of the model's tensors, in sfit_model_tensor's
+     * order. Only running statistics are written. `channels_last` is NULL, or marks the filters,
+     * and so their gradients, that are stored as [out, height, width, in]. */
+    float *const *tensors;
+    const bool *channels_last;
+    float *const *outputs; /* one array for each output, as sfit_output_info says; NULL: unwanted */
+    float *firing_rates;   /* NULL, or [layers]: mean spikes of a neuron in a step, or 0 */
+    /* For dropout and rate encoding. 0: drawn from the net's seed, anew for each step. */
+    uint64_t seed;
+    /* With `device_arrays`: the cudaStream_t, NULL for the default one, on which the arrays are
+     * used. The pass follows what is queued there, and what is queued later follows the pass. */
+    void *cuda_stream;
+    bool evaluate;        /* as sfit_net_evaluate; no backward pass can follow */
+    bool keep_statistics; /* the running statistics stay as they are: for repeating a pass */
+} sfit_forward;
+
+/* Each gradient is that of the caller's loss, as it is: nothing is divided by the batch. The ranks'
+ * gradients are added up, and so are those of a step's batches. */
+typedef struct sfit_backward {
+    size_t struct_size;
+    uint64_t ticket;                      /* from sfit_net_forward */
+    const float *const *output_gradients; /* for each output; NULL: the loss does not read it */
+    const float *rate_gradients;          /* NULL, or [layers] */
+    float *input_gradient;                /* NULL, or room of the inputs' shape */
+    /* With SFIT_STEP_GRADIENTS: where each tensor's gradient goes; NULL for those not wanted. */
+    float *const *gradients;
+    void *cuda_stream;   /* as in sfit_forward */
+    bool accumulate;     /* add to `gradients`, and do not overwrite them */
+    bool more_follow;    /* with SFIT_STEP_SPLIT: as in sfit_batch */
+    bool update_skipped; /* out: as in sfit_result */
+} sfit_backward;
+
+/* `ticket` may be NULL. With `device_arrays` this only queues the work, as a kernel launch does. */
+SFIT_API sfit_status sfit_net_forward(sfit_net *net, const sfit_forward *forward, uint64_t *ticket,
+                                      sfit_error *error);
+/* A net holds one forward pass, for one backward pass. Another forward pass, an evaluation or a
+ * change of the net's weights ends it, and its ticket is then refused with SFIT_STALE. A backward
+ * pass that is cancelled ends it too, and leaves the caller's gradients unfinished. */
+SFIT_API sfit_status sfit_net_backward(sfit_net *net, sfit_backward *backward, sfit_error *error);
 
 #define SFIT_ALL_SAMPLES INT64_C(-1)
 /* Starts a stream afresh: the neurons of one place in the batch, or of all. */
@@ -563,9 +767,25 @@ SFIT_API sfit_status sfit_net_write(sfit_net *net, const char *name, const float
  * or a NULL-terminated list of names. Weights that are not finite are refused: SFIT_INVALID. */
 SFIT_API sfit_status sfit_net_save(sfit_net *net, const char *path, const char *const *classes,
                                    sfit_error *error);
-/* With `partial`, tensors that the file lacks keep their values. */
+/* `path` is a safetensors file, a file from torch.save, of which nothing is run, or the folder or
+ * index of either kind's shards. With `partial`, a tensor that it lacks, or has in another shape,
+ * keeps its values. */
 SFIT_API sfit_status sfit_net_load(sfit_net *net, const char *path, bool partial,
                                    sfit_error *error);
+
+typedef struct sfit_load_options {
+    size_t struct_size;
+    /* Where the weights are, in a file that has several sets: "ema", or "state_dict.student"; "."
+     * is the top. By default they are looked for, and a choice is refused. */
+    const char *key;
+    sfit_remark_callback remark; /* told what was not loaded; by default the model's log is */
+    void *context;
+    bool partial;
+} sfit_load_options;
+
+/* `options` may be NULL. */
+SFIT_API sfit_status sfit_net_load_with(sfit_net *net, const char *path,
+                                        const sfit_load_options *options, sfit_error *error);
 /* The class names in the file last loaded, NULL-terminated; NULL if it had none. */
 SFIT_API const char *const *sfit_net_classes(const sfit_net *net);
 
@@ -612,6 +832,7 @@ typedef struct sfit_checkpoint_info {
     int64_t steps;
     uint64_t seed;
     const char *state; /* "" if none was given */
+    const char *model; /* as in sfit_model_info.json */
 } sfit_checkpoint_info;
 
 SFIT_API void sfit_checkpoint_describe(const sfit_checkpoint *checkpoint,

@@ -70,7 +70,8 @@ static sfit_status check_tensor_sizes(const sfit_target *target, sfit_error *err
 static int32_t usable_cores(void) {
     sfit_device_info cpu = SFIT_INIT(sfit_device_info);
     sfit_device_describe(SFIT_DEVICE_CPU, &cpu);
-    return cpu.count > 0 ? cpu.count : 1;
+    const int32_t threads = cpu.threads > 0 ? cpu.threads : cpu.count;
+    return threads > 0 ? threads : 1;
 }
 
 sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,

@@ -83,6 +83,7 @@ typedef struct sfit_layer {
         struct {
             double eps, momentum;
             bool per_step;
+            bool running; /* it normalises by its running statistics in training too */
         } norm;
         sfit_neuron neuron;
         struct {
@@ -111,6 +112,13 @@ typedef struct sfit_loss_spec {
     float label_smoothing;
 } sfit_loss_spec;
 
+/* What a caller's own loss can read. */
+typedef struct sfit_output_spec {
+    int32_t layer;
+    bool membrane;            /* the layer is then a neuron */
+    sfit_over_time over_time; /* never MAX */
+} sfit_output_spec;
+
 /* Of training samples, in this order. All zeros: none. */
 typedef struct sfit_augmentation {
     double crop_scale[2], crop_ratio[2]; /* torchvision's RandomResizedCrop; crop_scale[1] 0: off */
@@ -135,7 +143,8 @@ typedef struct sfit_rate_schedule {
 
 #define SFIT_MAX_TIMESTEPS 100000000
 
-/* There is at least one layer, and every layer but the last is read by a later one. */
+/* There is at least one layer and one output. Every layer is read by a later one or is an output.
+ */
 struct sfit_model {
     sfit_hooks hooks;
     char *json;
@@ -145,6 +154,8 @@ struct sfit_model {
     size_t layer_count;
     sfit_model_tensor_spec *tensors;
     size_t tensor_count;
+    sfit_output_spec *outputs;
+    size_t output_count;
     sfit_loss_spec loss;
     sfit_optimizer optimizer;
     sfit_rate_schedule schedule;
@@ -189,6 +200,25 @@ static inline bool sfit_layer_is_trained(const sfit_layer *layer) {
 static inline int64_t sfit_frame_elements(sfit_frame frame) {
     return (int64_t)frame.channels * frame.height * frame.width;
 }
+
+/* Whether a norm takes its statistics from the batch while the net trains. */
+static inline bool sfit_takes_batch_statistics(const sfit_layer *layer) {
+    return layer && layer->kind == SFIT_LAYER_NORM && !layer->norm.running;
+}
+
+/* What the model's own loss reads. */
+static inline sfit_output_spec sfit_loss_output(const sfit_model *model) {
+    const sfit_output_spec output = {(int32_t)model->layer_count - 1, model->loss.on_membrane,
+                                     SFIT_OVER_EACH};
+    return output;
+}
+
+/* Whether a layer after `after` has `layer` among its inputs. */
+bool sfit_layer_is_read_after(const sfit_model *model, int32_t layer, int32_t after);
+bool sfit_layer_is_output(const sfit_model *model, int32_t layer);
+/* sfit_model_reach for any outputs. A NULL `read` stands for all of them. */
+void sfit_reach_from(const sfit_model *model, const sfit_output_spec *outputs, size_t count,
+                     const bool *read, bool *layers, bool *tensors);
 
 sfit_shape sfit_frame_shape(sfit_frame frame);
 

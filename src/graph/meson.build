@@ -10,6 +10,7 @@ graph_library = static_library(
   'model.c',
   'network.c',
   'neurons.c',
+  'outputs.c',
   'override.c',
   'plain_layers.c',
   'recipe.c',

@@ -33,6 +33,7 @@ static sfit_status read_model(sfit_model *model, json_t *root, sfit_error *error
     model->timesteps = sfit_field_int(&fields, "timesteps", 1, SFIT_MAX_TIMESTEPS, 1);
     json_t *input = sfit_field(&fields, "input");
     json_t *loss = sfit_field(&fields, "loss");
+    json_t *outputs = sfit_field(&fields, "outputs");
     json_t *optimizer = sfit_field(&fields, "optimizer");
     json_t *schedule = sfit_field(&fields, "schedule");
     json_t *augment = sfit_field(&fields, "augment");
@@ -44,6 +45,8 @@ static sfit_status read_model(sfit_model *model, json_t *root, sfit_error *error
     SFIT_TRY(in_section("input", sfit_read_input(model, input, error), error));
     SFIT_TRY(sfit_read_layers(model, sfit_field(&fields, "layers"), error));
     SFIT_TRY(in_section("loss", sfit_read_loss(model, loss, error), error));
+    SFIT_TRY(in_section("outputs", sfit_read_outputs(model, outputs, error), error));
+    SFIT_TRY(sfit_check_layers_are_read(model, sfit_field(&fields, "layers"), error));
     SFIT_TRY(in_section("optimizer", sfit_read_optimizer(model, optimizer, error), error));
     SFIT_TRY(in_section("schedule", sfit_read_schedule(model, schedule, error), error));
     return in_section("augment", sfit_read_augmentation(model, augment, error), error);
@@ -139,6 +142,7 @@ void sfit_model_destroy(sfit_model *model) {
     }
     sfit_release(model->layers);
     sfit_release(model->tensors);
+    sfit_release(model->outputs);
     sfit_release(model->input.mean);
     sfit_release(model->input.std);
     sfit_release(model->json);
@@ -178,6 +182,7 @@ void sfit_model_describe(const sfit_model *model, sfit_model_info *info) {
         .accumulate = model->accumulate,
         .targets_input = model->loss.targets_input,
         .truncate = model->truncate,
+        .outputs = model->output_count,
     };
     for (size_t i = 0; i < model->layer_count; i++) {
         ours.parameters += trained_elements(model, &model->layers[i]);

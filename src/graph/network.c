@@ -65,9 +65,8 @@ static sfit_status read_name(sfit_model *model, size_t index, json_t *object, sf
     return model->layers[index].name ? fields.status : SFIT_FAIL_MEMORY(error);
 }
 
-/* `source` is a name or an index. */
-static sfit_status find_source(const sfit_model *model, int32_t reader, const json_t *source,
-                               int32_t *index, sfit_error *error) {
+sfit_status sfit_find_source(const sfit_model *model, int32_t reader, const json_t *source,
+                             int32_t *index, sfit_error *error) {
     const char *name = json_string_value(source);
     if (name && strcmp(name, INPUT_NAME) == 0) {
         *index = SFIT_NETWORK_INPUT;
@@ -102,7 +101,7 @@ static sfit_status read_inputs(sfit_layer_reader *reader, int32_t index, bool jo
     for (size_t i = 0; inputs && i < count; i++) {
         const json_t *source = json_is_array(inputs) ? json_array_get(inputs, i) : inputs;
         const sfit_status status =
-            find_source(reader->model, index, source, &layer->inputs[i], reader->error);
+            sfit_find_source(reader->model, index, source, &layer->inputs[i], reader->error);
         if (status != SFIT_OK) {
             sfit_error_prefix(reader->error, "\"inputs\"");
             return status;
@@ -132,22 +131,27 @@ static sfit_status read_layer(sfit_model *model, size_t index, json_t *object, s
     return type->read(&reader);
 }
 
-static sfit_status check_is_read(sfit_model *model, size_t index, json_t *object,
-                                 sfit_error *error) {
-    (void)object;
-    for (size_t later = index + 1; later < model->layer_count; later++) {
+bool sfit_layer_is_read_after(const sfit_model *model, int32_t layer, int32_t after) {
+    for (size_t later = (size_t)after + 1; later < model->layer_count; later++) {
         for (int32_t i = 0; i < model->layers[later].input_count; i++) {
-            if (model->layers[later].inputs[i] == (int32_t)index) {
-                return SFIT_OK;
+            if (model->layers[later].inputs[i] == layer) {
+                return true;
             }
         }
     }
-    if (index + 1 == model->layer_count) {
+    return false;
+}
+
+static sfit_status check_is_read(sfit_model *model, size_t index, json_t *object,
+                                 sfit_error *error) {
+    (void)object;
+    const int32_t layer = (int32_t)index;
+    if (sfit_layer_is_read_after(model, layer, layer) || sfit_layer_is_output(model, layer)) {
         return SFIT_OK;
     }
     return SFIT_FAIL(error, SFIT_INVALID,
-                     "no layer reads its output; name it in a later layer's \"inputs\" or remove "
-                     "it");
+                     "no layer reads its output; name it in a later layer's \"inputs\" or in "
+                     "the model's \"outputs\", or remove it");
 }
 
 /* Says as much about the layer as is known so far. */
@@ -189,6 +193,9 @@ sfit_status sfit_read_layers(sfit_model *model, json_t *section, sfit_error *err
     }
     model->layer_count = count;
     SFIT_TRY(for_each_layer(model, section, read_name, error));
-    SFIT_TRY(for_each_layer(model, section, read_layer, error));
-    return for_each_layer(model, section, check_is_read, error);
+    return for_each_layer(model, section, read_layer, error);
+}
+
+sfit_status sfit_check_layers_are_read(sfit_model *model, json_t *layers, sfit_error *error) {
+    return for_each_layer(model, layers, check_is_read, error);
 }

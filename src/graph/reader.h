@@ -17,9 +17,16 @@ sfit_status sfit_model_from_json(json_t *root, const sfit_hooks *hooks, sfit_mod
 sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_layers(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_loss(sfit_model *model, json_t *section, sfit_error *error);
+sfit_status sfit_read_outputs(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_optimizer(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_schedule(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_augmentation(sfit_model *model, json_t *section, sfit_error *error);
+
+/* `source` is the name or the index of a layer before `reader`, or "input". */
+sfit_status sfit_find_source(const sfit_model *model, int32_t reader, const json_t *source,
+                             int32_t *index, sfit_error *error);
+/* Once the outputs are known: refuses a layer that leads to none of them. */
+sfit_status sfit_check_layers_are_read(sfit_model *model, json_t *layers, sfit_error *error);
 
 /* A layer being read. Its name, type, kind and inputs are known, and its output starts as `input`.
  * Its type's reader takes the arguments, finishes `fields`, and adds the layer's tensors. */
