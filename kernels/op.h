@@ -161,6 +161,7 @@ SFIT_INLINE int32_t sfit_conv_groups(const sfit_conv_args *conv) {
  *                  An x that stands for `repeats` equal steps moves them that many times if
  *                  `per_step`; if not, the variance is unbiased for `repeats` times the values.
  * NORM_GRADIENTS:  gamma and beta = or += their gradients, from CELL_SUMS's sums, all groups.
+ *                  The two may be absent together.
  *
  * A bias before a norm needs no pass over x, since the batch's mean takes it out again. `bias` is
  * one that x lacks: NORM_STATISTICS adds it to the mean that moves the running mean and, without

@@ -10,10 +10,20 @@ enum {
     STEPS_COUNTED_IN_FLOAT = 1024 /* a tile's spikes in so many stay below 2^24 in each lane */
 };
 
+static emission emission_of(const sfit_cell_args *a) {
+    if (sfit_is_packed(a->y.storage)) {
+        return a->y.storage == SFIT_BITS ? BITS : COUNTS;
+    }
+    if (a->emit_membrane) {
+        return MEMBRANES;
+    }
+    return a->pooling == SFIT_POOL_AVERAGE ? REAL_AVERAGES : REAL_MAXIMA;
+}
+
 SPECIALIZED void forward(cell_job *job, form f) {
     const sfit_neuron n = job->neuron;
     const int64_t steps = job->op->cell.y.steps;
-    const sfit_storage output = f.dynamics == NO_NEURON ? f.real : job->op->cell.y.storage;
+    const emission output = f.dynamics == NO_NEURON ? MEMBRANES : emission_of(&job->op->cell);
     for (int64_t step = 0; step < steps;) {
         sfit_value fired = sfit_all(0.0F);
         for (const int64_t end = sfit_min(step + STEPS_COUNTED_IN_FLOAT, steps); step < end;
@@ -77,6 +87,8 @@ static inline back_step back_step_at(const cell_job *job, int64_t step) {
                        .keeps_total = a->z.steps == 1 && step > 0,
                        .adds_dz = job->op->accumulate,
                        .dz = a->dz.data,
+                       .rate_gradient = a->rate_gradient.data,
+                       .bias_sums = job->bias_sums,
                        .totals = (sfit_value *)job->room.over_time,
                        .of_d = job->room.channels[0],
                        .of_d_xhat = job->room.channels[1]};
@@ -88,7 +100,7 @@ SPECIALIZED void backward(cell_job *job, form f, bool sums_only) {
         if (sfit_neuron_is_cut_after(job->op->at.first_step + step, a->truncate)) {
             fill_state(job, 0.0F);
         }
-        if (!sums_only && a->has_norm && (a->per_step || step == a->y.steps - 1)) {
+        if (!sums_only && a->sums.data && (a->per_step || step == a->y.steps - 1)) {
             find_means(job, step);
         }
         const sfit_neuron n = job->neuron;
@@ -251,6 +263,9 @@ void VARIANT(cell)(const sfit_op *op, sfit_cpu_part part) {
            (size_t)(job.room.channels[1] - job.room.channels[0]) * 2 * sizeof(float));
     if (op->kind == SFIT_OP_CELL_SUMS) {
         job.sums = sfit_channel_sums_begin(op, &mine);
+    }
+    if (op->kind == SFIT_OP_CELL_BACKWARD && a->bias_gradient.data) {
+        job.bias_sums = sfit_bias_sums_begin(op, &mine, part.count);
     }
     run_tiles(&job, &mine);
     if (op->kind == SFIT_OP_CELL && a->fired.data && !op->at.replay) {

@@ -34,7 +34,7 @@ typedef struct column {
     int64_t z_first, y_first; /* what the step adds to the tile's z_at and y_at */
     bool has_norm;
     const float *means, *inverses, *gammas, *betas;
-    sfit_value mean, inverse, gamma, beta; /* without a norm, those that change nothing */
+    sfit_value mean, inverse, gamma, beta; /* without a norm: 0, 1, 1 and any bias */
     sfit_value *state, *history;
     int64_t plane; /* from one plane of those two to the next */
 } column;
@@ -76,6 +76,8 @@ SPECIALIZED column before_columns(const cell_job *job, form f, int64_t step, boo
         col.inverses = col.means + a->z.channels;
         col.gammas = (const float *)a->gamma.data + job->tile->channel;
         col.betas = (const float *)a->beta.data + job->tile->channel;
+    } else if (a->bias.data) {
+        col.betas = (const float *)a->bias.data + job->tile->channel;
     }
     if (col.pixels < 1 || col.width < 1 || f.window < 1) {
         __builtin_unreachable(); /* so what the loops do not change may be computed before them */
@@ -96,6 +98,8 @@ SPECIALIZED bool next_column(column *col, form f) {
         col->mean = load_lanes(col->means + col->c, col->count);
         col->inverse = load_lanes(col->inverses + col->c, col->count);
         col->gamma = load_lanes(col->gammas + col->c, col->count);
+    }
+    if (col->betas) {
         col->beta = load_lanes(col->betas + col->c, col->count);
     }
     return true;
@@ -151,9 +155,24 @@ SPECIALIZED sfit_value advance(const column *col, form f, const sfit_neuron *n, 
     return h;
 }
 
+typedef enum emission {
+    BITS,
+    COUNTS,
+    MEMBRANES, /* or the norm's output */
+    REAL_MAXIMA,
+    REAL_AVERAGES
+} emission;
+
+SPECIALIZED sfit_value real_output(form f, emission output, sfit_value h, sfit_value spikes) {
+    if (output == REAL_MAXIMA) {
+        return sfit_where(sfit_at_least(spikes, sfit_all(1.0F)), 1.0F);
+    }
+    return output == MEMBRANES ? h : spikes * (1.0F / (float)f.window);
+}
+
 /* Returns how many spikes each lane fired. */
 SPECIALIZED sfit_value forward_column(const column *col, form f, const sfit_neuron *n,
-                                      sfit_storage output) {
+                                      emission output) {
     const sfit_value one = sfit_where(first_lanes(col->count), 1.0F);
     const int64_t first_word = col->y_first + (int64_t)((uint64_t)col->c / 32U);
     const uint32_t shift = (uint32_t)col->c % 32U;
@@ -171,15 +190,16 @@ SPECIALIZED sfit_value forward_column(const column *col, form f, const sfit_neur
         if (f.dynamics != NO_NEURON && __builtin_expect(col->step < col->tile->length[p], 1)) {
             fired += spikes;
         }
-        if (__builtin_expect(output == SFIT_BITS, 1)) {
+        if (__builtin_expect(output == BITS, 1)) {
             uint32_t *word = (uint32_t *)col->y + first_word + col->tile->y_at[p];
             const uint32_t bits = bits_of(sfit_at_least(spikes, sfit_all(1.0F)));
             *word = shift > 0 ? *word | bits << shift : bits;
-        } else if (output == SFIT_COUNTS) {
+        } else if (output == COUNTS) {
             store_byte_lanes((uint8_t *)col->y + y_at(col, col->tile, p), col->count, spikes);
         } else {
             prefetch_real(col->y, f.real, y_at(col, col->next, p));
-            store_real_lanes(col->y, f.real, y_at(col, col->tile, p), col->count, h);
+            store_real_lanes(col->y, f.real, y_at(col, col->tile, p), col->count,
+                             real_output(f, output, h, spikes));
         }
     }
     return fired;
@@ -225,20 +245,24 @@ typedef struct back_step {
     bool adds_total, keeps_total; /* a z of one step sums its gradient over time */
     bool adds_dz;
     void *dz;
+    const float *rate_gradient; /* these two may be NULL */
+    double *bias_sums;
     sfit_value *totals;
     float *of_d, *of_d_xhat; /* for each channel: CELL_SUMS's sums, or CELL_BACKWARD's means */
     sfit_value learned[SFIT_LEARNED_KINDS];
 } back_step;
 
-/* Takes a row back through a step, given its output's gradient. Returns the gradient at the
- * norm's output. Lanes past the channels have none, and so add nothing to any sum. */
+/* Takes a row back through a step, given the gradients of its output and of the firing rate.
+ * Returns the gradient at the norm's output. Lanes past the channels have none, and so add nothing
+ * to any sum. */
 SPECIALIZED sfit_value retreat(const column *col, form f, const sfit_neuron *n, back_step *b,
-                               int64_t row, sfit_value xhat, sfit_value dy) {
+                               int64_t row, sfit_value xhat, sfit_value dy, sfit_value of_rate) {
     if (f.dynamics == NO_NEURON) {
         return dy;
     }
     const sfit_mask of_membrane = sfit_every(f.window == 1 && b->of_membrane);
-    const sfit_value ds = f.window == 1 ? sfit_choose(of_membrane, sfit_all(0.0F), dy) : dy;
+    const sfit_value ds =
+        (f.window == 1 ? sfit_choose(of_membrane, sfit_all(0.0F), dy) : dy) + of_rate;
     if (f.dynamics == FOLDED) {
         sfit_value dh = sfit_neuron_backward(n, col->history[row], ds, col->state[row]);
         dh = f.window == 1 ? sfit_choose(of_membrane, dh + dy, dh) : dh;
@@ -281,6 +305,14 @@ SPECIALIZED sfit_value output_gradient(const column *col, form f, const back_ste
     return f.window > 1 ? b->share * dy : dy;
 }
 
+/* Where there is none it is -0, the one number whose addition changes no bit. */
+SPECIALIZED sfit_value rate_gradient(const column *col, const back_step *b, int64_t p) {
+    if (__builtin_expect(b->rate_gradient != NULL, 0) && col->step < col->tile->length[p]) {
+        return sfit_where(first_lanes(col->count), *b->rate_gradient);
+    }
+    return sfit_all(-0.0F);
+}
+
 SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n, back_step *b,
                                  bool sums_only) {
     sfit_value *of_d = (sfit_value *)(b->of_d + col->c);
@@ -288,8 +320,10 @@ SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n
     const sfit_value slope = col->gamma * col->inverse;
     sfit_value first = sums_only ? sfit_all(0.0F) : *of_d;
     sfit_value second = sums_only ? sfit_all(0.0F) : *of_d_xhat;
+    sfit_value of_bias = sfit_all(0.0F);
     for (int64_t p = 0, row = 0; p < col->pixels; p++) {
         const sfit_value dy = output_gradient(col, f, b, p);
+        const sfit_value of_rate = rate_gradient(col, b, p);
         sfit_mask taken = sfit_every(false);
 #pragma GCC unroll 4
         for (int64_t k = 0; k < f.window; k++, row++) {
@@ -300,11 +334,12 @@ SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n
                 const sfit_mask takes = takes_maximum(f, n, col->history + row - k, k, &taken);
                 d = sfit_choose(takes, dy, sfit_all(0.0F));
             }
-            d = retreat(col, f, n, b, row, xhat, d);
+            d = retreat(col, f, n, b, row, xhat, d, of_rate);
             if (sums_only) {
                 first += d;
                 second += d * xhat;
             } else {
+                of_bias += d;
                 write_gradient(col, f, b, row, sfit_norm_backward(d, xhat, first, second, slope));
             }
         }
@@ -313,6 +348,8 @@ SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n
     if (sums_only) {
         *of_d = first;
         *of_d_xhat = second;
+    } else if (f.dynamics != NO_NEURON && b->bias_sums) {
+        add_lanes_to(b->bias_sums + col->tile->channel + col->c, col->count, of_bias);
     }
 }
 

@@ -31,6 +31,7 @@ typedef struct cell_job {
     int64_t z_frame, y_frame;               /* in the units of z_at and y_at */
     int64_t place_at[SFIT_CELL_MAX_WINDOW]; /* from a window's corner, in elements */
     double *sums;                           /* the norm's, for CELL_SUMS */
+    double *bias_sums;                      /* for CELL_BACKWARD, if they are wanted */
     double fired, learned[SFIT_LEARNED_KINDS];
 } cell_job;
 

@@ -143,6 +143,12 @@ LANEWISE double sum_of_lanes(sfit_value value) {
     return sum;
 }
 
+LANEWISE void add_lanes_to(double *sums, int count, sfit_value value) {
+    for (int i = 0; i < count; i++) {
+        sums[i] += (double)value[i];
+    }
+}
+
 /* ---- Memory -------------------------------------------------------------------------------- */
 
 /* Whether to take the plain access. AVX-512's masked ones cost no more, and save the branch. */

@@ -55,10 +55,20 @@ static int64_t sums_count(const channel_sums *sums) {
     return sums->groups * 2 * sums->t->channels;
 }
 
+static int64_t learned_count(const sfit_op *op, int32_t parts) {
+    const int64_t count = op->cell.neuron.unfolded ? (int64_t)parts * SFIT_LEARNED_KINDS : 0;
+    return sfit_ceil_to(count, SFIT_LINE_FLOATS);
+}
+
+static int64_t bias_pitch(const sfit_op *op) {
+    return op->cell.bias_gradient.channels ? sfit_ceil_to(op->cell.z.channels, SFIT_LINE_FLOATS)
+                                           : 0;
+}
+
 /* The parts' own sums, at the start of the scratch. */
 static int64_t copies_bytes(const sfit_op *op, int32_t parts) {
-    if (op->kind == SFIT_OP_CELL_BACKWARD && op->cell.neuron.unfolded) {
-        return sfit_ceil_to((int64_t)parts * SFIT_LEARNED_KINDS, SFIT_LINE_FLOATS) *
+    if (op->kind == SFIT_OP_CELL_BACKWARD) {
+        return (learned_count(op, parts) + band_count(&op->cell.y, parts) * bias_pitch(op)) *
                (int64_t)sizeof(double);
     }
     if (op->kind != SFIT_OP_NORM_SUMS && op->kind != SFIT_OP_CELL_SUMS) {
@@ -97,7 +107,31 @@ double *sfit_learned_sums_of(const sfit_op *op, sfit_cpu_part part) {
     return (double *)op->scratch.data + (int64_t)part.index * SFIT_LEARNED_KINDS;
 }
 
-void sfit_learned_sums_join(const sfit_op *op, int32_t parts) {
+static double *bias_sums_of(const sfit_op *op, int32_t band, int32_t parts) {
+    return (double *)op->scratch.data + learned_count(op, parts) + band * bias_pitch(op);
+}
+
+double *sfit_bias_sums_begin(const sfit_op *op, const sfit_territory *territory, int32_t parts) {
+    double *sums = bias_sums_of(op, territory->band, parts);
+    const sfit_range channels = territory->channels;
+    memset(sums + channels.begin, 0, (size_t)(channels.end - channels.begin) * sizeof *sums);
+    return sums;
+}
+
+static void join_bias_sums(const sfit_op *op, int32_t parts) {
+    float *gradient = op->cell.bias_gradient.data;
+    const int32_t bands = band_count(&op->cell.y, parts);
+    for (int64_t c = 0; gradient && c < op->cell.z.channels; c++) {
+        double sum = (double)gradient[c];
+        for (int32_t band = 0; band < bands; band++) {
+            sum += bias_sums_of(op, band, parts)[c];
+        }
+        gradient[c] = (float)sum;
+    }
+}
+
+void sfit_cell_gradients_join(const sfit_op *op, int32_t parts) {
+    join_bias_sums(op, parts);
     for (int kind = 0; kind < SFIT_LEARNED_KINDS; kind++) {
         if (op->cell.learned_gradient[kind].data) {
             double sum = 0;

@@ -28,10 +28,11 @@ sfit_territory sfit_territory_of(const sfit_tensor *t, sfit_cpu_part part);
 double *sfit_channel_sums_begin(const sfit_op *op, const sfit_territory *territory);
 void sfit_channel_sums_join(const sfit_op *op, int32_t parts);
 
-/* For CELL_BACKWARD: where a part leaves the sums of sfit_neuron_retreat, and the join that turns
- * them into gradients. */
+/* For CELL_BACKWARD: where a part leaves the sums of sfit_neuron_retreat, its band's zeroed sums
+ * for the bias, and the join that turns both into gradients. */
 double *sfit_learned_sums_of(const sfit_op *op, sfit_cpu_part part);
-void sfit_learned_sums_join(const sfit_op *op, int32_t parts);
+double *sfit_bias_sums_begin(const sfit_op *op, const sfit_territory *territory, int32_t parts);
+void sfit_cell_gradients_join(const sfit_op *op, int32_t parts);
 
 /* A cell takes a tile of neurons through all of time before it starts on the next. A tile is
  * `pixels` of y, with their windows of z, by `width` channels. */

@@ -42,7 +42,7 @@ const sfit_cpu_kernels VARIANT(kernels) = {
         {
             [SFIT_OP_NORM_SUMS] = sfit_channel_sums_join,
             [SFIT_OP_CELL_SUMS] = sfit_channel_sums_join,
-            [SFIT_OP_CELL_BACKWARD] = sfit_learned_sums_join,
+            [SFIT_OP_CELL_BACKWARD] = sfit_cell_gradients_join,
             [SFIT_OP_BIAS_GRADIENT] = VARIANT(join_bias_gradient),
             [SFIT_OP_LOSS_GATHER] = VARIANT(join_loss),
             [SFIT_OP_LOSS] = VARIANT(join_loss),

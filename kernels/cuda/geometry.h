@@ -165,4 +165,31 @@ SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
     }
 }
 
+SFIT_INLINE bool sfit_cuda_cell_learns(const sfit_cell_args *cell) {
+    bool learns = false;
+    for (int kind = 0; kind < SFIT_LEARNED_KINDS; kind++) {
+        learns = learns || cell->learned_gradient[kind].channels != 0;
+    }
+    return learns;
+}
+
+/* The kernels that such an op launches. Most sums take two: one for parts, one for their total. */
+SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
+    switch (op->kind) {
+    case SFIT_OP_CELL_BACKWARD:
+        return 1 + (op->cell.sums.channels ? 1 : 0) + (op->cell.bias_gradient.channels ? 1 : 0) +
+               (sfit_cuda_cell_learns(&op->cell) ? 2 : 0);
+    case SFIT_OP_LOSS_GATHER:
+        return (op->loss.reduced.channels ? 1 : 0) + (op->loss.over_time == SFIT_OVER_EACH ? 2 : 0);
+    case SFIT_OP_NORM_SUMS:
+    case SFIT_OP_CELL_SUMS:
+    case SFIT_OP_BIAS_GRADIENT:
+    case SFIT_OP_LOSS:
+    case SFIT_OP_SQUARES:
+        return 2;
+    default:
+        return 1;
+    }
+}
+
 #endif

@@ -44,8 +44,9 @@ SFIT_INLINE void sfit_norm_statistics(const sfit_op *op, int64_t channel) {
     float *statistics = (float *)a->statistics.data;
     float *running_mean = (float *)a->running_mean.data;
     float *running_var = (float *)a->running_var.data;
+    const float bias = a->bias.data ? ((const float *)a->bias.data)[channel] : 0.0F;
     if (!sums) {
-        statistics[channel] = running_mean[channel];
+        statistics[channel] = running_mean[channel] - bias;
         statistics[channels + channel] =
             sfit_norm_inverse_deviation((double)running_var[channel], a->eps);
         return;
@@ -63,16 +64,35 @@ SFIT_INLINE void sfit_norm_statistics(const sfit_op *op, int64_t channel) {
         statistics[first + channels] = sfit_norm_inverse_deviation(variance, a->eps);
         if (!op->at.replay && values > 1.0) {
             const double unbias = values / (values - 1.0);
-            sfit_norm_move(running_mean + channel, mean, a->momentum, moves);
+            sfit_norm_move(running_mean + channel, mean + (double)bias, a->momentum, moves);
             sfit_norm_move(running_var + channel, variance * unbias, a->momentum, moves);
         }
     }
+}
+
+SFIT_INLINE void sfit_norm_bias_gradient(const sfit_op *op, int64_t channel) {
+    const sfit_norm_args *a = &op->norm;
+    const float *statistics = (const float *)a->statistics.data;
+    float *bias = (float *)a->bias_gradient.data + channel;
+    double gradient = op->accumulate ? (double)*bias : 0.0;
+    if (statistics) { /* constants have one group */
+        const float *gamma = (const float *)a->gamma_value.data;
+        gradient += (double)gamma[channel] * (double)statistics[a->x.channels + channel] *
+                    ((const double *)a->sums.data)[channel];
+    }
+    *bias = (float)gradient;
 }
 
 /* All of NORM_GRADIENTS for one channel. Of x only the shape is needed. */
 SFIT_INLINE void sfit_norm_gradients(const sfit_op *op, int64_t channel) {
     const sfit_norm_args *a = &op->norm;
     const int64_t channels = a->x.channels;
+    if (a->bias_gradient.data) {
+        sfit_norm_bias_gradient(op, channel);
+    }
+    if (!a->gamma.data) {
+        return;
+    }
     const double *sums = (const double *)a->sums.data + channel;
     float *gamma = (float *)a->gamma.data + channel;
     float *beta = (float *)a->beta.data + channel;

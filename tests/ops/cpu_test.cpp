@@ -184,7 +184,8 @@ TEST(Cpu, SmallerTilesNeedNoMoreScratchAndCostNoLessForASample) {
     for (const sfit_op_kind kind :
          {SFIT_OP_CONV, SFIT_OP_CONV_INPUT_GRADIENT, SFIT_OP_CONV_WEIGHT_GRADIENT, SFIT_OP_CELL,
           SFIT_OP_CELL_SUMS, SFIT_OP_CELL_BACKWARD}) {
-        sfit_op_cost smaller = {0, INFINITY};
+        sfit_op_cost smaller{};
+        smaller.seconds = INFINITY;
         for (int32_t samples = 1; samples <= 256; samples *= 2) {
             const sfit_op op = vgg_op(kind, samples);
             sfit_op_cost cost{};
