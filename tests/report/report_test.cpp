@@ -190,6 +190,38 @@ TEST_F(Report, PlansForACardThatIsNotHere) {
     EXPECT_THAT(column(report["assumed"], "flag"), testing::Contains("--budget 15.77GiB"));
 }
 
+TEST_F(Report, ABudgetAboveTheCardsMemoryIsLoweredToIt) {
+    const string step = "fashion --device cuda --card rtx-2080ti --budget 24GB --batch ";
+    const Json small = plan(step + "8");
+    EXPECT_NEAR(small["budget_bytes"].number() / (1 << 30), 10.57, 0.001);
+    EXPECT_EQ(small["asked_budget_bytes"].number() / (1 << 30), 24);
+    EXPECT_EQ(replan(small["command"].text())["asked_budget_bytes"].text(), "null");
+
+    const Outcome large =
+        memplan("vgg16-3b --device cuda --card rtx-2080ti --budget 24GB --batch 1 "
+                "--timesteps 1");
+    EXPECT_EQ(large.status, 3);
+    EXPECT_THAT(large.out, StartsWith("vgg16-3b does not fit in 10.57GiB"));
+    EXPECT_THAT(large.out, HasSubstr("A budget of 24.00GiB is more than rtx-2080ti has"));
+    EXPECT_THAT(large.err, HasSubstr("all that the card has"));
+}
+
+TEST_F(Report, FewerThreadsAreARemedy) {
+    const string step = "hostile.json --threads ";
+    const Json report = plan(step + "96" + budget_between(step + "10", step + "11", 0.5), 3);
+    EXPECT_THAT(column(report["remedies"], "flag"), testing::Contains("--threads 10"));
+    expect_remedies_fit(report);
+}
+
+TEST_F(Report, FlagsReachTheDocumentedLimits) {
+    for (const auto &[flag, most] :
+         {std::pair{"timesteps", 100000000}, {"threads", 4096}, {"ranks", 1 << 20}}) {
+        const string step = string("hostile.json --budget min --") + flag + " ";
+        EXPECT_EQ(plan(step + to_string(most))[flag].number(), most);
+        EXPECT_EQ(memplan(step + to_string(most + 1)).status, 2);
+    }
+}
+
 TEST_F(Report, RemediesAreRankedAndReallyFit) {
     const string step = "hostile.json --device cuda --card a100-40gb --timesteps 16 --batch ";
     const string batch = "262144"; // so that half of it frees more than NCCL takes
@@ -282,7 +314,7 @@ TEST_F(Report, ThreeBillionParametersNeedOffloadingOrSeveralCards) {
     const string step = "vgg16-3b --device cuda --card v100-32gb --no-offload";
     const Json one = plan(step, 3);
     EXPECT_GE(one["parameters"].number(), 3e9);
-    EXPECT_THAT(column(one["remedies"], "change"), ElementsAre("offload", "budget", "ranks"));
+    EXPECT_THAT(column(one["remedies"], "change"), ElementsAre("offload", "card", "ranks"));
     expect_remedies_fit(one);
     const Json eight = plan(step + " --ranks 8");
     EXPECT_EQ(eight["offloaded_bytes"].number(), 0);

@@ -3,56 +3,15 @@
 #include "common/models.h"
 #include "common/process.h"
 
-#include <ctype.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #define DEFAULT_BATCH 8
-#define DEFAULT_CARD "v100-32gb"
 
 static sfit_device_info describe(const sfit_settings *settings, sfit_device device) {
     sfit_device_info info = SFIT_INIT(sfit_device_info);
     sfit_world_describe_device(settings->world, device, &info);
     return info;
-}
-
-/* Whether `text` begins with a preset's name, its size and all punctuation aside. */
-static bool begins_with_card(const char *text, const char *preset) {
-    for (; *preset != '\0' && fnmatch("-*gb", preset, 0) != 0; preset++) {
-        text += strspn(text, " -");
-        if (*preset != '-' && tolower((unsigned char)*text++) != *preset) {
-            return false;
-        }
-    }
-    return !isdigit((unsigned char)*text);
-}
-
-/* "NVIDIA A100-SXM4-40GB" is of the family of "a100-80gb"; "NVIDIA L40S" is not of "l4"'s. */
-static bool is_family_of(const char *preset, const char *gpu) {
-    for (const char *word = gpu; *word != '\0'; word++) {
-        if ((word == gpu || !isalpha((unsigned char)word[-1])) && begins_with_card(word, preset)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* The preset of the GPU's family that is nearest to it in size. */
-static const char *nearest_card(const sfit_device_info *gpu) {
-    const char *name = DEFAULT_CARD;
-    uint64_t least_gap = UINT64_MAX;
-    sfit_card_info card = SFIT_INIT(sfit_card_info);
-    for (size_t i = 0; sfit_card(i, &card); i++) {
-        const uint64_t total = gpu->total_bytes;
-        const uint64_t gap = card.bytes > total ? card.bytes - total : total - card.bytes;
-        if (is_family_of(card.name, gpu->name) && gap < least_gap) {
-            name = card.name;
-            least_gap = gap;
-        }
-    }
-    return name;
 }
 
 static sfit_status choose_device(const sfit_settings *settings, sfit_job_purpose purpose,
@@ -79,26 +38,9 @@ static sfit_status choose_device(const sfit_settings *settings, sfit_job_purpose
     }
     job->device = SFIT_DEVICE_CUDA;
     job->device_info = gpu;
-    job->card = settings->card != NULL ? settings->card : nearest_card(&gpu);
+    job->card =
+        settings->card != NULL ? settings->card : sfit_card_nearest(gpu.name, gpu.total_bytes);
     return SFIT_OK;
-}
-
-/* To the hundredths that sfit_size_format prints, so that the figure can be given again. */
-static uint64_t round_down(uint64_t bytes) {
-    uint64_t unit = 1;
-    while (bytes / unit >= 1024) {
-        unit *= 1024;
-    }
-    const uint64_t hundredths = (bytes % unit * 100 + 99) / unit;
-    return unit == 1 ? bytes : bytes / unit * unit + hundredths * unit / 100;
-}
-
-/* Without a world, the ranks are taken to share this machine, with a GPU each. */
-static uint64_t available_bytes(const sfit_settings *settings, const sfit_job *job) {
-    if (settings->world != NULL) {
-        return settings->share.available_bytes[job->device];
-    }
-    return job->device_info.available_bytes / (job->device == SFIT_DEVICE_CPU ? job->ranks : 1);
 }
 
 static sfit_status choose_sharing(const sfit_settings *settings, sfit_job *job, sfit_error *error) {
@@ -127,11 +69,19 @@ static sfit_status choose_budget(const sfit_settings *settings, sfit_job_purpose
     }
     const bool elsewhere =
         !job->device_info.usable || (purpose == SFIT_JOB_PLAN && settings->card != NULL);
-    sfit_card_info card = SFIT_INIT(sfit_card_info);
-    const bool preset = elsewhere && job->card != NULL && sfit_settings_find_card(job->card, &card);
-    job->budget = round_down(preset ? card.bytes : available_bytes(settings, job));
-    job->budget_source = preset ? SFIT_BUDGET_CARD : SFIT_BUDGET_AVAILABLE;
-    if (job->budget <= SFIT_BUDGET_MIN) {
+    const bool shared = settings->world != NULL;
+    const sfit_budget_options options = {
+        .struct_size = sizeof options,
+        .device = job->device,
+        .card = elsewhere ? job->card : NULL,
+        .free_bytes = shared ? settings->share.available_bytes[job->device]
+                             : job->device_info.available_bytes,
+        /* Without a world, the ranks are taken to share this machine, with a GPU each. */
+        .sharers = !shared && job->device == SFIT_DEVICE_CPU ? job->ranks : 1,
+    };
+    job->budget_source = options.card != NULL ? SFIT_BUDGET_CARD : SFIT_BUDGET_AVAILABLE;
+    if ((options.card == NULL && options.free_bytes == 0) ||
+        sfit_default_budget(&options, &job->budget, error) != SFIT_OK) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID,
                               "found no free memory on the device; name a --budget");
     }
@@ -217,15 +167,39 @@ sfit_status sfit_job_options(const sfit_job *job, sfit_plan_options *options, sf
     return SFIT_OK;
 }
 
+sfit_job sfit_job_with(const sfit_job *job, const sfit_plan_options *options) {
+    sfit_job changed = *job;
+    changed.budget = options->budget;
+    changed.batch = options->batch != 0 ? options->batch : job->batch;
+    changed.timesteps = options->timesteps != 0 ? options->timesteps : job->timesteps;
+    changed.threads = options->threads;
+    changed.precision = options->precision;
+    changed.card = options->card;
+    changed.ranks = options->ranks;
+    changed.zero = options->zero;
+    changed.offload = options->offload;
+    return changed;
+}
+
+uint64_t sfit_job_process_bytes(void *job, const sfit_plan_options *options) {
+    const sfit_job changed = sfit_job_with(job, options);
+    sfit_plan_options result;
+    sfit_error error;
+    return sfit_job_options(&changed, &result, &error) == SFIT_OK ? result.process_bytes
+                                                                  : UINT64_MAX;
+}
+
 sfit_status sfit_job_check_fit(const sfit_job *job, const sfit_plan *plan, sfit_error *error) {
     sfit_plan_info info = SFIT_INIT(sfit_plan_info);
     sfit_plan_describe(plan, &info);
     if (info.fits) {
         return SFIT_OK;
     }
+    static const char *const sources[] = {[SFIT_BUDGET_GIVEN] = "",
+                                          [SFIT_BUDGET_AVAILABLE] = ", all that is free",
+                                          [SFIT_BUDGET_CARD] = ", all that the card has"};
     return SFIT_TOOL_FAIL(error, SFIT_DOES_NOT_FIT,
                           "the step does not fit in %s%s; the smallest budget that fits is %s",
-                          sfit_size_format(job->budget).text,
-                          job->budget_source == SFIT_BUDGET_AVAILABLE ? ", all that is free" : "",
+                          sfit_size_format(job->budget).text, sources[job->budget_source],
                           sfit_size_format(info.min_peak_bytes).text);
 }

@@ -50,6 +50,11 @@ void sfit_job_close(sfit_job *job);
 /* The options of a training step. For eval or predict, go on to set `inference` and `outputs`. */
 sfit_status sfit_job_options(const sfit_job *job, sfit_plan_options *options, sfit_error *error);
 
+/* The job with the numbers of `options`, as a report or one of its remedies has changed them. */
+sfit_job sfit_job_with(const sfit_job *job, const sfit_plan_options *options);
+/* For sfit_report_options.process_bytes, with a job as its context. */
+uint64_t sfit_job_process_bytes(void *job, const sfit_plan_options *options);
+
 /* SFIT_DOES_NOT_FIT, with the smallest budget that does, unless the job's plan fits. */
 sfit_status sfit_job_check_fit(const sfit_job *job, const sfit_plan *plan, sfit_error *error);
 

@@ -21,7 +21,6 @@ tool_common_library = static_library(
   'heap.c',
   'help.c',
   'job.c',
-  'json.c',
   'launch.c',
   'models.c',
   'page.c',
@@ -37,7 +36,7 @@ tool_common_library = static_library(
     '-DSFIT_HAVE_JEMALLOC=@0@'.format(jemalloc_dep.found().to_int()),
   ],
   include_directories: '..',
-  dependencies: [spikefit_dep, jemalloc_dep, jansson_dep],
+  dependencies: [spikefit_dep, jemalloc_dep, wording_dep],
 )
 
 # Whole, because only jemalloc refers to the settings in heap.c. Headers are "common/<name>.h".
@@ -45,5 +44,5 @@ tool_common_dep = declare_dependency(
   link_whole: tool_common_library,
   sources: model_files,
   include_directories: '..',
-  dependencies: [spikefit_dep, jemalloc_dep, jansson_dep, math_dep],
+  dependencies: [spikefit_dep, jemalloc_dep, wording_dep, math_dep],
 )

@@ -1,20 +1,20 @@
 #include "common/settings.h"
 
 #include "common/process.h"
+#include "common/text.h"
 
 #include <string.h>
 #include <strings.h>
 
 const char *sfit_settings_device_name(sfit_device device) {
-    return device == SFIT_DEVICE_CUDA ? "cuda" : "cpu";
+    return sfit_text_device(device);
 }
 
 const char *sfit_settings_precision_name(sfit_precision precision) {
-    static const char *const names[] = {"fp32", "bf16", "fp16"};
-    return names[precision];
+    return sfit_text_precision(precision);
 }
 
-bool sfit_settings_find_card(const char *name, sfit_card_info *card) {
+static bool find_card(const char *name, sfit_card_info *card) {
     for (size_t i = 0; sfit_card(i, card); i++) {
         if (strcasecmp(name, card->name) == 0) {
             return true;
@@ -25,7 +25,7 @@ bool sfit_settings_find_card(const char *name, sfit_card_info *card) {
 
 static sfit_status parse_card(const char *text, void *field, sfit_error *error) {
     sfit_card_info card = SFIT_INIT(sfit_card_info);
-    if (sfit_settings_find_card(text, &card)) {
+    if (find_card(text, &card)) {
         *(const char **)field = card.name;
         return SFIT_OK;
     }
@@ -77,7 +77,7 @@ static const sfit_flag flags[] = {
      SFIT_FLAG_CHOICE, FIELD(precision)},
     {"--tf32", NULL, "let a GPU round fp32 products to TF32", SFIT_FLAG_SWITCH, FIELD(tf32)},
     {"--threads", "N", "CPU threads (default: this rank's share of the cores)", SFIT_FLAG_INTEGER,
-     FIELD(threads), .min = 1, .max = 1024},
+     FIELD(threads), .min = 1, .max = SFIT_MAX_THREADS},
     {"--ranks", "N", "processes that share the batch (default: 1, or all that a launcher started)",
      SFIT_FLAG_INTEGER, FIELD(ranks), .min = 1, .max = SFIT_MAX_RANKS},
     {"--zero", "auto|0|1|2|3",

@@ -5,9 +5,10 @@
 #include "common/flags.h"
 
 #define SFIT_MAX_BATCH (INT64_C(1) << 24)
-#define SFIT_MAX_TIMESTEPS (INT64_C(1) << 24)
+#define SFIT_MAX_TIMESTEPS INT64_C(100000000)
 #define SFIT_MAX_ACCUMULATE (INT64_C(1) << 16)
-#define SFIT_MAX_RANKS (INT64_C(1) << 16)
+#define SFIT_MAX_THREADS 4096
+#define SFIT_MAX_RANKS (INT64_C(1) << 20)
 
 typedef enum sfit_device_choice {
     SFIT_CHOOSE_AUTO,
@@ -47,8 +48,5 @@ sfit_flag_group sfit_settings_flags(sfit_settings *settings);
 /* The words that the flags take. */
 const char *sfit_settings_device_name(sfit_device device);
 const char *sfit_settings_precision_name(sfit_precision precision);
-
-/* Returns false if sfit_card has no card of that name. */
-bool sfit_settings_find_card(const char *name, sfit_card_info *card);
 
 #endif

@@ -1,51 +1,7 @@
 #include "common/text.h"
 
 #include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
-
-static bool is_printable(uint32_t code) {
-    const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-    const bool layout = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-    const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-    return !control && !layout && !surrogate && code <= 0x10ffff;
-}
-
-/* The bytes in the printable UTF-8 character at `text`; 0 if there is none. The C library's
- * decoder would depend on the locale. */
-static size_t printable_length(const char *text) {
-    static const uint32_t shortest_form_from[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char *bytes = (const unsigned char *)text;
-    if (bytes[0] < 0xc0) {
-        return bytes[0] < 0x80 && is_printable(bytes[0]);
-    }
-    const size_t length = 2 + (bytes[0] >= 0xe0) + (bytes[0] >= 0xf0);
-    uint32_t code = bytes[0] & (0xffU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80) {
-            return 0;
-        }
-        code = code << 6 | (bytes[i] & 0x3fU);
-    }
-    return code >= shortest_form_from[length] && is_printable(code) ? length : 0;
-}
-
-sfit_safe_text sfit_text_safe(const char *text) {
-    sfit_safe_text safe;
-    char *out = safe.text;
-    const char *const limit = safe.text + sizeof safe.text - sizeof "\\xNN...";
-    while (*text != '\0' && out <= limit) {
-        const size_t length = printable_length(text);
-        if (length > 0) {
-            out = mempcpy(out, text, length);
-            text += length;
-        } else {
-            out += snprintf(out, sizeof "\\xNN", "\\x%02x", (unsigned char)*text++);
-        }
-    }
-    stpcpy(out, *text != '\0' ? "..." : "");
-    return safe;
-}
 
 void sfit_text_quote(FILE *stream, const char *word) {
     static const char plain[] =
@@ -56,7 +12,7 @@ void sfit_text_quote(FILE *stream, const char *word) {
     }
     fputc('\'', stream);
     while (*word != '\0') {
-        const size_t length = printable_length(word);
+        const size_t length = sfit_text_printable_length(word);
         if (length == 0) {
             fprintf(stream, "'$'\\x%02x''", (unsigned char)*word);
         } else if (*word == '\'') {

@@ -2,17 +2,10 @@
 #ifndef SFIT_COMMON_TEXT_H
 #define SFIT_COMMON_TEXT_H
 
+#include "report/words.h"
+
 #include <stddef.h>
 #include <stdio.h>
-
-typedef struct sfit_safe_text {
-    char text[4096];
-} sfit_safe_text;
-
-/* `printf("%s", sfit_text_safe(name).text)`. Control characters, marks that reorder text and bytes
- * that are not UTF-8 become \xNN, so the result is one line of valid UTF-8 that cannot drive a
- * terminal. Text too long for the buffer ends in "...". */
-sfit_safe_text sfit_text_safe(const char *text);
 
 /* Writes `word` so that a shell reads it back as one word, and a terminal only shows it. */
 void sfit_text_quote(FILE *stream, const char *word);

@@ -50,7 +50,7 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
     const char *available = !gpu && job->ranks > 1
                                 ? "a rank's share of what this machine has free now"
                                 : "what the device has free now";
-    add(&flags, job->budget_source == SFIT_BUDGET_GIVEN,
+    add(&flags, settings->budget != 0,
         job->budget_source == SFIT_BUDGET_CARD ? "all of that card's memory" : available,
         "--budget %s", sfit_command_budget(job->budget).text);
     add(&flags, settings->batch != 0, "the default", "--batch %" PRId64, job->batch);

@@ -2,8 +2,8 @@
 #ifndef SFIT_MEMPLAN_HTML_H
 #define SFIT_MEMPLAN_HTML_H
 
-#include "report.h"
+#include "study.h"
 
-sfit_status sfit_html_write(const sfit_report *report, const char *path, sfit_error *error);
+sfit_status sfit_html_write(const sfit_study *study, const char *path, sfit_error *error);
 
 #endif

@@ -1,11 +1,11 @@
 /* memplan: plans a training step and says whether it fits, why, and what to change. */
+#include "common/json.h"
 #include "common/process.h"
 #include "html.h"
-#include "json.h"
-#include "terminal.h"
 
 #include <inttypes.h>
 #include <locale.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 typedef struct arguments {
@@ -61,25 +61,23 @@ static sfit_status check_arguments(const arguments *args, sfit_error *error) {
     return SFIT_OK;
 }
 
-static sfit_status print_json(const sfit_report *report, sfit_error *error) {
-    json_t *document = sfit_json_report(report, false);
-    if (document == NULL) {
-        return SFIT_TOOL_FAIL_MEMORY(error);
-    }
+static sfit_status print_json(const sfit_study *study, sfit_error *error) {
+    json_t *document = NULL;
+    SFIT_TOOL_TRY(sfit_study_json(study, false, &document, error));
     const int failed = json_dumpf(document, stdout, SFIT_JSON_FORMAT | JSON_INDENT(2));
     json_decref(document);
     putchar('\n');
     return failed ? SFIT_TOOL_FAIL(error, SFIT_IO, "cannot write the report") : SFIT_OK;
 }
 
-static sfit_status run(const arguments *args, sfit_report *report, sfit_error *error) {
+static sfit_status run(const arguments *args, sfit_study *study, sfit_error *error) {
     SFIT_TOOL_TRY(check_arguments(args, error));
-    SFIT_TOOL_TRY(sfit_report_create(&args->request, report, error));
-    SFIT_TOOL_TRY(args->json ? print_json(report, error) : sfit_terminal_print(report, error));
+    SFIT_TOOL_TRY(sfit_study_open(&args->request, study, error));
+    SFIT_TOOL_TRY(args->json ? print_json(study, error) : sfit_study_print(study, error));
     if (args->html_path != NULL) {
-        SFIT_TOOL_TRY(sfit_html_write(report, args->html_path, error));
+        SFIT_TOOL_TRY(sfit_html_write(study, args->html_path, error));
     }
-    return sfit_job_check_fit(&report->job, report->plan, error);
+    return sfit_job_check_fit(&study->job, study->plan, error);
 }
 
 int main(int argc, char **argv) {
@@ -100,9 +98,9 @@ int main(int argc, char **argv) {
     args.request.measure |= args.request.trace_path != NULL;
     setlocale(LC_CTYPE, ""); /* for the bars */
 
-    sfit_report report = {0};
+    sfit_study study = {0};
     sfit_error error;
-    const sfit_status status = run(&args, &report, &error);
-    sfit_report_destroy(&report);
+    const sfit_status status = run(&args, &study, &error);
+    sfit_study_close(&study);
     return sfit_process_finish(status, &error);
 }

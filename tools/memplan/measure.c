@@ -1,7 +1,8 @@
 #include "measure.h"
 
+#include "common/json.h"
 #include "common/process.h"
-#include "json.h"
+#include "common/text.h"
 #include "output.h"
 
 #include <stdlib.h>
@@ -14,7 +15,7 @@ typedef struct generated_batch {
 
 typedef struct recorder {
     const sfit_plan *plan;
-    sfit_op_time *ops;
+    sfit_report *report;
     FILE *trace; /* may be NULL */
     const char *separator;
     bool event_lost;
@@ -64,15 +65,27 @@ static sfit_status generate(const sfit_job *job, generated_batch *batch, sfit_er
     return model.targets_input ? SFIT_OK : generate_answers(&model.output, samples, batch, error);
 }
 
+static json_t *trace_event(const sfit_plan *plan, size_t index, double start, double seconds) {
+    sfit_op_info op = SFIT_INIT(sfit_op_info);
+    sfit_block_info block = {.struct_size = sizeof block, .name = ""};
+    if (!sfit_plan_op(plan, index, &op)) {
+        return NULL;
+    }
+    (void)sfit_plan_block(plan, op.block, &block);
+    return json_pack("{ss ss ss si si sf sf s{so sI}}", "name", op.name, "cat",
+                     op.backward ? "backward" : "forward", "ph", "X", "pid", 0, "tid", 0, "ts",
+                     1e6 * start, "dur", 1e6 * seconds, "args", "block", sfit_json_text(block.name),
+                     "live_bytes", (json_int_t)op.live_bytes);
+}
+
 static void record(void *context, size_t op, double start, double seconds) {
     recorder *log = context;
-    log->ops[op].calls++;
-    log->ops[op].seconds += seconds;
+    sfit_report_record(log->report, op, start, seconds);
     if (log->trace == NULL) {
         return;
     }
     /* Written as they come, since a long sequence has more events than memory would hold. */
-    json_t *event = sfit_json_trace_event(log->plan, op, start, seconds);
+    json_t *event = trace_event(log->plan, op, start, seconds);
     fputs(log->separator, log->trace);
     log->separator = ",\n";
     log->event_lost |= event == NULL;
@@ -126,21 +139,56 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
     return status;
 }
 
-sfit_status sfit_measure(const sfit_job *job, const sfit_plan *plan, const char *trace_path,
-                         sfit_measurement *measurement, sfit_error *error) {
+static sfit_status run_traced(const sfit_job *job, recorder *log, const char *path,
+                              sfit_measurement *measurement, sfit_error *error) {
+    SFIT_TOOL_TRY(sfit_output_open(path, &log->trace, error));
+    fputs("{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n", log->trace);
+    const sfit_status status = run(job, log, measurement, error);
+    fputs("\n]}\n", log->trace);
+    return sfit_output_close(path, log->trace, status, error);
+}
+
+#define SIZE(bytes) sfit_size_format(bytes).text
+
+static sfit_status add_table(const sfit_job *job, const recorder *log, const sfit_measurement *run,
+                             sfit_error *error) {
     sfit_plan_info info = SFIT_INIT(sfit_plan_info);
-    sfit_plan_describe(plan, &info);
-    measurement->ops = calloc(info.ops, sizeof *measurement->ops);
-    if (measurement->ops == NULL) {
-        return SFIT_TOOL_FAIL_MEMORY(error);
+    sfit_plan_describe(log->plan, &info);
+    const bool gpu = job->device == SFIT_DEVICE_CUDA;
+    char heading[sizeof job->device_info.name + 8], heap[128] = "", rows[512];
+    snprintf(heading, sizeof heading, "Run on %s", job->device_info.name);
+    if (run->has_heap) {
+        snprintf(heap, sizeof heap, "heap\t\t%s\tallocated; %s resident, by jemalloc's count\n",
+                 SIZE(run->heap.allocated_bytes), SIZE(run->heap.resident_bytes));
     }
-    recorder log = {.plan = plan, .ops = measurement->ops, .separator = ""};
-    if (trace_path == NULL) {
-        return run(job, &log, measurement, error);
-    }
-    SFIT_TOOL_TRY(sfit_output_open(trace_path, &log.trace, error));
-    fputs("{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n", log.trace);
-    const sfit_status status = run(job, &log, measurement, error);
-    fputs("\n]}\n", log.trace);
-    return sfit_output_close(trace_path, log.trace, status, error);
+    snprintf(rows, sizeof rows,
+             "\tplanned\tmeasured\n%s\t%s\t%s\n"
+             "peak resident size\t%s\t%s\twithout the loader, which the plan gives %s\n"
+             "%sstep\t%s\t%s\n",
+             gpu ? "card memory" : "arena", SIZE(gpu ? info.peak_bytes : info.arena_bytes),
+             SIZE(run->device_bytes), SIZE(info.host_peak_bytes), SIZE(run->resident_bytes),
+             SIZE(sfit_loader_bytes(job->model, job->batch, job->timesteps, job->threads)), heap,
+             sfit_text_time(info.seconds).text, sfit_text_time(run->seconds).text);
+    return sfit_report_add_table(log->report, heading, rows, "lrrl", error);
+}
+
+sfit_status sfit_measure(const sfit_job *job, sfit_report *report, const char *trace_path,
+                         sfit_measurement *measurement, sfit_error *error) {
+    sfit_report_info info = SFIT_INIT(sfit_report_info);
+    sfit_report_describe(report, &info);
+    recorder log = {.plan = info.plan, .report = report, .separator = ""};
+    SFIT_TOOL_TRY(trace_path == NULL ? run(job, &log, measurement, error)
+                                     : run_traced(job, &log, trace_path, measurement, error));
+    return add_table(job, &log, measurement, error);
+}
+
+static json_t *heap_figure(const sfit_measurement *run, uint64_t bytes) {
+    return run->has_heap ? json_integer((json_int_t)bytes) : json_null();
+}
+
+json_t *sfit_measurement_json(const sfit_measurement *run) {
+    return json_pack("{sI sI so so sf}", "resident_bytes", (json_int_t)run->resident_bytes,
+                     "device_bytes", (json_int_t)run->device_bytes, "heap_allocated_bytes",
+                     heap_figure(run, run->heap.allocated_bytes), "heap_resident_bytes",
+                     heap_figure(run, run->heap.resident_bytes), "seconds", run->seconds);
 }

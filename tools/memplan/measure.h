@@ -5,10 +5,7 @@
 #include "common/heap.h"
 #include "common/job.h"
 
-typedef struct sfit_op_time {
-    int64_t calls;
-    double seconds;
-} sfit_op_time;
+#include <jansson.h>
 
 typedef struct sfit_measurement {
     uint64_t resident_bytes; /* the process's peak */
@@ -16,12 +13,13 @@ typedef struct sfit_measurement {
     bool has_heap;
     sfit_heap_usage heap; /* after the step, with the net still alive */
     double seconds;
-    sfit_op_time *ops; /* by sfit_plan_op's index; the caller frees it, also after a failure */
 } sfit_measurement;
 
-/* Trains one step to warm up and times the next. `trace_path` is NULL, or where to write that
- * step in Chrome's trace event format. */
-sfit_status sfit_measure(const sfit_job *job, const sfit_plan *plan, const char *trace_path,
+/* Trains one step to warm up and times the next, for the report. `trace_path` is NULL, or where to
+ * write that step in Chrome's trace event format. */
+sfit_status sfit_measure(const sfit_job *job, sfit_report *report, const char *trace_path,
                          sfit_measurement *measurement, sfit_error *error);
+
+json_t *sfit_measurement_json(const sfit_measurement *run);
 
 #endif

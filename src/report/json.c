@@ -1,9 +1,11 @@
-#include "json.h"
+/* A report as JSON. */
+#include "base/error.h"
+#include "graph/source.h"
+#include "report/json_values.h"
+#include "report/report.h"
+#include "report/words.h"
 
-#include "command.h"
-#include "common/json.h"
-
-#include <stdlib.h>
+#include <string.h>
 
 /* A NULL value or container turns whatever holds it into NULL, so only the root needs a check. */
 
@@ -31,22 +33,12 @@ static json_t *natural(uint64_t value) {
     return json_integer(value > INT64_MAX ? INT64_MAX : (json_int_t)value);
 }
 
-static json_t *command(const sfit_report *report, const sfit_job *job, const sfit_plan_info *plan) {
-    char *line = sfit_command_train(&report->request.settings, job, plan);
-    json_t *string = json_string(line);
-    free(line);
-    return string;
-}
-
 static json_t *assumed(const sfit_report *report) {
-    const sfit_resolved_flags flags =
-        sfit_command_flags(&report->request.settings, &report->job, &report->info);
     json_t *list = json_array();
-    for (const sfit_resolved_flag *flag = flags.items; flag < flags.items + flags.count; flag++) {
-        if (flag->assumed != NULL) {
-            list = sfit_json_append(list, OBJECT({"flag", sfit_json_text(flag->text)},
-                                                 {"why", sfit_json_text(flag->assumed)}));
-        }
+    for (const char *line = report->assumed.text; line && *line; line = strchr(line, '\n') + 1) {
+        const char *why = strchr(line, '\t') + 1;
+        list = sfit_json_append(list, OBJECT({"flag", json_stringn(line, strcspn(line, "\t"))},
+                                             {"why", json_stringn(why, strcspn(why, "\n"))}));
     }
     return list;
 }
@@ -89,8 +81,8 @@ static json_t *blocks(const sfit_report *report) {
             {"update_rows", json_integer(block.update_rows)},
             {"kept_bytes", natural(block.kept_bytes)}, {"peak_bytes", natural(block.peak_bytes)},
             {"forward_passes", json_real(block.forward_passes)},
-            {"seconds", json_real(block.seconds)}, {"layers", layers(report->job.model, &block)});
-        if (report->measurement.ops != NULL) {
+            {"seconds", json_real(block.seconds)}, {"layers", layers(report->model, &block)});
+        if (report->was_run) {
             item =
                 EXTEND(item, {"measured_seconds", json_real(sfit_report_block_seconds(report, i))});
         }
@@ -109,8 +101,8 @@ static json_t *op_at(const sfit_report *report, size_t index) {
                {"block", sfit_json_text(sfit_report_block_name(report->plan, &op))},
                {"backward", json_boolean(op.backward)}, {"calls", json_real(op.calls)},
                {"seconds", json_real(op.seconds)}, {"live_bytes", natural(op.live_bytes)});
-    const sfit_op_time *measured = report->measurement.ops;
-    return measured == NULL ? item
+    const sfit_op_time *measured = report->times;
+    return !report->was_run ? item
                             : EXTEND(item, {"measured_calls", json_integer(measured[index].calls)},
                                      {"measured_seconds", json_real(measured[index].seconds)});
 }
@@ -154,28 +146,19 @@ static json_t *curve(const sfit_report *report) {
 
 static json_t *remedies(const sfit_report *report, bool fitting) {
     json_t *list = json_array();
-    for (size_t i = 0; i < report->remedies.count; i++) {
-        const sfit_remedy *remedy = &report->remedies.items[i];
+    for (size_t i = 0; i < report->remedy_count; i++) {
+        const sfit_planned_remedy *remedy = &report->remedies[i];
         const sfit_plan_info *plan = &remedy->plan;
         if (plan->fits == fitting) {
-            json_t *line = fitting ? command(report, &remedy->job, plan) : json_null();
             list = sfit_json_append(
                 list, EXTEND(tradeoff(plan->peak_bytes, plan->seconds, plan->forward_passes),
                              {"change", sfit_json_text(remedy->change)},
-                             {"flag", sfit_json_text(remedy->flag)},
-                             {"note", sfit_json_text(remedy->note)}, {"command", line}));
+                             {"value", sfit_json_text(remedy->value)},
+                             {"flag", sfit_json_text(remedy->setting.text)},
+                             {"note", sfit_json_text(remedy->note)}, {"command", json_null()}));
         }
     }
     return list;
-}
-
-static json_t *measured(const sfit_measurement *run) {
-    return OBJECT(
-        {"resident_bytes", natural(run->resident_bytes)},
-        {"device_bytes", natural(run->device_bytes)},
-        {"heap_allocated_bytes", run->has_heap ? natural(run->heap.allocated_bytes) : json_null()},
-        {"heap_resident_bytes", run->has_heap ? natural(run->heap.resident_bytes) : json_null()},
-        {"seconds", json_real(run->seconds)});
 }
 
 static json_t *figures(const sfit_plan_info *info) {
@@ -196,11 +179,11 @@ static json_t *figures(const sfit_plan_info *info) {
 
 static json_t *stages(const sfit_report *report) {
     json_t *list = json_array();
-    for (size_t i = 0; i < report->stages.count; i++) {
-        const sfit_plan_info *plan = &report->stages.plans[i];
+    for (size_t i = 0; i < report->stage_count; i++) {
+        const sfit_plan_info *plan = &report->stages[i];
         list = sfit_json_append(
             list, EXTEND(figures(plan),
-                         {"sharded", sfit_json_text(sfit_stages_sharded(plan->zero_stage))},
+                         {"sharded", sfit_json_text(sfit_report_sharded(plan->zero_stage))},
                          {"chosen", json_boolean(plan->zero_stage == report->info.zero_stage)}));
     }
     return list;
@@ -208,69 +191,66 @@ static json_t *stages(const sfit_report *report) {
 
 static json_t *with_ranks(json_t *root, const sfit_report *report) {
     const sfit_plan_info *info = &report->info;
-    return EXTEND(
-        root, {"ranks", json_integer(info->ranks)}, {"rank_batch", json_integer(info->rank_batch)},
-        {"idle_ranks", json_integer(sfit_stages_idle_ranks(info))},
-        {"offload_is_fallback", json_boolean(sfit_stages_offload_is_fallback(&report->job, info))},
-        {"stages", stages(report)});
+    return EXTEND(root, {"ranks", json_integer(info->ranks)},
+                  {"rank_batch", json_integer(info->rank_batch)},
+                  {"idle_ranks", json_integer(sfit_report_idle_ranks(info))},
+                  {"offload_is_fallback", json_boolean(sfit_report_offload_is_fallback(report))},
+                  {"stages", stages(report)});
 }
 
 static json_t *with_settings(json_t *root, const sfit_report *report) {
     static const char *const offloading[] = {[SFIT_OFFLOAD_AUTO] = "auto",
                                              [SFIT_OFFLOAD_ALWAYS] = "always",
                                              [SFIT_OFFLOAD_NEVER] = "never"};
-    const sfit_job *job = &report->job;
+    const sfit_plan_options *step = &report->step;
     sfit_model_info model = SFIT_INIT(sfit_model_info);
-    sfit_model_describe(job->model, &model);
+    sfit_model_describe(report->model, &model);
     return EXTEND(
-        root, {"model", sfit_json_text(report->request.settings.model)},
+        root, {"model", sfit_json_text(report->options.name)},
         {"parameters", json_integer(model.parameters)},
         {"frozen_parameters", json_integer(model.frozen_parameters)},
         {"accumulate", json_integer(model.accumulate)},
-        {"truncate", model.truncate > 0 && model.truncate < job->timesteps
+        {"truncate", model.truncate > 0 && model.truncate < step->timesteps
                          ? json_integer(model.truncate)
                          : json_null()},
-        {"budget_bytes", job->budget == SFIT_BUDGET_MIN ? json_null() : natural(job->budget)},
-        {"batch", json_integer(job->batch)}, {"timesteps", json_integer(job->timesteps)},
-        {"device", sfit_json_text(sfit_settings_device_name(job->device))},
-        {"card", sfit_json_text(job->card)},
-        {"precision", sfit_json_text(sfit_settings_precision_name(job->precision))},
-        {"tf32", json_boolean(job->tf32)}, {"threads", json_integer(job->threads)},
-        {"offload", sfit_json_text(offloading[job->offload])}, {"assumed", assumed(report)},
-        {"command", command(report, job, &report->info)});
+        {"budget_bytes", step->budget <= SFIT_BUDGET_MIN ? json_null() : natural(step->budget)},
+        {"asked_budget_bytes",
+         report->asked_budget > 0 ? natural(report->asked_budget) : json_null()},
+        {"batch", json_integer(step->batch)}, {"timesteps", json_integer(step->timesteps)},
+        {"device", sfit_json_text(sfit_text_device(step->device))},
+        {"card", sfit_json_text(report->card.name)},
+        {"precision", sfit_json_text(sfit_text_precision(step->precision))},
+        {"tf32", json_boolean(step->allow_tf32)}, {"threads", json_integer(step->threads)},
+        {"offload", sfit_json_text(offloading[step->offload])}, {"assumed", assumed(report)},
+        {"command", json_null()});
 }
 
-json_t *sfit_json_report(const sfit_report *report, bool with_schedule) {
+static json_t *document(const sfit_report *report, bool with_schedule) {
     json_t *root = with_ranks(figures(&report->info), report);
-    if (report->request.max_batch) {
+    if (report->options.max_batch) {
         root = EXTEND(root, {"max_batch", json_integer(report->max_batch)});
     }
-    if (report->request.max_timesteps) {
+    if (report->options.max_timesteps) {
         root = EXTEND(root, {"max_timesteps", json_integer(report->max_timesteps)});
     }
     root = EXTEND(with_settings(root, report), {"remedies", remedies(report, true)},
                   {"not_enough", remedies(report, false)},
                   {"peak_op", op_at(report, report->info.peak_op)}, {"kinds", kinds(report->plan)},
                   {"curve", curve(report)}, {"blocks", blocks(report)});
-    const bool was_run = report->measurement.ops != NULL;
-    if (was_run) {
-        root = EXTEND(root, {"measured", measured(&report->measurement)});
-    }
-    if (was_run || with_schedule) {
+    if (report->was_run || with_schedule) {
         root = EXTEND(root, {"ops", ops(report)});
     }
     return with_schedule ? EXTEND(root, {"buffers", buffers(report->plan)}) : root;
 }
 
-json_t *sfit_json_trace_event(const sfit_plan *plan, size_t op, double start, double seconds) {
-    sfit_op_info info = SFIT_INIT(sfit_op_info);
-    if (!sfit_plan_op(plan, op, &info)) {
-        return NULL;
-    }
-    return OBJECT({"name", sfit_json_text(info.name)},
-                  {"cat", sfit_json_text(info.backward ? "backward" : "forward")},
-                  {"ph", sfit_json_text("X")}, {"pid", natural(0)}, {"tid", natural(0)},
-                  {"ts", json_real(1e6 * start)}, {"dur", json_real(1e6 * seconds)},
-                  {"args", OBJECT({"block", sfit_json_text(sfit_report_block_name(plan, &info))},
-                                  {"live_bytes", natural(info.live_bytes)})});
+sfit_status sfit_report_json(sfit_report *report, bool schedule, const char **json,
+                             sfit_error *error) {
+    SFIT_TRY(sfit_report_complete(report, error));
+    json_t *root = document(report, schedule);
+    report->shown =
+        root ? sfit_json_dump(&report->model->hooks, root, SFIT_JSON_FORMAT | JSON_INDENT(2))
+             : NULL;
+    json_decref(root);
+    *json = report->shown;
+    return *json ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }

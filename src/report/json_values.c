@@ -1,6 +1,6 @@
-#include "common/json.h"
+#include "report/json_values.h"
 
-#include "common/text.h"
+#include "report/words.h"
 
 json_t *sfit_json_text(const char *text) {
     if (!text) {
