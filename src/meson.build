@@ -3,6 +3,7 @@
 subdir('graph')
 subdir('device')
 subdir('compile')
+subdir('report')
 subdir('comm')
 subdir('data')
 subdir('train')
