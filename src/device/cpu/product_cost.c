@@ -82,6 +82,7 @@ sfit_op_cost sfit_product_cost(const sfit_cpu *cpu, const sfit_op *op) {
     const sfit_product_time time =
         sfit_method_time(cpu, set_bits < choice.break_even ? SFIT_BY_SPIKES : choice.dense, &p);
     const double arithmetic = time.call + (double)p.frames * (time.frame + set_bits * time.set_bit);
-    return (sfit_op_cost){scratch, CALL_SECONDS + arithmetic / cpu->threads +
-                                       sfit_op_bytes_moved(op) / sfit_cpu_bandwidth(cpu->threads)};
+    const double traffic = sfit_op_bytes_moved(op) / sfit_cpu_bandwidth(cpu->threads);
+    return (sfit_op_cost){.scratch_bytes = scratch,
+                          .seconds = CALL_SECONDS + arithmetic / cpu->threads + traffic};
 }
