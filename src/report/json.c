@@ -5,6 +5,7 @@
 #include "report/report.h"
 #include "report/words.h"
 
+#include <math.h>
 #include <string.h>
 
 /* A NULL value or container turns whatever holds it into NULL, so only the root needs a check. */
@@ -31,6 +32,10 @@ static json_t *extend(json_t *object, const member *members) {
 
 static json_t *natural(uint64_t value) {
     return json_integer(value > INT64_MAX ? INT64_MAX : (json_int_t)value);
+}
+
+static json_t *count(double value) {
+    return natural(value < (double)INT64_MAX ? (uint64_t)llround(value) : INT64_MAX);
 }
 
 static json_t *assumed(const sfit_report *report) {
@@ -174,7 +179,8 @@ static json_t *figures(const sfit_plan_info *info) {
         {"chunk_steps", json_integer(info->chunk_steps)},
         {"checkpoints", json_integer(info->checkpoints)}, {"zero", json_integer(info->zero_stage)},
         {"exchanged_bytes", natural(info->exchanged_bytes)},
-        {"offloaded_bytes", natural(info->offloaded_bytes)});
+        {"offloaded_bytes", natural(info->offloaded_bytes)}, {"launches", count(info->launches)},
+        {"moved_bytes", count(info->moved_bytes)}, {"extra_bytes", count(info->extra_bytes)});
 }
 
 static json_t *stages(const sfit_report *report) {

@@ -190,6 +190,7 @@ sfit_status sfit_remedies_find(sfit_report *report, sfit_error *error) {
     /* A larger budget changes nothing about the training, unless it takes another machine. */
     const bool has_room = report->info.min_peak_bytes <= device_bytes(report);
     const bool for_card = report->options.for_card;
+    const bool updates = report->step.step != SFIT_STEP_GRADIENTS;
     const struct {
         const char *change;
         sfit_status (*make)(sfit_report *, sfit_planned_remedy *, sfit_error *);
@@ -198,13 +199,13 @@ sfit_status sfit_remedies_find(sfit_report *report, sfit_error *error) {
         {"zero", free_stage, true},
         {"budget", raise_budget, has_room},
         {"threads", lower_threads, true},
-        {"offload", offload, true},
+        {"offload", offload, updates},
         {"batch", lower_batch, true},
         {"timesteps", lower_timesteps, true},
         {"precision", lower_precision, true},
         {"budget", raise_budget, !has_room && !for_card},
         {"card", change_card, !has_room && for_card},
-        {"ranks", add_ranks, true},
+        {"ranks", add_ranks, updates},
     };
     _Static_assert(sizeof changes / sizeof *changes <= SFIT_MOST_REMEDIES, "no room for all");
     for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {

@@ -67,6 +67,9 @@ static void write_training(sfit_sheet *rows, const sfit_report *report) {
                  model.truncate, plural(model.truncate));
     }
     sfit_put(rows, "parameters\t%" PRId64 " trained", model.parameters);
+    if (report->step.step == SFIT_STEP_GRADIENTS) {
+        sfit_put(rows, ", which with their gradients and the optimizer are outside the budget");
+    }
     if (model.frozen_parameters > 0) {
         sfit_put(rows, "; %" PRId64 " frozen, with no gradients or moments",
                  model.frozen_parameters);
@@ -125,6 +128,9 @@ static void summary(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows
     sfit_put(rows, "keeping everything\t%s; about %s a step\n", SIZE(info->keep_peak_bytes),
              TIME(info->keep_seconds));
     if (step->device == SFIT_DEVICE_CUDA) {
+        sfit_put(rows,
+                 "traffic\t%.0f launches move %.3g GB a step, %.3g GB of it in extra passes\n",
+                 info->launches, info->moved_bytes / 1e9, info->extra_bytes / 1e9);
         write_host(rows, report);
     }
 }
@@ -173,10 +179,10 @@ static void write_share(sfit_sheet *rows, const sfit_report *report, const char 
 
 static const char *reserve_name(const sfit_report *report) {
     const bool alone = report->info.ranks == 1;
-    if (report->step.device == SFIT_DEVICE_CUDA) {
+    if (report->step.device == SFIT_DEVICE_CUDA && !report->step.shared_context) {
         return alone ? "reserve: CUDA context" : "reserve: CUDA context, NCCL";
     }
-    if (!report->options.process_bytes) {
+    if (report->step.device == SFIT_DEVICE_CUDA || !report->options.process_bytes) {
         return "reserve";
     }
     return alone ? "reserve: code, loader" : "reserve: code, loader, MPI";
