@@ -11,7 +11,7 @@ python_linters=(ruff==0.16.9 mypy==2.3.0)
 conda_toolchain=(
     gcc=12 gxx=12 binutils "sysroot_$conda_platform>=2.17,<=2.28" python=3.12 'meson>=1.0' ninja
     pkg-config 'onednn=3.*=omp*' jemalloc jansson libjpeg-turbo libpng giflib zlib gtest gmock
-    openmpi
+    libwebp-base 'libtiff>=4.5' zstd liblzma-devel libdeflate lerc openmpi
 )
 conda_linters=(
     "clang-tools=$clang_major" "clang-$clang_major" "llvm-openmp=$clang_major" shellcheck=0.9
@@ -57,7 +57,10 @@ missing_to_build() {
     has_module libjpeg || echo libjpeg-dev
     has_module libpng || echo libpng-dev
     preprocesses '#include <gif_lib.h>' || echo libgif-dev
+    has_module libwebpdemux || echo libwebp-dev
+    has_module 'libtiff-4 >= 4.5' || echo libtiff-dev
     has_module zlib || echo zlib1g-dev
+    [[ -z ${without_mpi-} ]] || return 0
     has_module ompi-c || echo libopenmpi-dev
     has mpirun.openmpi || has mpirun || echo openmpi-bin
 }
@@ -66,6 +69,7 @@ missing_to_test() {
     missing_to_build
     has_module gtest_main || echo libgtest-dev
     has_module gmock || echo libgmock-dev
+    python3 -c 'import ensurepip' 2>/dev/null || echo python3-venv
 }
 
 missing_to_lint() {

@@ -1,0 +1,31 @@
+# Python cannot load a library that was built with a sanitizer.
+if get_option('b_sanitize') != 'none'
+  subdir_done()
+endif
+
+python_tests = {
+  'env': {
+    'SPIKEFIT_BUILD': meson.project_build_root(),
+    'SPIKEFIT_MPIRUN': mpirun_path,
+    'CXX': ' '.join(meson.get_compiler('cpp').cmd_array()),
+  },
+  'depends': [libspikefit, spikefit_program, memplan_program],
+  'protocol': 'gtest',
+}
+# The time-outs leave room to install PyTorch.
+foreach folder : ['binding', 'torch']
+  if import('fs').is_dir(folder)
+    name = 'python_' + folder
+    test(name, find_program('run'), args: folder, timeout: 1800, kwargs: python_tests)
+  endif
+endforeach
+if import('fs').is_dir('torch')
+  test(
+    'python_torch_slow',
+    find_program('run'),
+    args: ['torch', '--slow'],
+    suite: 'slow',
+    timeout: 3600,
+    kwargs: python_tests,
+  )
+endif
