@@ -1,10 +1,14 @@
 #include "base/suggestion.h"
 
+#include "spikefit.h"
+
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
 /* Longer names are compared by their beginnings. */
 #define LONGEST 96
+#define SHORTEST_PART 3
 
 static size_t least(size_t a, size_t b) {
     return a < b ? a : b;
@@ -42,12 +46,36 @@ static size_t edit_distance(const char *a, const char *b) {
     return rows[a_length % 3][b_length];
 }
 
-void sfit_suggestion_offer(sfit_suggestion *nearest, const char *candidate) {
+static bool is_part_of(const char *part, const char *whole) {
+    return strlen(part) >= SHORTEST_PART && strcasestr(whole, part) != NULL;
+}
+
+size_t sfit_name_distance(const char *typed, const char *known) {
+    typed += strspn(typed, "-"); /* all flags have these in common */
+    known += strspn(known, "-");
+    const size_t edits = edit_distance(typed, known);
+    const size_t lengths = strnlen(typed, LONGEST) + strnlen(known, LONGEST);
+    const bool is_near =
+        3 * edits <= lengths || is_part_of(typed, known) || is_part_of(known, typed);
     /* In thousandths of the two lengths, or short names would be near to everything. */
-    const size_t lengths = strnlen(nearest->wanted, LONGEST) + strnlen(candidate, LONGEST);
-    const size_t distance = edit_distance(nearest->wanted, candidate) * 1000 / (lengths + 1);
-    if (!nearest->best || distance < nearest->distance) {
+    return is_near ? edits * 1000 / (lengths + 1) : SIZE_MAX;
+}
+
+void sfit_suggestion_offer(sfit_suggestion *nearest, const char *candidate) {
+    const size_t distance = sfit_name_distance(nearest->wanted, candidate);
+    if (distance < (nearest->best ? nearest->distance : SIZE_MAX)) {
         nearest->best = candidate;
         nearest->distance = distance;
     }
+}
+
+sfit_question sfit_suggestion_ask(const sfit_suggestion *nearest, const char *otherwise) {
+    sfit_question question;
+    if (nearest->best) {
+        (void)snprintf(question.text, sizeof question.text, "; did you mean \"%s\"?",
+                       nearest->best);
+    } else {
+        (void)snprintf(question.text, sizeof question.text, "%s", otherwise);
+    }
+    return question;
 }

@@ -38,12 +38,12 @@ static phrase list_names(const char *const *names, size_t count) {
     return list;
 }
 
-static const char *nearest_name(const char *wanted, const char *const *names, size_t count) {
+static sfit_question suggest(const char *wanted, const char *const *names, size_t count) {
     sfit_suggestion nearest = {.wanted = wanted};
     for (size_t i = 0; i < count; i++) {
         sfit_suggestion_offer(&nearest, names[i]);
     }
-    return nearest.best ? nearest.best : "";
+    return sfit_suggestion_ask(&nearest, ".");
 }
 
 /* Returns where to write the message: nowhere, if there is one already. */
@@ -82,8 +82,8 @@ sfit_status sfit_fields_finish(sfit_fields *fields) {
         const char *key = json_object_iter_key(entry);
         if (!is_known(fields, key)) {
             return SFIT_FAIL(fields->error, SFIT_INVALID,
-                             "unknown key \"%.100s\"; did you mean \"%s\"? The keys are %s", key,
-                             nearest_name(key, fields->known, fields->known_count),
+                             "unknown key \"%.100s\"%s The keys are %s", key,
+                             suggest(key, fields->known, fields->known_count).text,
                              list_names(fields->known, fields->known_count).text);
         }
     }
@@ -232,8 +232,8 @@ int sfit_field_choice(sfit_fields *fields, const char *key, const char *const *n
             return count;
         }
     }
-    sfit_error_set(fail(fields, SFIT_INVALID),
-                   "unknown %s %s; did you mean \"%s\"? The choices are %s", key, show(value).text,
-                   nearest_name(word, names, (size_t)count), list_names(names, (size_t)count).text);
+    sfit_error_set(fail(fields, SFIT_INVALID), "unknown %s %s%s The choices are %s", key,
+                   show(value).text, suggest(word, names, (size_t)count).text,
+                   list_names(names, (size_t)count).text);
     return 0;
 }

@@ -232,10 +232,7 @@ sfit_status sfit_model_find_tensor(const sfit_model *model, const char *name, in
     for (size_t i = 0; i < model->tensor_count; i++) {
         sfit_suggestion_offer(&nearest, model->tensors[i].name);
     }
-    if (!nearest.best) {
-        return SFIT_FAIL(error, SFIT_INVALID, "there is no tensor \"%.200s\": the model has none",
-                         name);
-    }
-    return SFIT_FAIL(error, SFIT_INVALID, "there is no tensor \"%.200s\"; did you mean \"%s\"?",
-                     name, nearest.best);
+    return SFIT_FAIL(
+        error, SFIT_INVALID, "there is no tensor \"%.200s\"%s", name,
+        sfit_suggestion_ask(&nearest, model->tensor_count ? "" : ": the model has none").text);
 }

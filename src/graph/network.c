@@ -30,8 +30,8 @@ sfit_status sfit_model_find_layer(const sfit_model *model, const char *name, int
     for (size_t i = 0; i < model->layer_count; i++) {
         sfit_suggestion_offer(&nearest, model->layers[i].name);
     }
-    return SFIT_FAIL(error, SFIT_INVALID, "there is no layer \"%.200s\"; did you mean \"%s\"?",
-                     name, nearest.best);
+    return SFIT_FAIL(error, SFIT_INVALID, "there is no layer \"%.200s\"%s", name,
+                     sfit_suggestion_ask(&nearest, "").text);
 }
 
 static bool is_valid_name(const char *name) {
