@@ -8,29 +8,24 @@
 #include <string.h>
 #include <strings.h>
 
-typedef struct phrase {
-    char text[400];
-} phrase;
-
 static int append_json(const char *bytes, size_t size, void *destination) {
     enum {
         SHOWN = 80
     };
-    char *text = ((phrase *)destination)->text;
+    char *text = ((sfit_phrase *)destination)->text;
     const size_t used = strlen(text);
     (void)snprintf(text + used, SHOWN + 1 - used, "%.*s", (int)size, bytes);
     return 0;
 }
 
-/* The beginning of a value, for a message. */
-static phrase show(const json_t *value) {
-    phrase shown = {""};
+sfit_phrase sfit_json_show(const json_t *value) {
+    sfit_phrase shown = {""};
     (void)json_dump_callback(value, append_json, &shown, JSON_ENCODE_ANY | JSON_REAL_PRECISION(12));
     return shown;
 }
 
-static phrase list_names(const char *const *names, size_t count) {
-    phrase list = {""};
+static sfit_phrase list_names(const char *const *names, size_t count) {
+    sfit_phrase list = {""};
     for (size_t i = 0; i < count; i++) {
         const size_t used = strlen(list.text);
         (void)snprintf(list.text + used, sizeof list.text - used, "%s%s", i ? ", " : "", names[i]);
@@ -68,7 +63,7 @@ sfit_fields sfit_fields_of(json_t *object, sfit_error *error) {
     sfit_fields fields = {.object = object, .error = error};
     if (object && !json_is_object(object)) {
         sfit_error_set(fail(&fields, SFIT_INVALID), "must be an object in braces, not %s",
-                       show(object).text);
+                       sfit_json_show(object).text);
     }
     return fields;
 }
@@ -105,18 +100,18 @@ void sfit_field_require(sfit_fields *fields, const char *key) {
 
 void sfit_field_reject(sfit_fields *fields, const char *key, const char *expected) {
     sfit_error_set(fail(fields, SFIT_INVALID), "\"%s\" must be %s, not %s", key, expected,
-                   show(sfit_field(fields, key)).text);
+                   sfit_json_show(sfit_field(fields, key)).text);
 }
 
 void sfit_field_unsupported(sfit_fields *fields, const char *key) {
     sfit_error_set(fail(fields, SFIT_UNSUPPORTED), "\"%s\": %s is not supported by this version",
-                   key, show(sfit_field(fields, key)).text);
+                   key, sfit_json_show(sfit_field(fields, key)).text);
 }
 
 static bool prints_as(const json_t *value, const char *text) {
     int32_t whole = 0;
     if (!sfit_json_int(value, INT32_MIN, INT32_MAX, &whole)) {
-        return strcmp(show(value).text, text) == 0;
+        return strcmp(sfit_json_show(value).text, text) == 0;
     }
     char digits[16];
     (void)snprintf(digits, sizeof digits, "%d", whole);
@@ -131,7 +126,7 @@ void sfit_field_fixed(sfit_fields *fields, const char *key, const char *only_val
     if (value && !is_pair && !prints_as(value, only_value)) {
         sfit_error_set(fail(fields, SFIT_UNSUPPORTED),
                        "\"%s\": %s is not supported by this version, only %s", key,
-                       show(value).text, only_value);
+                       sfit_json_show(value).text, only_value);
     }
 }
 
@@ -233,7 +228,36 @@ int sfit_field_choice(sfit_fields *fields, const char *key, const char *const *n
         }
     }
     sfit_error_set(fail(fields, SFIT_INVALID), "unknown %s %s%s The choices are %s", key,
-                   show(value).text, suggest(word, names, (size_t)count).text,
+                   sfit_json_show(value).text, suggest(word, names, (size_t)count).text,
                    list_names(names, (size_t)count).text);
     return 0;
+}
+
+static bool are_objects_alike(const json_t *a, const json_t *b) {
+    bool alike = json_object_size(a) == json_object_size(b);
+    for (void *entry = json_object_iter((json_t *)a); entry && alike;
+         entry = json_object_iter_next((json_t *)a, entry)) {
+        alike = sfit_json_alike(json_object_iter_value(entry),
+                                json_object_get(b, json_object_iter_key(entry)));
+    }
+    return alike;
+}
+
+bool sfit_json_alike(const json_t *a, const json_t *b) {
+    if (json_is_array(a) || json_is_array(b)) {
+        const size_t count = json_array_size(json_is_array(a) ? a : b);
+        bool alike = count > 0 && (!json_is_array(b) || json_array_size(b) == count);
+        for (size_t i = 0; i < count && alike; i++) {
+            alike = sfit_json_alike(json_is_array(a) ? json_array_get(a, i) : a,
+                                    json_is_array(b) ? json_array_get(b, i) : b);
+        }
+        return alike;
+    }
+    if (json_is_object(a) && json_is_object(b)) {
+        return are_objects_alike(a, b);
+    }
+    if (json_is_number(a) && json_is_number(b)) {
+        return json_number_value(a) == json_number_value(b);
+    }
+    return json_equal(a, b);
 }

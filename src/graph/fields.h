@@ -64,5 +64,14 @@ int sfit_field_choice(sfit_fields *fields, const char *key, const char *const *n
 /* For the elements of lists. These return whether `value` is of the kind, and 64.0 is whole. */
 bool sfit_json_number(const json_t *value, sfit_range range, double *number);
 bool sfit_json_int(const json_t *value, int32_t low, int32_t high, int32_t *number);
+/* Equal, but that 64.0 is 64 and [3, 3] is 3. Either may be NULL, which is like nothing. */
+bool sfit_json_alike(const json_t *a, const json_t *b);
+
+typedef struct sfit_phrase {
+    char text[400];
+} sfit_phrase;
+
+/* The beginning of a value, for a message. */
+sfit_phrase sfit_json_show(const json_t *value);
 
 #endif

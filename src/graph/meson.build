@@ -3,7 +3,9 @@ iconv_dep = dependency('iconv')
 
 graph_library = static_library(
   'graph',
+  'audit.c',
   'builder.c',
+  'compare.c',
   'fields.c',
   'input.c',
   'layers.c',
