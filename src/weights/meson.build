@@ -1,0 +1,12 @@
+weights_library = static_library(
+  'weights',
+  'choice.c',
+  'pickle.c',
+  'torch_file.c',
+  'torch_tensors.c',
+  'values.c',
+  'weights.c',
+  dependencies: [data_dep, graph_dep, jansson_dep, dependency('zlib')],
+)
+weights_dep = declare_dependency(link_with: weights_library, dependencies: [data_dep, graph_dep])
+layer_libraries += weights_library
