@@ -849,16 +849,23 @@ SFIT_API sfit_status sfit_net_restore(sfit_net *net, const sfit_checkpoint *chec
 
 typedef struct sfit_dataset sfit_dataset;
 
+/* The rules that turn files into samples. A run must go on under those that it began with, so keep
+ * sfit_dataset_info.rules with a checkpoint; one that lacks them began with release 0.1.0. */
+#define SFIT_DATA_RULES_0_1_0 1
+#define SFIT_DATA_RULES_NEWEST 2
+
 typedef struct sfit_dataset_options {
     size_t struct_size;
     int64_t timesteps;  /* the most that a sequence may have; default: the model's */
     bool ignore_labels; /* for prediction: no labels or targets, whatever the files hold */
     bool crop_time;     /* a longer sequence loses its end, and is no error */
+    int64_t rules;      /* default: SFIT_DATA_RULES_NEWEST */
+    bool need_labels;   /* refuse data that lacks the labels or targets that the loss needs */
 } sfit_dataset_options;
 
 /* Lists the samples at `path` and checks their shape and classes against the model; it decodes
- * no image. `path` is an image folder, one image, an IDX folder, a frame folder, a safetensors file
- * or a folder of them. `options` may be NULL. */
+ * no image. `path` is an image folder, one image, an IDX folder, a frame folder, a safetensors or
+ * .npz file, or a folder of them. `options` may be NULL. */
 SFIT_API sfit_status sfit_dataset_open(const sfit_model *model, const char *path,
                                        const sfit_dataset_options *options, sfit_dataset **dataset,
                                        sfit_error *error);
@@ -878,18 +885,35 @@ typedef enum sfit_part {
 
 typedef struct sfit_dataset_info {
     size_t struct_size;
-    const char *kind;                          /* "images", "idx", "frames" or "safetensors" */
+    const char *kind;                          /* "images", "idx", "frames", "safetensors", "npz" */
     int64_t train_samples, validation_samples; /* files that will be skipped count too */
     bool labelled;
     size_t class_count;
     /* By label, NULL-terminated; "0", "1", ... for integer labels; NULL if not labelled. */
     const char *const *classes;
-    /* Host memory that a long list of samples takes beyond sfit_loader_bytes. Usually 0. */
+    /* Host memory that this data takes beyond sfit_loader_bytes: a long list of samples and a split
+     * of it, many class names and saving them, large headers, and decoding WebP or TIFF. */
     uint64_t extra_bytes;
     bool has_targets; /* dense ones, in place of labels */
+    int64_t rules;    /* that it is read by */
 } sfit_dataset_info;
 
 SFIT_API void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info);
+
+typedef struct sfit_dataset_text {
+    char text[1024];
+} sfit_dataset_text;
+
+/* What was understood, in one line: the layout, the parts and the first classes. */
+SFIT_API void sfit_dataset_summary(const sfit_dataset *dataset, sfit_dataset_text *summary);
+/* What may not be as the user meant it, such as a setting of the model that does not apply to this
+ * data. Ask after sfit_dataset_map_classes. Returns false past the last index. */
+SFIT_API bool sfit_dataset_warning(const sfit_dataset *dataset, size_t index,
+                                   sfit_dataset_text *warning);
+
+/* The host memory that a safetensors file's header and the class names in it take when it is loaded
+ * as weights, beyond what any process is allowed. 0 for a usual header, or any other file. */
+SFIT_API uint64_t sfit_header_bytes(const char *path);
 
 typedef struct sfit_sample_name {
     char text[4096];
@@ -969,7 +993,7 @@ typedef struct sfit_loaded {
 
 /* Fills in this rank's batch, for sfit_net_train and the like. The arrays belong to the loader and
  * last until the next call on it. A skipped file leaves its batch one sample short, and a batch
- * left empty is passed over. */
+ * left empty is passed over. A sample with a value that is not finite is SFIT_INVALID. */
 SFIT_API sfit_status sfit_loader_next(sfit_loader *loader, sfit_batch *batch, sfit_loaded *loaded,
                                       sfit_error *error);
 
