@@ -2,6 +2,7 @@
  * number too large for its field is all ones there, and is given again in a "zip64" record. */
 #include "data/formats/zip.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -26,6 +27,7 @@ typedef struct directory {
 
 typedef struct entry {
     uint64_t flags, method, crc, size, packed_size, offset;
+    char name[SFIT_ZIP_MAX_NAME_BYTES + 1]; /* empty if it is longer */
 } entry;
 
 static uint64_t number(const uint8_t *bytes, size_t count) {
@@ -73,7 +75,8 @@ static bool find_end(sfit_stream *stream, uint8_t *record, uint64_t *offset) {
     return false;
 }
 
-static sfit_status find_directory(sfit_stream *stream, directory *found, sfit_error *error) {
+static sfit_status find_directory(sfit_stream *stream, uint64_t most, directory *found,
+                                  sfit_error *error) {
     uint8_t record[END64_BYTES];
     uint64_t end = 0;
     if (!find_end(stream, record, &end)) {
@@ -88,9 +91,9 @@ static sfit_status find_directory(sfit_stream *stream, directory *found, sfit_er
         }
         *found = (directory){number(record + 48, 8), number(record + 32, 8)};
     }
-    if (found->count > SFIT_ZIP_MAX_MEMBERS) {
-        return SFIT_FAIL(error, SFIT_INVALID, "the archive has more than %d members",
-                         SFIT_ZIP_MAX_MEMBERS);
+    if (found->count > most) {
+        return SFIT_FAIL(error, SFIT_INVALID, "the archive has more than %" PRIu64 " members",
+                         most);
     }
     return SFIT_OK;
 }
@@ -113,38 +116,76 @@ static void read_large_numbers(sfit_stream *stream, uint64_t extra_bytes, entry 
     }
 }
 
-static bool reads_as(sfit_stream *stream, uint64_t length, const char *name) {
-    char text[32];
-    return length == strlen(name) && length <= sizeof text &&
-           sfit_stream_read(stream, text, length) == length && memcmp(text, name, length) == 0;
+/* Moves `*offset` on to the next. */
+static sfit_status read_entry(sfit_stream *stream, uint64_t *offset, entry *result,
+                              sfit_error *error) {
+    uint8_t record[ENTRY_BYTES];
+    if (!read_record(stream, *offset, "PK\1\2", record, sizeof record)) {
+        return fail_damaged(stream, error);
+    }
+    const uint64_t name_bytes = number(record + 28, 2);
+    const uint64_t extra_bytes = number(record + 30, 2);
+    *result = (entry){.flags = number(record + 8, 2),
+                      .method = number(record + 10, 2),
+                      .crc = number(record + 16, 4),
+                      .packed_size = number(record + 20, 4),
+                      .size = number(record + 24, 4),
+                      .offset = number(record + 42, 4)};
+    sfit_stream_read(stream, result->name, name_bytes < sizeof result->name ? name_bytes : 0);
+    stream->position = *offset + sizeof record + name_bytes;
+    read_large_numbers(stream, extra_bytes, result);
+    *offset += sizeof record + name_bytes + extra_bytes + number(record + 32, 2);
+    return stream->status == SFIT_OK ? SFIT_OK : fail_damaged(stream, error);
 }
 
 /* Of several with one name the last counts, as in Python. */
 static sfit_status find_entry(sfit_stream *stream, const char *name, entry *result, bool *found,
                               sfit_error *error) {
     directory list = {0};
-    SFIT_TRY(find_directory(stream, &list, error));
-    uint64_t offset = list.offset;
+    SFIT_TRY(find_directory(stream, SFIT_ZIP_MAX_MEMBERS, &list, error));
     for (uint64_t i = 0; i < list.count; i++) {
-        uint8_t record[ENTRY_BYTES];
-        if (!read_record(stream, offset, "PK\1\2", record, sizeof record)) {
-            return fail_damaged(stream, error);
-        }
-        const uint64_t name_bytes = number(record + 28, 2);
-        const uint64_t extra_bytes = number(record + 30, 2);
-        if (reads_as(stream, name_bytes, name)) {
+        entry next;
+        SFIT_TRY(read_entry(stream, &list.offset, &next, error));
+        if (strcmp(next.name, name) == 0) {
             *found = true;
-            *result = (entry){.flags = number(record + 8, 2),
-                              .method = number(record + 10, 2),
-                              .crc = number(record + 16, 4),
-                              .packed_size = number(record + 20, 4),
-                              .size = number(record + 24, 4),
-                              .offset = number(record + 42, 4)};
-            read_large_numbers(stream, extra_bytes, result);
+            *result = next;
         }
-        offset += sizeof record + name_bytes + extra_bytes + number(record + 32, 2);
     }
-    return stream->status == SFIT_OK ? SFIT_OK : fail_damaged(stream, error);
+    return SFIT_OK;
+}
+
+/* Where a member's bytes begin. It reads past the stream's buffer, which holds the directory. */
+static sfit_status locate(const sfit_stream *stream, const entry *found, uint64_t *start,
+                          sfit_error *error) {
+    uint8_t record[LOCAL_BYTES];
+    if (sfit_add(found->offset, sizeof record) > stream->end) {
+        return fail_damaged(stream, error);
+    }
+    SFIT_TRY(sfit_file_read(stream->file, found->offset, record, sizeof record, error));
+    *start = found->offset + sizeof record + number(record + 26, 2) + number(record + 28, 2);
+    return memcmp(record, "PK\3\4", 4) == 0 && sfit_add(*start, found->packed_size) <= stream->end
+               ? SFIT_OK
+               : fail_damaged(stream, error);
+}
+
+sfit_status sfit_zip_list(const sfit_file *archive, uint64_t most_members, sfit_zip_visitor visit,
+                          void *context, sfit_error *error) {
+    sfit_stream stream;
+    directory list = {0};
+    sfit_stream_begin(&stream, archive, 0, archive->size);
+    SFIT_TRY(find_directory(&stream, most_members, &list, error));
+    for (uint64_t i = 0; i < list.count; i++) {
+        entry next;
+        SFIT_TRY(read_entry(&stream, &list.offset, &next, error));
+        sfit_zip_entry listed = {.name = next.name,
+                                 .size = next.size,
+                                 .crc = (uint32_t)next.crc,
+                                 .is_stored = next.method == STORED && !(next.flags & ENCRYPTED) &&
+                                              next.size == next.packed_size};
+        SFIT_TRY(locate(&stream, &next, &listed.offset, error));
+        SFIT_TRY(visit(context, &listed, error));
+    }
+    return SFIT_OK;
 }
 
 /* ---- A member ------------------------------------------------------------------------------ */
@@ -163,17 +204,13 @@ static sfit_status enter(sfit_stream *stream, const entry *found, sfit_error *er
     if (found->flags & ENCRYPTED || (found->method != STORED && found->method != DEFLATED)) {
         return fail(stream, "the archive is encrypted, or compressed as NumPy does not", error);
     }
-    uint8_t record[LOCAL_BYTES];
-    if (!read_record(stream, found->offset, "PK\3\4", record, sizeof record)) {
-        return fail_damaged(stream, error);
-    }
-    stream->position += number(record + 26, 2) + number(record + 28, 2);
-    const uint64_t end = sfit_add(stream->position, found->packed_size);
+    uint64_t start = 0;
+    SFIT_TRY(locate(stream, found, &start, error));
     const uint64_t ratio = found->method == DEFLATED ? SFIT_DEFLATE_MAX_RATIO : 1;
-    if (end > stream->end || found->size > sfit_mul(found->packed_size, ratio)) {
+    if (found->size > sfit_mul(found->packed_size, ratio)) {
         return fail_damaged(stream, error);
     }
-    sfit_stream_begin(stream, stream->file, stream->position, end);
+    sfit_stream_begin(stream, stream->file, start, start + found->packed_size);
     return SFIT_OK;
 }
 

@@ -12,8 +12,23 @@
 #include "data/workspace.h"
 
 #define SFIT_ZIP_MAX_MEMBERS 4096
+#define SFIT_ZIP_MAX_NAME_BYTES 511
 #define SFIT_ZIP_WORKSPACE (64 * 1024) /* zlib's window and tables */
 #define SFIT_DEFLATE_MAX_RATIO 1032
+
+typedef struct sfit_zip_entry {
+    const char *name;      /* empty if it is too long; it lasts for the call */
+    uint64_t offset, size; /* where its bytes begin in the archive, and their number unpacked */
+    uint32_t crc;
+    bool is_stored; /* as they are, so that they can be read in place */
+} sfit_zip_entry;
+
+typedef sfit_status (*sfit_zip_visitor)(void *context, const sfit_zip_entry *entry,
+                                        sfit_error *error);
+
+/* Visits every member in the directory's order, until `visit` fails. */
+sfit_status sfit_zip_list(const sfit_file *archive, uint64_t most_members, sfit_zip_visitor visit,
+                          void *context, sfit_error *error);
 
 /* It must not be moved once it is open, and needs no closing. */
 typedef struct sfit_member {
