@@ -16,11 +16,15 @@ typedef struct sfit_device_config {
     void *stream, *communicator; /* NULL, or the caller's: see sfit_net_options */
     bool on_current_gpu;         /* the calling thread's, whatever the rank */
     const sfit_hooks *hooks;
+    uint64_t largest_exchange_bytes; /* the `whole` of any exchange that will run; 0 for none */
 } sfit_device_config;
 
 typedef struct sfit_op_cost {
     int64_t scratch_bytes; /* enough for these extents and all smaller ones */
     double seconds;
+    /* These are 0 on the CPU. A library's call counts as one launch. Of the bytes read and written,
+     * the extra ones are those of the conversions and the passes for a bias. */
+    double launches, moved_bytes, extra_bytes;
 } sfit_op_cost;
 
 typedef struct sfit_cost_model {
@@ -31,6 +35,9 @@ typedef struct sfit_cost_model {
     sfit_status (*cost)(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error);
     /* Whether the arena is host memory. Ops then read the caller's batch where it lies. */
     bool on_host;
+    /* Whether convolutions and linear ops take only reals of the plan's precision, and add no bias.
+     * Any other operand, and a bias, then costs a pass that the compiler may be able to spare. */
+    bool dense_products;
     uint64_t context_bytes; /* an estimate of the device memory taken outside the arena */
     uint64_t host_bytes;    /* likewise of the host memory that a driver and its libraries take */
     int32_t queue_depth;    /* steps in flight; each has its own slot of batch buffers */
@@ -56,6 +63,9 @@ typedef struct sfit_transfer {
     const void *from;
     size_t bytes;
 } sfit_transfer;
+
+struct sfit_algorithm_info;
+struct sfit_memory_stage_info;
 
 /* Life: open, prepare every op, allocate, then steps. A step is begin, launches, end and, at
  * some later time, finish; slots take turns. Nothing is allocated after `allocate`. */
@@ -86,6 +96,20 @@ typedef struct sfit_runtime {
     sfit_status (*wait)(void *device, sfit_error *error);
     sfit_status (*write)(void *device, sfit_transfer to_arena, sfit_error *error);
     sfit_status (*read)(void *device, sfit_transfer from_arena, sfit_error *error);
+
+    /* For a caller whose tensors are on the device. An op's operands may lie there too, outside the
+     * arena, if they are aligned as sfit_tensor says. None of these waits. All are NULL on a CPU,
+     * where a launch is done on return and memcpy serves. */
+    sfit_status (*copy)(void *device, sfit_transfer on_device, sfit_error *error);
+    /* Later work comes after all that `stream` holds now. NULL is CUDA's legacy default stream. */
+    sfit_status (*follow)(void *device, void *stream, sfit_error *error);
+    /* What `stream` is given later comes after every launch and copy so far. */
+    sfit_status (*lead)(void *device, void *stream, sfit_error *error);
+
+    /* Each fills a zeroed struct of the current size, or returns false past the last index. They
+     * are NULL on a device that has nothing to tell. */
+    bool (*algorithm)(void *device, size_t index, struct sfit_algorithm_info *info);
+    bool (*memory_stage)(void *device, size_t index, struct sfit_memory_stage_info *info);
 } sfit_runtime;
 
 typedef struct sfit_backend {

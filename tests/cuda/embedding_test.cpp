@@ -1,7 +1,6 @@
 // What a program may lend the CUDA back end, on the emulator.
 #include "device/cuda/api.h"
-#include "tests/cuda/emulator.h"
-#include "tests/cuda/trainer.h"
+#include "tests/cuda/emulated_gpu.h"
 #include "tests/net/choices.h"
 
 #include <gmock/gmock.h>
@@ -39,6 +38,64 @@ TEST(Lent, AStreamAndAnArenaAreUsedOnTheirGpuAndOutliveTheNet) {
     EXPECT_EQ(api.cudaStreamDestroy(stream), cudaSuccess);
     EXPECT_EQ(api.cudaFree(options.arena), cudaSuccess);
     EXPECT_EQ(weights, train(nullptr));
+}
+
+// A caller fills a tensor of its own on `stream`, has ops and a copy carry it through the arena to
+// another of its own, and reads that on `stream`. Says whether it got each step's value.
+bool hands_over(bool default_stream, bool follows, bool leads) {
+    Gpu gpu;
+    sfit_cuda_api api{};
+    cudaStream_t stream = nullptr;
+    void *memory = nullptr;
+    EXPECT_EQ(gpu.allocate(256), SFIT_OK);
+    EXPECT_EQ(sfit_cuda_load(&api, SFIT_CUDA_RUNTIME, nullptr), SFIT_OK);
+    EXPECT_EQ(api.cudaMalloc(&memory, 256), cudaSuccess);
+    if (!default_stream) {
+        api.cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+    }
+    auto *own = static_cast<float *>(memory);
+    bool right = true;
+    for (int step = 0; step < 4; step++) {
+        const auto value = static_cast<float>(step);
+        float result = -1;
+        api.cudaMemcpyAsync(own, &value, sizeof value, cudaMemcpyHostToDevice, stream);
+        const int64_t waits = record().host_waits;
+        EXPECT_TRUE(!follows || runtime.follow(gpu.device, stream, nullptr) == SFIT_OK);
+        EXPECT_EQ(runtime.begin(gpu.device, 0, nullptr, 0, nullptr), SFIT_OK);
+        gpu.copy(own, gpu.arena);
+        gpu.copy(0, 1);
+        gpu.copy(1, 2);
+        gpu.copy(gpu.arena + 2, own + 1);
+        EXPECT_EQ(runtime.copy(gpu.device, {own + 2, own + 1, sizeof value}, nullptr), SFIT_OK);
+        EXPECT_EQ(runtime.end(gpu.device, 0, nullptr, 0, nullptr), SFIT_OK);
+        EXPECT_TRUE(!leads || runtime.lead(gpu.device, stream, nullptr) == SFIT_OK);
+        EXPECT_EQ(record().host_waits, waits);
+        api.cudaMemcpyAsync(&result, own + 2, sizeof result, cudaMemcpyDeviceToHost, stream);
+        EXPECT_EQ(runtime.finish(gpu.device, 0, nullptr), SFIT_OK);
+        right = right && result == value;
+    }
+    EXPECT_GT(record().graph_launches, 0);
+    EXPECT_TRUE(default_stream || api.cudaStreamDestroy(stream) == cudaSuccess);
+    EXPECT_EQ(api.cudaFree(memory), cudaSuccess);
+    return right;
+}
+
+TEST(Lent, TensorsPassBetweenTheCallersStreamAndOursWithNoWaitByTheHost) {
+    for (const bool default_stream : {false, true}) {
+        const auto seeds_that_work = [&](bool follows, bool leads) {
+            int count = 0;
+            for (uint64_t seed = 0; seed < 8; seed++) {
+                Settings fresh;
+                fresh.seed = seed;
+                reset(fresh);
+                count += hands_over(default_stream, follows, leads) ? 1 : 0;
+            }
+            return count;
+        };
+        EXPECT_EQ(seeds_that_work(true, true), 8);
+        EXPECT_LT(seeds_that_work(false, true), 8);
+        EXPECT_LT(seeds_that_work(true, false), 8);
+    }
 }
 
 // The derivative of Trainer's loss: cross entropy of the mean over two steps, of four classes.

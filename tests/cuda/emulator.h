@@ -45,7 +45,8 @@ struct Settings {
     int stream_never_waited_for = -1;
     bool graphs_go_stale = false;   // the first graph of each size is launched for all the others
     size_t workspace_shortfall = 0; // taken from what cuDNN says that it needs
-    int64_t slab_bytes = 0; // replaces the size at which the host code splits a library call
+    // These replace the sizes at which the host code splits a library call.
+    int64_t slab_bytes = 0, call_elements = 0;
 };
 
 struct Record {
@@ -58,6 +59,7 @@ struct Record {
     int64_t host_waits = 0;                 // times that the host stood still for the device
     int64_t graphs = 0, graph_launches = 0; // `graphs` counts the instantiated ones that are alive
     uint64_t graph_bytes = 0;
+    int64_t launches = 0; // kernels, memsets and the libraries' calls that have run
     int64_t tf32_calls = 0;
     int64_t largest_tensor = 0;          // the elements of the largest that cuDNN was shown
     int64_t ranges = 0, open_ranges = 0; // NVTX

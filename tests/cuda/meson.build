@@ -112,7 +112,12 @@ emulator_library = shared_library(
 adjustable_staging = custom_target(
   input: '../../src/device/cuda/staging.c',
   output: 'adjustable_staging.c',
-  command: ['sed', 's/^#define [A-Z_]*SLAB_BYTES /&sfit_emulated_slab_bytes/', '@INPUT@'],
+  command: [
+    'sed',
+    ['-e', 's/^#define [A-Z_]*SLAB_BYTES /&sfit_emulated_slab_bytes/'],
+    ['-e', 's/^#define MOST_ELEMENTS /&sfit_emulated_call_elements/'],
+    '@INPUT@',
+  ],
   capture: true,
 )
 emulated_backend_library = static_library(
@@ -134,6 +139,7 @@ cuda_emulated_test = executable(
   'cuda_emulated_test',
   'embedding_test.cpp',
   'emulator_test.cpp',
+  'products_test.cpp',
   'replay_test.cpp',
   'runtime_test.cpp',
   dependencies: [emulated_dep, gpu_cases_dep],

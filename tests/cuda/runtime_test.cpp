@@ -1,9 +1,7 @@
 // The CUDA back end's runtime on the emulator: cards, libraries, streams, and the mutations that
 // show that these tests can fail.
 #include "device/cuda/api.h"
-#include "tests/cuda/emulator.h"
-#include "tests/cuda/trainer.h"
-#include "tests/ops/op_cases.h"
+#include "tests/cuda/emulated_gpu.h"
 
 #include <gmock/gmock.h>
 
@@ -17,59 +15,6 @@ using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
-
-const sfit_runtime &runtime = *sfit_cuda_backend.runtime;
-const sfit_device_config fp32 = config_for(SFIT_PRECISION_FP32);
-
-std::vector<std::string> failures(const std::string &group, const sfit_device_config &config = fp32,
-                                  const sfit_backend &backend = sfit_cuda_backend) {
-    return op_cases::run(backend, config, group).failures;
-}
-
-// Whether a parity case with convolutions and a linear layer holds. Throws if the net fails.
-testing::AssertionResult trains(sfit_precision precision = SFIT_PRECISION_FP32, bool tf32 = false) {
-    const parity::Case c = parity::load("coarse_direct");
-    sfit_plan_options options = c.options();
-    options.device = SFIT_DEVICE_CUDA;
-    options.precision = precision;
-    options.allow_tf32 = tf32;
-    return parity::check_training(c, parity::plan(c, options).get(), parity::tolerance(precision));
-}
-
-struct Gpu {
-    explicit Gpu(const sfit_device_config &config = fp32)
-        : opened(runtime.open(&config, &device, &error)) {}
-    ~Gpu() {
-        if (opened == SFIT_OK) {
-            runtime.close(device);
-        }
-    }
-    sfit_status allocate(uint64_t bytes, uint64_t budget = 0) {
-        const sfit_memory_request request = {bytes, budget, 4, 4, nullptr};
-        return runtime.allocate(device, &request, reinterpret_cast<void **>(&arena), &error);
-    }
-    // arena[to] = arena[from], by a kernel.
-    void copy(int from, int to) {
-        sfit_op op{};
-        op.kind = SFIT_OP_COPY;
-        op.map.x = {arena + from, SFIT_F32, 1, 1, 1, 1, 1, 1};
-        op.map.y = {arena + to, SFIT_F32, 1, 1, 1, 1, 1, 1};
-        EXPECT_EQ(runtime.launch(device, &op, "copy", &error), SFIT_OK);
-    }
-    // Sends `value` to the slot's input, arena[slot], and fetches it by way of arena[2].
-    void submit(int slot, float value, float *result) {
-        const sfit_transfer up = {arena + slot, &value, sizeof value};
-        const sfit_transfer down = {result, arena + 2, sizeof *result};
-        EXPECT_EQ(runtime.begin(device, slot, &up, 1, &error), SFIT_OK);
-        copy(slot, 2);
-        EXPECT_EQ(runtime.end(device, slot, &down, 1, &error), SFIT_OK);
-    }
-
-    sfit_error error{};
-    void *device = nullptr;
-    float *arena = nullptr;
-    const sfit_status opened;
-};
 
 // ---- Cards ----
 
@@ -173,13 +118,13 @@ TEST(Arena, LeavesRoomOnTheCardForModulesThatLoadLater) {
 
 // ---- Libraries ----
 
-// The shipped slabs and cuDNN's limit are both far too large to reach here, so both are lowered.
+// cuDNN's limit is far too large to reach here, so it is lowered: on the card, then for the host.
 TEST(Libraries, CallsAboveTheElementLimitAreSplit) {
     EXPECT_TRUE(trains());
     settings().element_limit = record().largest_tensor / 2;
     EXPECT_THROW(trains(), std::runtime_error);
     EXPECT_THAT(violations(), Contains(HasSubstr("element limit")));
-    settings().slab_bytes = settings().element_limit * 4;
+    settings().call_elements = settings().element_limit;
     EXPECT_TRUE(trains());
 }
 

@@ -1,6 +1,6 @@
-/* Every function of the CUDA runtime, cuBLAS, cuDNN, NCCL and NVTX that the host code calls. It
- * reaches them through this table alone, so the program starts where the libraries are missing, and
- * tests can link a loader that fills the table with stand-ins. */
+/* Every function of the CUDA runtime, cuBLAS, cuDNN, NCCL, NVML and NVTX that the host code calls.
+ * It reaches them through this table alone, so the program starts where the libraries are missing,
+ * and tests can link a loader that fills the table with stand-ins. */
 #ifndef SFIT_DEVICE_CUDA_API_H
 #define SFIT_DEVICE_CUDA_API_H
 
@@ -58,6 +58,7 @@ extern "C" {
     X(cublasGetStatusString)                                                                       \
     X(cublasCreate_v2)                                                                             \
     X(cublasDestroy_v2)                                                                            \
+    X(cublasSetMathMode)                                                                           \
     X(cublasSetStream_v2)                                                                          \
     X(cublasSetWorkspace_v2)
 
@@ -110,6 +111,20 @@ extern "C" {
 #define SFIT_NCCL_FUNCTIONS(X)
 #endif
 
+/* NVML comes with the driver, and its header with no toolkit that is used here. Its functions
+ * return 0 for success. */
+#define SFIT_NVML_FUNCTIONS(X)                                                                     \
+    X(nvmlInit_v2)                                                                                 \
+    X(nvmlShutdown)                                                                                \
+    X(nvmlDeviceGetHandleByPciBusId_v2)                                                            \
+    X(nvmlDeviceGetComputeRunningProcesses_v2)
+
+typedef struct sfit_nvml_process {
+    unsigned pid;
+    unsigned long long bytes; /* all ones if the driver cannot tell */
+    unsigned gpu_instance, compute_instance;
+} sfit_nvml_process;
+
 typedef struct sfit_cuda_api {
 #define SFIT_DECLARE(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
     SFIT_CUDA_PLAIN_FUNCTIONS(SFIT_DECLARE)
@@ -130,13 +145,19 @@ typedef struct sfit_cuda_api {
     /* These come with the runtime. */
     int (*nvtxRangePushA)(const char *label);
     int (*nvtxRangePop)(void);
+    int (*nvmlInit_v2)(void);
+    int (*nvmlShutdown)(void);
+    int (*nvmlDeviceGetHandleByPciBusId_v2)(const char *bus, void **gpu);
+    int (*nvmlDeviceGetComputeRunningProcesses_v2)(void *gpu, unsigned *count,
+                                                   sfit_nvml_process *processes);
 } sfit_cuda_api;
 
 typedef enum sfit_cuda_library {
     SFIT_CUDA_RUNTIME,
     SFIT_CUDA_CUBLAS,
     SFIT_CUDA_CUDNN,
-    SFIT_CUDA_NCCL /* only with SFIT_HAVE_NCCL */
+    SFIT_CUDA_NCCL, /* only with SFIT_HAVE_NCCL */
+    SFIT_CUDA_NVML
 } sfit_cuda_library;
 
 /* Fills in one library's functions, or returns SFIT_UNSUPPORTED with the remedy. A library stays

@@ -21,6 +21,8 @@
 #define FP32_SHARE 0.7
 #define TENSOR_SHARE 0.5
 
+#define BIAS_GRADIENT_LAUNCHES 2 /* the stripes' sums, and their total */
+
 typedef struct speeds {
     sfit_storage real;
     double byte_seconds, multiply_add_seconds;
@@ -60,11 +62,6 @@ static void close_model(void *model) {
     sfit_release(model);
 }
 
-/* A copy is written once and read once. */
-static double copy_traffic(const sfit_cuda_copy *copy, double frames) {
-    return copy->needed ? 2 * frames * (double)sfit_frame_bytes(&copy->tensor) : 0;
-}
-
 /* Tensor cores need whole vectors in each group, which padding gives only to a single one. */
 static double multiply_add_seconds(const speeds *card, const sfit_conv_args *conv) {
     const int32_t groups = sfit_conv_groups(conv);
@@ -74,31 +71,94 @@ static double multiply_add_seconds(const speeds *card, const sfit_conv_args *con
     return groups == 1 || whole ? card->multiply_add_seconds : card->plain_multiply_add_seconds;
 }
 
+/* The passes around a library's calls. */
+typedef struct passes {
+    double launches, bytes;
+} passes;
+
+static double seen_bytes(const sfit_cuda_copy *copy, int64_t frames) {
+    return (double)frames * (double)sfit_frame_bytes(&copy->tensor);
+}
+
+/* A conversion reads the operand or its copy, and writes the other. */
+static void add_conversion(passes *sum, const sfit_tensor *operand, const sfit_cuda_copy *copy,
+                           double launches, double repeats) {
+    if (copy->needed) {
+        sum->launches += launches;
+        sum->bytes +=
+            repeats * ((double)sfit_tensor_bytes(operand) + seen_bytes(copy, sfit_frames(operand)));
+    }
+}
+
+static double weight_slabs(const sfit_op *op, const sfit_cuda_staging *staging) {
+    return (double)sfit_ceil_div(op->conv.weight.samples, staging->weight.tensor.samples);
+}
+
+/* As convolution.c and linear.c make them, for an op that takes so many slabs of frames. */
+static passes passes_of(const sfit_op *op, const sfit_cuda_staging *staging, double slabs) {
+    const sfit_conv_args *conv = &op->conv;
+    const bool forward = op->kind == SFIT_OP_CONV || op->kind == SFIT_OP_LINEAR;
+    const bool once = op->kind == SFIT_OP_CONV || op->kind == SFIT_OP_CONV_INPUT_GRADIENT;
+    const bool row_tile = op->kind == SFIT_OP_LINEAR && conv->weight.samples < conv->y.channels;
+    const double weight_repeats = once ? 1 : slabs;
+    const double y_repeats = row_tile ? 2 : 1;
+    passes sum = {0};
+    add_conversion(&sum, &conv->x, &staging->x, slabs, 1);
+    add_conversion(&sum, &conv->y, &staging->y, y_repeats * slabs, y_repeats);
+    add_conversion(&sum, &conv->weight, &staging->weight,
+                   weight_repeats * weight_slabs(op, staging), weight_repeats);
+    if (conv->bias.channels && forward && !staging->y.needed) {
+        sum.launches += slabs;
+        sum.bytes += 2 * (double)sfit_tensor_bytes(&conv->y);
+    } else if (conv->bias.channels && sfit_cuda_is_weight_gradient(op->kind)) {
+        sum.launches += BIAS_GRADIENT_LAUNCHES;
+        sum.bytes += (double)sfit_tensor_bytes(&conv->y);
+    }
+    return sum;
+}
+
 static sfit_op_cost product_cost(const speeds *card, const sfit_op *op) {
     const sfit_conv_args *conv = &op->conv;
     const sfit_cuda_staging staging = sfit_cuda_staging_for(op, card->real);
-    const double frames = (double)sfit_frames(&conv->y);
-    const double calls = 1 + frames / (double)staging.most_frames;
-    const double bias_traffic = conv->bias.channels ? 2 * (double)sfit_tensor_bytes(&conv->y) : 0;
-    const double copies = copy_traffic(&staging.x, frames) + copy_traffic(&staging.y, frames) +
-                          copy_traffic(&staging.weight, conv->weight.samples) + bias_traffic;
+    const int64_t frames = sfit_frames(&conv->y);
+    const double operands = seen_bytes(&staging.x, frames) + seen_bytes(&staging.y, frames);
+    const double weights = staging.weight.needed ? seen_bytes(&staging.weight, conv->weight.samples)
+                                                 : (double)sfit_tensor_bytes(&conv->weight);
+    const double slabs = (double)sfit_ceil_div(frames, staging.most_frames);
+    const passes exact = passes_of(op, &staging, slabs);
+
+    /* The time takes a count of slabs that has no steps in it. */
+    const double smooth_slabs = 1 + (double)frames / (double)staging.most_frames;
+    const passes smooth = passes_of(op, &staging, smooth_slabs);
     const double library = fmax(sfit_op_multiply_adds(op) * multiply_add_seconds(card, conv),
-                                sfit_op_bytes_moved(op) * card->byte_seconds);
+                                (operands + weights) * card->byte_seconds);
     return (sfit_op_cost){
         .scratch_bytes = staging.bytes,
-        .seconds = calls * LIBRARY_CALL_SECONDS + library + copies * card->byte_seconds,
+        .seconds = smooth_slabs * LIBRARY_CALL_SECONDS + library +
+                   smooth.launches * KERNEL_SECONDS + smooth.bytes * card->byte_seconds,
+        .launches = slabs * weight_slabs(op, &staging) + exact.launches,
+        .moved_bytes = operands + slabs * weights + exact.bytes,
+        .extra_bytes = exact.bytes,
+    };
+}
+
+static sfit_op_cost kernel_cost(const speeds *card, const sfit_op *op) {
+    const double launches = (double)sfit_cuda_kernel_launches(op);
+    const double bytes = sfit_op_bytes_moved(op);
+    const bool for_bias = op->kind == SFIT_OP_BIAS || op->kind == SFIT_OP_BIAS_GRADIENT;
+    return (sfit_op_cost){
+        .scratch_bytes = sfit_cuda_kernel_scratch(op),
+        .seconds = launches * KERNEL_SECONDS + bytes * card->byte_seconds,
+        .launches = launches,
+        .moved_bytes = bytes,
+        .extra_bytes = for_bias ? bytes : 0,
     };
 }
 
 static sfit_status cost_op(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error) {
     (void)error;
-    const speeds *card = model;
-    if (sfit_cuda_is_convolution(op->kind) || sfit_cuda_is_linear(op->kind)) {
-        *cost = product_cost(card, op);
-    } else {
-        cost->scratch_bytes = sfit_cuda_kernel_scratch(op);
-        cost->seconds = KERNEL_SECONDS + sfit_op_bytes_moved(op) * card->byte_seconds;
-    }
+    const bool product = sfit_cuda_is_convolution(op->kind) || sfit_cuda_is_linear(op->kind);
+    *cost = product ? product_cost(model, op) : kernel_cost(model, op);
     return SFIT_OK;
 }
 
@@ -107,6 +167,7 @@ const sfit_cost_model sfit_cuda_costs = {
     .close = close_model,
     .cost = cost_op,
     .on_host = false,
+    .dense_products = true,
     .context_bytes = GIB,
     .host_bytes = 2 * GIB,
     .queue_depth = SFIT_MAX_QUEUE_DEPTH,

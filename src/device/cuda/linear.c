@@ -10,6 +10,9 @@ sfit_status sfit_cuda_linear_open(sfit_cuda_linear *linear, const sfit_cuda_cont
     SFIT_CUBLAS(context->api, cublasCreate_v2, &handle);
     *linear = (sfit_cuda_linear){context, handle};
     SFIT_CUBLAS(context->api, cublasSetStream_v2, handle, context->stream);
+    /* A 16-bit result would otherwise let cuBLAS add its partial sums in 16 bits. */
+    SFIT_CUBLAS(context->api, cublasSetMathMode, handle,
+                CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
     return SFIT_OK;
 }
 
@@ -74,6 +77,8 @@ static sfit_status apply_weights(const sfit_cuda_linear *linear, const sfit_op *
     const sfit_cuda_context *context = linear->context;
     const bool forward = op->kind == SFIT_OP_LINEAR;
     const int64_t outputs = op->conv.weight.samples;
+    const sfit_cuda_slab *result = forward ? y : x;
+    const bool adds = op->accumulate && !result->copied;
     if (forward) {
         SFIT_TRY(sfit_cuda_slab_fetch(context, x, error));
     }
@@ -88,11 +93,10 @@ static sfit_status apply_weights(const sfit_cuda_linear *linear, const sfit_op *
         const matrix w = whole_matrix(&weight);
         const matrix y_part = matrix_of(y, op->at.first_row + first, rows);
         SFIT_TRY(sfit_cuda_slab_fetch(context, &weight, error));
-        SFIT_TRY(forward ? multiply(linear, transpose(w), whole_matrix(x), y_part, false, error)
-                         : multiply(linear, w, y_part, whole_matrix(x), first > 0, error));
+        SFIT_TRY(forward ? multiply(linear, transpose(w), whole_matrix(x), y_part, adds, error)
+                         : multiply(linear, w, y_part, whole_matrix(x), adds || first > 0, error));
     }
-    return sfit_cuda_slab_deliver(context, forward ? y : x, forward ? op : NULL, op->accumulate,
-                                  error);
+    return sfit_cuda_slab_deliver(context, result, forward ? op : NULL, op->accumulate, error);
 }
 
 static sfit_status add_weight_gradient(const sfit_cuda_linear *linear, const sfit_op *op,

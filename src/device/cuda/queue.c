@@ -169,6 +169,15 @@ static sfit_status check_size(const sfit_transfer *transfers, size_t count, uint
     return SFIT_OK;
 }
 
+sfit_status sfit_cuda_queue_order(sfit_cuda_queue *queue, cudaStream_t first, cudaStream_t then,
+                                  sfit_error *error) {
+    if (first != then) {
+        SFIT_CUDA(queue->api, cudaEventRecord, queue->marker, first);
+        SFIT_CUDA(queue->api, cudaStreamWaitEvent, then, queue->marker, 0);
+    }
+    return SFIT_OK;
+}
+
 /* Holds back the copy stream, and if need be the host, until nothing reads the slot's buffers. */
 static sfit_status claim(sfit_cuda_queue *queue, sfit_cuda_slot *slot, sfit_error *error) {
     if (slot->in_flight) {
@@ -176,8 +185,7 @@ static sfit_status claim(sfit_cuda_queue *queue, sfit_cuda_slot *slot, sfit_erro
         SFIT_CUDA(queue->api, cudaStreamWaitEvent, queue->copy, slot->done, 0);
     }
     if (queue->loose_work) {
-        SFIT_CUDA(queue->api, cudaEventRecord, queue->marker, queue->compute);
-        SFIT_CUDA(queue->api, cudaStreamWaitEvent, queue->copy, queue->marker, 0);
+        SFIT_TRY(sfit_cuda_queue_order(queue, queue->compute, queue->copy, error));
     }
     slot->in_flight = true;
     slot->download_count = 0;

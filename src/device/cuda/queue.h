@@ -78,6 +78,9 @@ sfit_status sfit_cuda_queue_await(sfit_cuda_queue *queue, sfit_cuda_question que
 sfit_status sfit_cuda_event_is_done(const sfit_cuda_api *api, void *event, bool *done,
                                     sfit_error *error);
 
+/* What `then` is given from now on waits for all that `first` holds. The host does not. */
+sfit_status sfit_cuda_queue_order(sfit_cuda_queue *queue, cudaStream_t first, cudaStream_t then,
+                                  sfit_error *error);
 /* Returns when everything on the stream is done. */
 sfit_status sfit_cuda_queue_drain(sfit_cuda_queue *queue, cudaStream_t stream, sfit_error *error);
 /* After all earlier work, and done on return. The host's side need not be pinned. */

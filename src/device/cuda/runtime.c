@@ -343,18 +343,40 @@ static sfit_status wait_for_all(void *device, sfit_error *error) {
     return sfit_cuda_queue_drain(&self->queue, self->queue.compute, error);
 }
 
-static sfit_status copy(gpu *self, sfit_transfer transfer, enum cudaMemcpyKind direction,
-                        sfit_error *error) {
+static sfit_status copy_and_wait(gpu *self, sfit_transfer transfer, enum cudaMemcpyKind direction,
+                                 sfit_error *error) {
     SFIT_TRY(catch_up(self, error));
     return sfit_cuda_queue_copy(&self->queue, transfer, direction, error);
 }
 
 static sfit_status write_arena(void *device, sfit_transfer to_arena, sfit_error *error) {
-    return copy(device, to_arena, cudaMemcpyHostToDevice, error);
+    return copy_and_wait(device, to_arena, cudaMemcpyHostToDevice, error);
 }
 
 static sfit_status read_arena(void *device, sfit_transfer from_arena, sfit_error *error) {
-    return copy(device, from_arena, cudaMemcpyDeviceToHost, error);
+    return copy_and_wait(device, from_arena, cudaMemcpyDeviceToHost, error);
+}
+
+static sfit_status copy_on_card(void *device, sfit_transfer transfer, sfit_error *error) {
+    gpu *self = device;
+    SFIT_TRY(catch_up(self, error));
+    self->queue.loose_work = true;
+    SFIT_CUDA(&self->api, cudaMemcpyAsync, transfer.to, transfer.from, transfer.bytes,
+              cudaMemcpyDeviceToDevice, self->queue.compute);
+    return SFIT_OK;
+}
+
+static sfit_status follow(void *device, void *stream, sfit_error *error) {
+    gpu *self = device;
+    SFIT_TRY(catch_up(self, error));
+    self->queue.loose_work = true;
+    return sfit_cuda_queue_order(&self->queue, stream, self->queue.compute, error);
+}
+
+static sfit_status lead(void *device, void *stream, sfit_error *error) {
+    gpu *self = device;
+    SFIT_TRY(catch_up(self, error));
+    return sfit_cuda_queue_order(&self->queue, self->queue.compute, stream, error);
 }
 
 static const sfit_runtime RUNTIME = {
@@ -371,6 +393,9 @@ static const sfit_runtime RUNTIME = {
     .wait = wait_for_all,
     .write = write_arena,
     .read = read_arena,
+    .copy = copy_on_card,
+    .follow = follow,
+    .lead = lead,
 };
 
 const sfit_backend sfit_cuda_backend = {

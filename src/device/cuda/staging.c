@@ -4,8 +4,9 @@
 
 #define MIB (INT64_C(1) << 20)
 
-/* A slab's input and output together: enough work to fill any card. */
+/* The copies of a slab's input and output together: enough work to fill any card. */
 #define SLAB_BYTES (128 * MIB)
+#define MOST_ELEMENTS (INT32_MAX) /* cuDNN's limit for a tensor */
 #define WEIGHT_SLAB_BYTES (32 * MIB)
 #define LEAST_WORKSPACE (4 * MIB)
 #define CUDNN_WORKSPACE (192 * MIB)
@@ -28,6 +29,10 @@ bool sfit_cuda_is_linear(sfit_op_kind kind) {
            kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT;
 }
 
+bool sfit_cuda_is_weight_gradient(sfit_op_kind kind) {
+    return kind == SFIT_OP_CONV_WEIGHT_GRADIENT || kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT;
+}
+
 static sfit_cuda_copy padded_copy(const sfit_tensor *operand, sfit_storage real) {
     const int32_t vector = sfit_cuda_vector_channels(real);
     const int32_t channels = (int32_t)(sfit_ceil_div(operand->channels, vector) * vector);
@@ -38,17 +43,21 @@ static sfit_cuda_copy padded_copy(const sfit_tensor *operand, sfit_storage real)
     };
 }
 
-/* cuBLAS leaves its result in fp32, where the slabs of the weights and the bias add up before the
- * one rounding. It reads fp32 weights, and writes their gradient, where they lie. */
-static void stage_linear(sfit_cuda_staging *staging, sfit_op_kind kind, sfit_storage real) {
-    if (kind != SFIT_OP_LINEAR_WEIGHT_GRADIENT) {
-        sfit_cuda_copy *result = kind == SFIT_OP_LINEAR ? &staging->y : &staging->x;
+/* cuBLAS reads fp32 weights, and writes every weight gradient, where they lie. If a bias or
+ * several slabs of weights add up to its result, it leaves that in fp32 for the one rounding. */
+static void stage_linear(sfit_cuda_staging *staging, const sfit_op *op, sfit_storage real) {
+    const bool forward = op->kind == SFIT_OP_LINEAR;
+    if (op->kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT || real == SFIT_F32) {
+        staging->weight.needed = false;
+        return;
+    }
+    sfit_cuda_copy *result = forward ? &staging->y : &staging->x;
+    if (result->needed || staging->weight.needed || (forward && op->conv.bias.channels)) {
         result->needed = true;
         result->tensor.storage = SFIT_F32;
     }
-    sfit_tensor *weight = &staging->weight.tensor;
-    staging->weight.needed = real != SFIT_F32 && kind != SFIT_OP_LINEAR_WEIGHT_GRADIENT;
     if (staging->weight.needed) {
+        sfit_tensor *weight = &staging->weight.tensor;
         const int64_t rows = sfit_max(WEIGHT_SLAB_BYTES / sfit_row_bytes(weight) / 8, 1) * 8;
         weight->samples = (int32_t)sfit_min(weight->samples, rows);
     }
@@ -66,9 +75,29 @@ static void stage_convolution(sfit_cuda_staging *staging, const sfit_conv_args *
     staging->weight.tensor.samples = staging->y.tensor.channels;
 }
 
-/* Room for Winograd's transforms up to a cap, and always for a reordered copy of every operand. */
-static int64_t cudnn_workspace(int64_t slab_bytes, const sfit_tensor *weight) {
-    const int64_t weight_bytes = sfit_elements(weight) * (int64_t)sizeof(float);
+static int64_t copied_frame_bytes(const sfit_cuda_copy *copy) {
+    return copy->needed ? sfit_frame_bytes(&copy->tensor) : 0;
+}
+
+static int64_t frame_elements(const sfit_cuda_copy *copy) {
+    return sfit_pixels(&copy->tensor) * copy->tensor.channels;
+}
+
+static int64_t most_frames(const sfit_cuda_staging *staging) {
+    const int64_t copied = copied_frame_bytes(&staging->x) + copied_frame_bytes(&staging->y);
+    const int64_t most =
+        MOST_ELEMENTS / sfit_max(frame_elements(&staging->x), frame_elements(&staging->y));
+    return sfit_max(copied ? sfit_min(SLAB_BYTES / copied, most) : most, 1);
+}
+
+/* Room for Winograd's transforms up to a cap, and always for a reordered copy of the weights and of
+ * enough frames to fill the card. A call whose algorithm wants more is split. */
+static int64_t cudnn_workspace(const sfit_cuda_staging *staging) {
+    const int64_t frame_bytes =
+        sfit_frame_bytes(&staging->x.tensor) + sfit_frame_bytes(&staging->y.tensor);
+    const int64_t slab_bytes =
+        frame_bytes * sfit_min(staging->x.tensor.samples, sfit_max(SLAB_BYTES / frame_bytes, 1));
+    const int64_t weight_bytes = sfit_elements(&staging->weight.tensor) * (int64_t)sizeof(float);
     const int64_t wanted = sfit_min(slab_bytes * 5 / 2 + 8 * weight_bytes, CUDNN_WORKSPACE);
     return LEAST_WORKSPACE + sfit_max(wanted, slab_bytes + weight_bytes);
 }
@@ -87,13 +116,11 @@ sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real) {
         .weight = padded_copy(&conv->weight, real),
     };
     if (linear) {
-        stage_linear(&staging, op->kind, real);
+        stage_linear(&staging, op, real);
     } else {
         stage_convolution(&staging, conv);
     }
-    const int64_t frame_bytes =
-        sfit_frame_bytes(&staging.x.tensor) + sfit_frame_bytes(&staging.y.tensor);
-    staging.most_frames = sfit_max(SLAB_BYTES / frame_bytes, 1);
+    staging.most_frames = most_frames(&staging);
     const int32_t frames = (int32_t)sfit_min(sfit_frames(&conv->y), staging.most_frames);
     staging.x.tensor.samples = frames;
     staging.y.tensor.samples = frames;
@@ -103,7 +130,7 @@ sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real) {
         const bool large = sfit_tensor_bytes(&conv->weight) >= CUBLAS_WORKSPACE;
         workspace = large ? CUBLAS_WORKSPACE : LEAST_WORKSPACE;
     } else {
-        workspace = cudnn_workspace(frames * frame_bytes, &staging.weight.tensor);
+        workspace = cudnn_workspace(&staging);
     }
     /* The bias's gradient is summed in the workspace once the library is done with it. */
     staging.workspace_bytes =

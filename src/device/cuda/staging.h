@@ -3,8 +3,8 @@
  * The libraries are only ever given rows that are whole 16-byte vectors in the plan's precision,
  * which is what tensor cores want, and which keeps a tile's address from choosing the kernel.
  * Anything else (spikes, odd channel counts, fp32 weights in a 16-bit plan) goes through a padded
- * copy, a slab of frames at a time. Slabs also keep every call far below cuDNN's 2^31 elements.
- * The exception is a convolution in groups, whose copies are aligned and not padded. */
+ * copy, a slab of frames at a time. The exception is a convolution in groups, whose copies are
+ * aligned and not padded. An op that copies no frames is one slab, up to cuDNN's 2^31 elements. */
 #ifndef SFIT_DEVICE_CUDA_STAGING_H
 #define SFIT_DEVICE_CUDA_STAGING_H
 
@@ -28,6 +28,7 @@ sfit_storage sfit_cuda_real_storage(sfit_precision precision);
 
 bool sfit_cuda_is_convolution(sfit_op_kind kind);
 bool sfit_cuda_is_linear(sfit_op_kind kind);
+bool sfit_cuda_is_weight_gradient(sfit_op_kind kind);
 
 /* No size in it grows when the op's extents shrink. */
 sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real);

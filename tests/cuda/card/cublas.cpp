@@ -113,7 +113,17 @@ cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
     if (!state) {
         return CUBLAS_STATUS_NOT_INITIALIZED;
     }
-    *state = {stream, Range{}};
+    state->stream = stream;
+    state->workspace = {};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+    const auto state = machine().find<LibraryHandle>(Kind::cublas, handle);
+    if (!state) {
+        return CUBLAS_STATUS_NOT_INITIALIZED;
+    }
+    state->sums_in_fp32 = mode == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -143,7 +153,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     if (!card.require(real_of(a_type) && card_supports(*real_of(a_type)) && b_type == a_type &&
                           (c_type == a_type || c_type == CUDA_R_32F),
                       "cublasGemmEx has no such combination of types on this card") ||
-        !card.require(compute == CUBLAS_COMPUTE_32F || tf32, "a product is not summed in fp32")) {
+        !card.require((compute == CUBLAS_COMPUTE_32F || tf32) &&
+                          (c_type == CUDA_R_32F || state->sums_in_fp32),
+                      "a product is not summed in fp32")) {
         return CUBLAS_STATUS_NOT_SUPPORTED;
     }
     const Real input = tf32 ? tensor_core_f32() : *real_of(a_type);
@@ -165,7 +177,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     if (card.sticky_error != cudaSuccess || !card.load(Module::cublas)) {
         return CUBLAS_STATUS_EXECUTION_FAILED;
     }
-    Streams::push(*stream, product);
+    card.launch(*stream, product);
     return CUBLAS_STATUS_SUCCESS;
 }
 

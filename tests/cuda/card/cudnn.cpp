@@ -113,7 +113,7 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Described &c, const Call &cal
         c->type == Real::f32 && c->math != CUDNN_FMA_MATH ? tensor_core_f32() : c->type;
     const float alpha = *static_cast<const float *>(call.alpha);
     const float beta = *static_cast<const float *>(call.beta);
-    Streams::push(*stream, [=] {
+    m.launch(*stream, [=] {
         scribble(call.workspace);
         c->run(input, call.x, call.weight, call.y, alpha, beta);
     });

@@ -9,7 +9,9 @@ namespace emulator {
 
 struct LibraryHandle {
     cudaStream_t stream = nullptr;
-    Range workspace{}; // cuBLAS's
+    // cuBLAS's
+    Range workspace{};
+    bool sums_in_fp32 = false;
 };
 
 // Null if the card has no room for one.

@@ -25,3 +25,7 @@ sfit_status sfit_cuda_load(sfit_cuda_api *api, sfit_cuda_library library, sfit_e
 int64_t sfit_emulated_slab_bytes(int64_t shipped) {
     return emulator::settings().slab_bytes > 0 ? emulator::settings().slab_bytes : shipped;
 }
+
+int64_t sfit_emulated_call_elements(int64_t shipped) {
+    return emulator::settings().call_elements > 0 ? emulator::settings().call_elements : shipped;
+}

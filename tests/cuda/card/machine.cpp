@@ -66,6 +66,20 @@ uint64_t Machine::free_bytes() const {
     return settings.card.bytes - std::min(used, settings.card.bytes);
 }
 
+void Machine::launch(Stream &stream, std::function<void()> work) {
+    Streams::push(stream, [this, work = std::move(work)] {
+        record.launches++;
+        work();
+    });
+}
+
+std::shared_ptr<Stream> Machine::default_stream() {
+    if (!default_stream_) {
+        default_stream_ = streams.create();
+    }
+    return default_stream_;
+}
+
 void *Machine::adopt(Kind kind, std::shared_ptr<void> object) {
     void *handle = object.get();
     objects_[handle] = {kind, std::move(object)};

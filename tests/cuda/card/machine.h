@@ -46,6 +46,10 @@ struct Machine {
     // Loads a module at its first use. False if the card has no room for it.
     bool load(Module module);
     uint64_t free_bytes() const;
+    // Queues work that counts in Record::launches when it runs.
+    void launch(Stream &stream, std::function<void()> work);
+    // The legacy default stream, whose handle is null.
+    std::shared_ptr<Stream> default_stream();
 
     // Handles are looked up, never followed, so a stale or mistyped one is a violation.
     void *adopt(Kind kind, std::shared_ptr<void> object);
@@ -68,6 +72,7 @@ struct Machine {
     std::shared_ptr<void> find_any(Kind kind, const void *handle);
 
     std::set<Module> modules_;
+    std::shared_ptr<Stream> default_stream_;
     std::map<const void *, std::pair<Kind, std::shared_ptr<void>>> objects_;
 };
 

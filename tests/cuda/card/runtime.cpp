@@ -55,7 +55,8 @@ cudaError_t on_stream(cudaStream_t handle, Use use) {
     if (const cudaError_t status = context_status()) {
         return status;
     }
-    const auto stream = machine().find<Stream>(Kind::stream, handle);
+    const auto stream = handle != nullptr ? machine().find<Stream>(Kind::stream, handle)
+                                          : machine().default_stream();
     return stream ? use(*stream) : cudaErrorInvalidResourceHandle;
 }
 
@@ -214,7 +215,7 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t handl
                                "a memset lies outside device memory")) {
             return cudaErrorInvalidValue;
         }
-        Streams::push(stream, [=] { std::fill_n(static_cast<char *>(to), bytes, byte); });
+        machine().launch(stream, [=] { std::fill_n(static_cast<char *>(to), bytes, byte); });
         return cudaSuccess;
     });
 }
@@ -297,11 +298,12 @@ cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t handle,
                        "a launch's grid or block is empty or too large")) {
             return cudaErrorInvalidConfiguration;
         }
+        m.require(handle != nullptr, "a kernel is launched on the default stream");
         if (!m.load(Module::kernels)) {
             return cudaErrorMemoryAllocation;
         }
         const auto *begin = static_cast<const char *>(context);
-        Streams::push(stream, [=, &m, copy = std::vector<char>(begin, begin + context_bytes)] {
+        m.launch(stream, [=, &m, copy = std::vector<char>(begin, begin + context_bytes)] {
             const char *fault =
                 m.sticky_error != cudaSuccess
                     ? nullptr

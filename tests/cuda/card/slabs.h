@@ -5,5 +5,6 @@
 #include <stdint.h>
 
 int64_t sfit_emulated_slab_bytes(int64_t shipped);
+int64_t sfit_emulated_call_elements(int64_t shipped);
 
 #endif
