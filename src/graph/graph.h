@@ -84,6 +84,7 @@ typedef struct sfit_layer {
             double eps, momentum;
             bool per_step;
             bool running; /* it normalises by its running statistics in training too */
+            bool once;    /* an input that is the same at every step counts as one step */
         } norm;
         sfit_neuron neuron;
         struct {
@@ -97,11 +98,21 @@ typedef struct sfit_layer {
     };
 } sfit_layer;
 
+/* The modes of F.interpolate. */
+typedef enum sfit_resampling {
+    SFIT_RESAMPLE_NEVER,
+    SFIT_RESAMPLE_BILINEAR,
+    SFIT_RESAMPLE_NEAREST,
+    SFIT_RESAMPLE_AREA
+} sfit_resampling;
+
 typedef struct sfit_input_spec {
     sfit_frame frame;
     sfit_encoding encoding;
-    float scale;       /* integer arrays are multiplied by it */
-    float *mean, *std; /* one for each channel, for images; both NULL if neither is given */
+    float scale;            /* integer arrays are multiplied by it */
+    float *mean, *std;      /* one for each channel, for images; both NULL if neither is given */
+    bool normalizes_arrays; /* the mean and std apply to arrays too */
+    sfit_resampling resize; /* of arrays that have another height or width */
 } sfit_input_spec;
 
 typedef struct sfit_loss_spec {

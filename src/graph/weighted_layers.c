@@ -139,7 +139,7 @@ sfit_status sfit_read_linear(sfit_layer_reader *reader) {
 }
 
 sfit_status sfit_read_batch_norm(sfit_layer_reader *reader) {
-    static const char *const statistics[] = {"per_step", "all_steps", "running", NULL};
+    static const char *const statistics[] = {"per_step", "all_steps", "running", "once", NULL};
     sfit_fields *fields = &reader->fields;
     sfit_layer *layer = reader->layer;
     layer->norm.eps = sfit_field_number(fields, "eps", SFIT_POSITIVE, 1e-5);
@@ -150,6 +150,7 @@ sfit_status sfit_read_batch_norm(sfit_layer_reader *reader) {
     const int source = sfit_field_choice(fields, "statistics", statistics);
     layer->norm.per_step = source == 0;
     layer->norm.running = source == 2;
+    layer->norm.once = source == 3;
     sfit_field_fixed(fields, "affine", "true");
     sfit_field_fixed(fields, "track_running_stats", "true");
     check_input_size(reader, "num_features");
