@@ -99,20 +99,20 @@ typedef struct sfit_layer {
 } sfit_layer;
 
 /* The modes of F.interpolate. */
-typedef enum sfit_resampling {
+typedef enum sfit_resize_mode {
     SFIT_RESAMPLE_NEVER,
     SFIT_RESAMPLE_BILINEAR,
     SFIT_RESAMPLE_NEAREST,
     SFIT_RESAMPLE_AREA
-} sfit_resampling;
+} sfit_resize_mode;
 
 typedef struct sfit_input_spec {
     sfit_frame frame;
     sfit_encoding encoding;
-    float scale;            /* integer arrays are multiplied by it */
-    float *mean, *std;      /* one for each channel, for images; both NULL if neither is given */
-    bool normalizes_arrays; /* the mean and std apply to arrays too */
-    sfit_resampling resize; /* of arrays that have another height or width */
+    float scale;             /* integer arrays are multiplied by it */
+    float *mean, *std;       /* one for each channel, for images; both NULL if neither is given */
+    bool normalizes_arrays;  /* the mean and std apply to arrays too */
+    sfit_resize_mode resize; /* of arrays that have another height or width */
 } sfit_input_spec;
 
 typedef struct sfit_loss_spec {
