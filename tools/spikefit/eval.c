@@ -8,7 +8,7 @@
 #include <math.h>
 
 static sfit_status evaluate(sfit_session *session, bool as_json, sfit_error *error) {
-    sfit_forward forward = {.label = "evaluation"};
+    sfit_forward_pass forward = {.label = "evaluation"};
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
     SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_NEEDED, error));
     SFIT_TOOL_TRY(sfit_forward_prepare(session, (sfit_plan_options){0}, &forward.part, error));

@@ -3,7 +3,8 @@
 #include "common/process.h"
 #include "split.h"
 
-static sfit_status run_batches(sfit_session *session, sfit_forward *forward, sfit_error *error) {
+static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward,
+                               sfit_error *error) {
     for (;;) {
         sfit_batch batch = SFIT_INIT(sfit_batch);
         sfit_loaded loaded = SFIT_INIT(sfit_loaded);
@@ -28,7 +29,7 @@ static sfit_status run_batches(sfit_session *session, sfit_forward *forward, sfi
     }
 }
 
-sfit_status sfit_forward_run(sfit_session *session, sfit_forward *forward, sfit_error *error) {
+sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, sfit_error *error) {
     sfit_pass pass = SFIT_INIT(sfit_pass);
     pass.part = forward->part;
     forward->tally = sfit_session_tally(session);

@@ -5,7 +5,7 @@
 #include "session.h"
 #include "stop.h"
 
-typedef struct sfit_forward {
+typedef struct sfit_forward_pass {
     const char *label; /* for the progress bar */
     sfit_part part;
     double deadline;    /* by sfit_clock; 0 for none */
@@ -18,10 +18,10 @@ typedef struct sfit_forward {
     /* Out. */
     sfit_tally tally;
     sfit_pause pause; /* what stopped it before the end, if anything */
-} sfit_forward;
+} sfit_forward_pass;
 
 /* A part without one readable sample is an error. */
-sfit_status sfit_forward_run(sfit_session *session, sfit_forward *forward, sfit_error *error);
+sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, sfit_error *error);
 
 /* The flags that eval and predict share, for sfit_command.groups. */
 sfit_flag_group sfit_forward_flags(sfit_session *session);

@@ -247,7 +247,7 @@ static sfit_status finish_epoch(sfit_loop *loop, sfit_error *error) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "%s has no readable sample for training",
                               loop->session->data_path);
     }
-    sfit_forward forward = {
+    sfit_forward_pass forward = {
         .label = "validation", .part = SFIT_PART_VALIDATION, .deadline = deadline(loop, 1)};
     if (loop->session->data.validation_samples > 0) {
         const sfit_status status = sfit_forward_run(loop->session, &forward, error);

@@ -18,7 +18,7 @@ typedef struct prediction {
     const char *out, *layer;
     bool as_json;
 
-    sfit_forward forward;
+    sfit_forward_pass forward;
     bool is_table;
     sfit_whole_file table;
     sfit_outputs *outputs;
