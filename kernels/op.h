@@ -9,6 +9,7 @@
  * An operand is aligned to gcd(16, its row's bytes) at least. Two kinds need only a float's 4
  * bytes, so they can lie anywhere in a caller's memory: the fp32 operands of IMPORT, EXPORT and
  * COPY, which are quicker at 16, and raw operands that are one float, or one for each channel.
+ * On the CPU the same goes for a linear op's weights.
  *
  * When an op is costed or prepared, its operands have their largest extents and any operand that
  * it will be given has non-zero `channels`. When it runs, `samples` and `steps` may be smaller.
@@ -45,6 +46,7 @@ typedef enum sfit_op_kind {
     SFIT_OP_ACTIVATE_BACKWARD, /* y (real) = x * f', where x2 is the value that f gave */
     SFIT_OP_BIAS,              /* in place: y (real) += x, which is raw: float [y's channels] */
     SFIT_OP_BIAS_GRADIENT,     /* y, raw: float [x's channels], gets the sum of x's (real) rows */
+    SFIT_OP_RATE,              /* both raw: y (a float) = gain * x (a cell's `fired`) */
 
     SFIT_OP_UPSAMPLE, /* sfit_upsample_args */
     SFIT_OP_UPSAMPLE_BACKWARD,
@@ -83,6 +85,14 @@ typedef enum sfit_activation {
     SFIT_SIGMOID
 } sfit_activation;
 
+/* How IMPORT and EXPORT meet an fp32 side that has one step for the whole of time. */
+typedef enum sfit_fold {
+    SFIT_FOLD_NONE,
+    SFIT_FOLD_SUM, /* EXPORT sums the steps, afresh when at.first_step is 0; IMPORT feeds them all
+                    */
+    SFIT_FOLD_LAST /* EXPORT takes x's last step; IMPORT gives 0 before step at.timesteps - 1 */
+} sfit_fold;
+
 typedef struct sfit_map_args {
     sfit_tensor x, x2, y; /* any */
     /* Raw, optional: int32 [samples], each sample's steps in the whole of time. MASK needs it, and
@@ -100,6 +110,10 @@ typedef struct sfit_map_args {
     int32_t first_channel, shift[2];
     sfit_activation activation;
     float negative_slope; /* not below 0 */
+    /* IMPORT, EXPORT and RATE multiply by the gain before they round; 0 counts as 1. No `lengths`
+     * come with a fold. IMPORT of an x that has a shape but no data gives zeros. */
+    float gain;
+    sfit_fold fold;
 } sfit_map_args;
 
 /* As torch.nn.Upsample with a scale factor. Forward: x (any) to y, which is real or, if nearest,
@@ -278,7 +292,8 @@ typedef struct sfit_loss_args {
 
 /* SQUARES: control's `squares` += those of the gradient's elements.
  * CONTROL: sfit_control_advance, with `optimizer.lr` as it is for this step.
- * UPDATE:  control's rule on every element of `weight`, unless control says to skip. */
+ * UPDATE:  control's rule on every element of `weight`, unless control says to skip. `gradient`
+ *          says how many there are. It sets control's `not_finite` if a new weight is not. */
 typedef struct sfit_update_args {
     sfit_tensor weight, gradient, moment[3]; /* fp32, one shape; see sfit_optimizer_moments */
     sfit_tensor control;                     /* raw: sfit_control */

@@ -1,6 +1,7 @@
 /* Ops that change the order of a frame's elements. */
 #include "kernels/cpu/draws.h"
 #include "kernels/cpu/map_sizes.h"
+#include "kernels/equations/exchange.h"
 #include "kernels/equations/lengths.h"
 
 typedef enum direction {
@@ -129,57 +130,58 @@ SPECIALIZED void move_patch(const sfit_tensor *t, float *images, int64_t frame, 
     }
 }
 
-/* Which frames of a tensor and of its image belong together: `steps` of each sample. */
-typedef struct pairing {
-    int64_t samples, steps;
-    int64_t tensor_first, tensor_steps, image_first, image_steps;
-} pairing;
-
-SPECIALIZED void move_frames(const sfit_staging *s, const pairing *pairs, direction way,
+/* Some frames of a tensor, from `first` on, and an image that holds only those. */
+SPECIALIZED void move_frames(const sfit_staging *s, int64_t first, int64_t frames, direction way,
                              sfit_cpu_part part) {
     float values[PATCH_FLOATS];
     const sfit_tensor *t = &s->tensor;
-    for (sfit_walk w = walk_begin(t, pairs->samples * pairs->steps, part); walk_next(&w);) {
-        const int64_t sample = w.frame / pairs->steps;
-        const int64_t step = w.frame % pairs->steps;
-        const int64_t frame = sample * pairs->tensor_steps + pairs->tensor_first + step;
+    for (sfit_walk w = walk_begin(t, frames, part); walk_next(&w);) {
         if (way != FROM_IMAGE) {
-            VARIANT(load)(t, frame, &w.patch, values);
+            VARIANT(load)(t, first + w.frame, &w.patch, values);
         }
-        move_patch(t, s->image, sample * pairs->image_steps + pairs->image_first + step, s->block,
-                   &w.patch, values, way);
+        move_patch(t, s->image, w.frame, s->block, &w.patch, values, way);
         if (way == FROM_IMAGE) {
-            VARIANT(store)(t, frame, &w.patch, values, s->accumulate);
+            VARIANT(store)(t, first + w.frame, &w.patch, values, s->accumulate);
         }
     }
 }
 
-static void to_image(const sfit_staging *s, const pairing *pairs, sfit_cpu_part part) {
-    move_frames(s, pairs, TO_IMAGE, part);
+static void to_image(const sfit_staging *s, int64_t first, int64_t frames, sfit_cpu_part part) {
+    move_frames(s, first, frames, TO_IMAGE, part);
 }
 
-static void from_image(const sfit_staging *s, const pairing *pairs, sfit_cpu_part part) {
-    move_frames(s, pairs, FROM_IMAGE, part);
+static void from_image(const sfit_staging *s, int64_t first, int64_t frames, sfit_cpu_part part) {
+    move_frames(s, first, frames, FROM_IMAGE, part);
 }
 
 void VARIANT(stage)(const sfit_staging *staging, sfit_cpu_part part) {
-    to_image(staging, &(pairing){.samples = 1, .steps = sfit_frames(&staging->tensor)}, part);
+    to_image(staging, 0, sfit_frames(&staging->tensor), part);
 }
 
 void VARIANT(unstage)(const sfit_staging *staging, sfit_cpu_part part) {
-    from_image(staging, &(pairing){.samples = 1, .steps = sfit_frames(&staging->tensor)}, part);
+    from_image(staging, 0, sfit_frames(&staging->tensor), part);
+}
+
+static void apply_gain(const sfit_op *op, const sfit_patch *patch, float *values) {
+    if (sfit_map_gain(op) != 1.0F) {
+        scale_floats(values, sfit_map_gain(op), (int64_t)patch->pixels * patch->width);
+    }
 }
 
 /* IMPORT and ENCODE. */
 void VARIANT(import)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_map_args *a = &op->map;
+    const int64_t first = sfit_import_first_step(op);
     float values[PATCH_FLOATS];
     for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         const int64_t sample = w.frame / a->y.steps;
         const int64_t step = w.frame % a->y.steps;
-        if (step < sfit_steps_alive(a->lengths.data, sample, op->at.first_step, a->y.steps)) {
+        const int64_t end =
+            sfit_steps_alive(a->lengths.data, sample, op->at.first_step, a->y.steps);
+        if (step >= first && step < end) {
             const int64_t frame = frame_at(&a->x, sample, sfit_x_step(op) + step);
             move_patch(&a->y, a->x.data, frame, 1, &w.patch, values, FROM_IMAGE);
+            apply_gain(op, &w.patch, values);
         } else {
             fill_floats(values, 0.0F, (int64_t)w.patch.pixels * w.patch.width);
         }
@@ -192,12 +194,25 @@ void VARIANT(import)(const sfit_op *op, sfit_cpu_part part) {
 
 void VARIANT(export)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_map_args *a = &op->map;
-    const pairing pairs = {a->x.samples, a->x.steps, 0, a->x.steps, sfit_y_step(op), a->y.steps};
-    const sfit_staging staging = {a->x, a->y.data, 1, false};
-    if (op->accumulate) {
-        move_frames(&staging, &pairs, ADD_TO_IMAGE, part);
-    } else {
-        to_image(&staging, &pairs, part);
+    const sfit_export_steps time = sfit_export_steps_of(op);
+    float values[PATCH_FLOATS];
+    float more[PATCH_FLOATS];
+    for (sfit_walk w = walk_begin(&a->x, a->x.samples * time.steps, part); walk_next(&w);) {
+        const int64_t sample = w.frame / time.steps;
+        const int64_t step = w.frame % time.steps;
+        const int64_t from = sample * a->x.steps + time.x_first + step;
+        const int64_t to = sample * a->y.steps + time.y_first + step;
+        VARIANT(load)(&a->x, from, &w.patch, values);
+        for (int64_t term = 1; term < time.terms; term++) {
+            VARIANT(load)(&a->x, from + term, &w.patch, more);
+            add_floats(values, more, (int64_t)w.patch.pixels * w.patch.width);
+        }
+        apply_gain(op, &w.patch, values);
+        if (time.adds) {
+            move_patch(&a->x, a->y.data, to, 1, &w.patch, values, ADD_TO_IMAGE);
+        } else {
+            move_patch(&a->x, a->y.data, to, 1, &w.patch, values, TO_IMAGE);
+        }
     }
 }
 
@@ -248,7 +263,6 @@ static void flatten_bits(const sfit_tensor *x, const sfit_tensor *y, int64_t fra
 static void reshape_frame(const sfit_op *op, int64_t frame, float *image) {
     const sfit_map_args *a = &op->map;
     const sfit_cpu_part whole = {0, 1};
-    const pairing pairs = {.samples = 1, .steps = 1, .tensor_first = frame};
     if (a->x.storage == SFIT_BITS && a->y.storage == SFIT_BITS && sfit_pixels(&a->y) == 1) {
         flatten_bits(&a->x, &a->y, frame);
         return;
@@ -256,9 +270,9 @@ static void reshape_frame(const sfit_op *op, int64_t frame, float *image) {
     if (a->x.storage == SFIT_F32 && sfit_pixels(&a->x) == 1) {
         image = (float *)a->x.data + frame * a->x.channels;
     } else {
-        to_image(&(sfit_staging){a->x, image, 1, false}, &pairs, whole);
+        to_image(&(sfit_staging){a->x, image, 1, false}, frame, 1, whole);
     }
-    from_image(&(sfit_staging){a->y, image, 1, op->accumulate}, &pairs, whole);
+    from_image(&(sfit_staging){a->y, image, 1, op->accumulate}, frame, 1, whole);
 }
 
 void VARIANT(reshape)(const sfit_op *op, sfit_cpu_part part) {

@@ -2,6 +2,7 @@
 #include "kernels/cpu/draws.h"
 #include "kernels/cpu/map_sizes.h"
 #include "kernels/equations/activation.h"
+#include "kernels/equations/exchange.h"
 #include "kernels/equations/lengths.h"
 
 static void zero_share(char *bytes, int64_t count, sfit_cpu_part part) {
@@ -23,6 +24,12 @@ void VARIANT(mask)(const sfit_op *op, sfit_cpu_part part) {
             sfit_steps_alive(op->map.lengths.data, sample, op->at.first_step, y->steps);
         zero_share((char *)y->data + (sample * y->steps + alive) * frame_bytes,
                    (y->steps - alive) * frame_bytes, part);
+    }
+}
+
+void VARIANT(rate)(const sfit_op *op, sfit_cpu_part part) {
+    if (part.index == 0) {
+        sfit_rate(op);
     }
 }
 

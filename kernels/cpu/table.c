@@ -21,6 +21,7 @@ const sfit_cpu_kernels VARIANT(kernels) = {
             [SFIT_OP_ACTIVATE_BACKWARD] = VARIANT(map),
             [SFIT_OP_BIAS] = VARIANT(map),
             [SFIT_OP_BIAS_GRADIENT] = VARIANT(bias_gradient),
+            [SFIT_OP_RATE] = VARIANT(rate),
             [SFIT_OP_UPSAMPLE] = VARIANT(upsample),
             [SFIT_OP_UPSAMPLE_BACKWARD] = VARIANT(upsample),
             [SFIT_OP_POOL] = VARIANT(pool),

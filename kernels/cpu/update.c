@@ -55,6 +55,7 @@ SPECIALIZED void update_range(const sfit_update_args *a, sfit_range range, int m
     float *restrict first = a->moment[0].data;
     float *restrict second = a->moment[1].data;
     float *restrict largest = a->moment[2].data;
+    int32_t finite = 1;
     for (int64_t i = range.begin; i < range.end; i++) {
         float m = moments >= 1 ? first[i] : 0.0F;
         float most = moments == 3 ? largest[i] : 0.0F;
@@ -62,12 +63,16 @@ SPECIALIZED void update_range(const sfit_update_args *a, sfit_range range, int m
                         ? sfit_adam_update(&rule, weight[i], gradient[i], &m, second + i,
                                            moments == 3 ? &most : NULL)
                         : sfit_sgd_update(&rule, weight[i], gradient[i], moments == 1 ? &m : NULL);
+        finite &= sfit_is_finite(weight[i]);
         if (moments >= 1) {
             first[i] = m;
         }
         if (moments == 3) {
             largest[i] = most;
         }
+    }
+    if (!finite) {
+        __atomic_store_n(&((sfit_control *)a->control.data)->not_finite, 1, __ATOMIC_RELAXED);
     }
 }
 

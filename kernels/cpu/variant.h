@@ -24,7 +24,7 @@ typedef void sfit_kernel(const sfit_op *op, sfit_cpu_part part);
 typedef void sfit_join(const sfit_op *op, int32_t parts);
 
 sfit_kernel VARIANT(zero), VARIANT(import), VARIANT(export), VARIANT(map), VARIANT(reshape);
-sfit_kernel VARIANT(mask), VARIANT(bias_gradient), VARIANT(upsample);
+sfit_kernel VARIANT(mask), VARIANT(bias_gradient), VARIANT(rate), VARIANT(upsample);
 sfit_kernel VARIANT(pool), VARIANT(pool_backward);
 sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
 sfit_kernel VARIANT(cell);

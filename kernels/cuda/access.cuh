@@ -35,6 +35,10 @@ static cudaError_t with_access(sfit_storage real, bool whole, const Launch &laun
                             : launch(whole_vectors<SFIT_BF16>());
 }
 
+static inline bool is_aligned(const sfit_tensor &t) {
+    return reinterpret_cast<uintptr_t>(t.data) % SFIT_CUDA_VECTOR_BYTES == 0;
+}
+
 static inline bool has_whole_vectors(const sfit_tensor &t, sfit_storage real) {
     return t.channels % sfit_cuda_vector_channels(real) == 0;
 }
@@ -90,14 +94,22 @@ static SFIT_DEVICE_FUNCTION uint16_t to_16_bits(sfit_storage storage, float valu
     return storage == SFIT_F16 ? float_to_f16(value) : float_to_bf16(value);
 }
 
+/* One by one, so they need no alignment. */
+template <typename A>
+SFIT_DEVICE_FUNCTION values<A> load_each(const void *data, int64_t element, int count) {
+    values<A> result;
+    SFIT_FOR_CHANNELS(i) {
+        result.at[i] = i < count ? static_cast<const float *>(data)[element + i] : 0.0F;
+    }
+    return result;
+}
+
 template <typename A>
 SFIT_DEVICE_FUNCTION values<A> load_floats(const void *data, int64_t element, int count) {
     const float *first = static_cast<const float *>(data) + element;
     values<A> result = {};
     if constexpr (!A::whole) {
-        SFIT_FOR_CHANNELS(i) {
-            result.at[i] = i < count ? first[i] : 0.0F;
-        }
+        result = load_each<A>(data, element, count);
     } else if (count > 0) {
         raw_vector vector = {};
         SFIT_FOR_CHANNELS(i) {

@@ -7,6 +7,7 @@
 #define SFIT_KERNELS_CUDA_CELL_CUH
 
 #include "kernels/cuda/access.cuh"
+#include "kernels/cuda/fused_neuron.cuh"
 #include "kernels/equations/norm.h"
 
 /* The access type of a cell's kernels also says whether its neuron is unfolded, so the others
@@ -14,6 +15,7 @@
 template <typename Access, bool UNFOLDED>
 struct cell_form : Access {
     static constexpr bool unfolded = UNFOLDED;
+    static constexpr bool fused = !UNFOLDED && Access::width == 8; /* see fused_neuron.cuh */
 };
 
 template <typename Launch>
@@ -33,17 +35,21 @@ struct cell_args {
     int64_t z_stride; /* elements from one step to the next; 0 if one step drives them all */
     int64_t y_pixels;
     int64_t first_step;
+    float share; /* of a window's output, for each pixel that has a part in it */
 };
 
 static inline cell_args cell_args_for(const sfit_op *op) {
     const sfit_tensor &z = op->cell.z;
     const int64_t frame = sfit_pixels(&z) * z.channels;
+    const int32_t *size = op->cell.pool_size;
+    const int pixels = op->cell.pooling == SFIT_POOL_AVERAGE ? size[0] * size[1] : 1;
     return {op->cell,
             sfit_cuda_cell_grid_for(op),
             frame,
             z.steps == 1 ? 0 : frame,
             sfit_pixels(&op->cell.y),
-            op->at.first_step};
+            op->at.first_step,
+            1.0F / static_cast<float>(pixels)};
 }
 
 static inline int64_t cell_blocks(const cell_args &args) {
@@ -104,6 +110,15 @@ SFIT_DEVICE_FUNCTION cell_place locate(const cell_args &args, int64_t first_wind
         place.channel;
     place.y_row = (sample * cell.y.steps * cell.y.height + y_row) * cell.y.width + y_column;
     return place;
+}
+
+/* The steps, from the op's first, whose spikes count. */
+static SFIT_DEVICE_FUNCTION int counted_steps(const cell_args &args, const cell_place &place) {
+    const auto *lengths = static_cast<const int32_t *>(args.cell.lengths.data);
+    if (!lengths || place.neuron_count == 0) {
+        return args.cell.y.steps;
+    }
+    return static_cast<int>(lengths[place.sample] - args.first_step);
 }
 
 /* A folded neuron has only `v`, which is its u. */
@@ -180,32 +195,42 @@ SFIT_DEVICE_FUNCTION value_pair<A> load_pair(const sfit_cell_args &cell, const v
 /* What stays the same through a thread's steps. */
 template <typename A>
 struct cell_constants {
-    sfit_neuron neuron; /* with what it has learned */
-    values<A> gamma, beta;
+    sfit_neuron neuron;    /* with what it has learned */
+    values<A> gamma, beta; /* without a norm, beta is the bias */
 };
 
 template <typename A>
 SFIT_DEVICE_FUNCTION cell_constants<A> load_constants(const sfit_cell_args &cell,
                                                       const cell_place &place) {
-    const int count = cell.has_norm ? place.z_count : 0;
+    const void *beta = cell.has_norm ? cell.beta.data : cell.bias.data;
     return {A::unfolded ? sfit_neuron_with(cell.neuron, cell.learned) : cell.neuron,
-            load_floats<A>(cell.gamma.data, place.channel, count),
-            load_floats<A>(cell.beta.data, place.channel, count)};
+            load_each<A>(cell.gamma.data, place.channel, cell.has_norm ? place.z_count : 0),
+            load_each<A>(beta, place.channel, beta ? place.z_count : 0)};
 }
 
-/* The neuron's input: z, through the norm if there is one. */
+/* The neuron's input: z, through the norm or the bias. A fused neuron's includes its gain. */
 template <typename A>
 SFIT_DEVICE_FUNCTION values<A> input_of(const sfit_cell_args &cell, const cell_place &place,
                                         const cell_constants<A> &fixed, const raw_vector &z,
                                         int step) {
     values<A> x = widen<A>(cell.z, z);
-    if (cell.has_norm) {
-        const value_pair<A> statistics = load_pair<A>(cell, cell.statistics.data, place, step);
+    const float gain = fixed.neuron.gain;
+    if (!cell.has_norm) {
         SFIT_FOR_CHANNELS(i) {
-            const float xhat =
-                sfit_norm_standardize(x.at[i], statistics.first.at[i], statistics.second.at[i]);
-            x.at[i] = sfit_norm_apply(xhat, fixed.gamma.at[i], fixed.beta.at[i]);
+            const float bias = fixed.beta.at[i];
+            x.at[i] = A::fused ? drive_of(gain, 0.0F, 1.0F, 1.0F, bias)(x.at[i]) : x.at[i] + bias;
         }
+        return x;
+    }
+    const value_pair<A> statistics = load_pair<A>(cell, cell.statistics.data, place, step);
+    SFIT_FOR_CHANNELS(i) {
+        const float mean = statistics.first.at[i];
+        const float inverse = statistics.second.at[i];
+        const float gamma = fixed.gamma.at[i];
+        const float beta = fixed.beta.at[i];
+        x.at[i] = A::fused
+                      ? drive_of(cell.has_neuron ? gain : 1.0F, mean, inverse, gamma, beta)(x.at[i])
+                      : sfit_norm_apply(sfit_norm_standardize(x.at[i], mean, inverse), gamma, beta);
     }
     return x;
 }
@@ -221,6 +246,9 @@ SFIT_DEVICE_FUNCTION values<A> advance(const sfit_neuron &n, const values<A> &x,
             h.at[i] = sfit_neuron_advance(&n, &one, x.at[i]);
             state.v.at[i] = one.v;
             state.current.at[i] = one.current;
+        } else if constexpr (A::fused) {
+            h.at[i] = state.v.at[i] + x.at[i];
+            state.v.at[i] = fuse(n).leak(h.at[i]);
         } else {
             h.at[i] = sfit_neuron_charge(&n, state.v.at[i], x.at[i]);
             state.v.at[i] = sfit_neuron_leak(&n, h.at[i], sfit_neuron_fire(&n, h.at[i]));

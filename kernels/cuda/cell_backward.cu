@@ -17,10 +17,10 @@ static_assert(SEGMENT / 2 % RING == 0, "the ring must turn whole times in a segm
 struct backward_args : cell_args {
     void *norm_scratch; /* partial sums, or the means of the finished ones */
     double *learned;    /* [1 + blocks][SFIT_LEARNED_KINDS]; NULL if no gradient is wanted */
+    double *bias;       /* [stripes][channels]; likewise */
     float *checkpoints; /* [segments - 2][states][threads in the grid][a thread's channels] */
     int64_t checkpoint_stride;
     int segments;
-    float share; /* of the output's gradient, for each pixel that receives it */
     bool accumulate;
 };
 
@@ -113,16 +113,23 @@ struct gradients {
     float learned[SFIT_LEARNED_KINDS]; /* within a segment */
 };
 
-/* The gradient of each spike, from its window's. */
+/* The gradient of each spike, from its window's and the firing rate's. */
 template <typename A>
 SFIT_DEVICE_FUNCTION values<A> route(const backward_args &args, const cell_place &place,
-                                     const sfit_neuron &n, const values<A> &h, values<A> dy) {
+                                     const sfit_neuron &n, int step, const values<A> &h,
+                                     values<A> dy) {
     unsigned routed = args.cell.emit_membrane ? 0U : ~0U;
     if (args.cell.pooling == SFIT_POOL_MAX) {
         routed = first_maxima(args, place, spikes_of(n, place, h));
     }
     SFIT_FOR_CHANNELS(i) {
         dy.at[i] = (routed >> i & 1U) != 0 ? dy.at[i] * args.share : 0.0F;
+    }
+    const auto *of_rate = static_cast<const float *>(args.cell.rate_gradient.data);
+    if (of_rate && step < counted_steps(args, place)) {
+        SFIT_FOR_CHANNELS(i) {
+            dy.at[i] += i < place.neuron_count ? *of_rate : 0.0F;
+        }
     }
     return dy;
 }
@@ -132,7 +139,7 @@ SFIT_DEVICE_FUNCTION values<A> retreat_folded(const backward_args &args, const c
                                               int step, values<A> d, values<A> &du) {
     const sfit_neuron &n = args.cell.neuron;
     const values<A> h = history<A>::recall(step);
-    const values<A> ds = route(args, place, n, h, d);
+    const values<A> ds = route(args, place, n, step, h, d);
     SFIT_FOR_CHANNELS(i) {
         const float dh = sfit_neuron_backward(&n, h.at[i], ds.at[i], du.at[i]);
         du.at[i] = args.cell.emit_membrane ? dh + d.at[i] : dh;
@@ -148,7 +155,7 @@ SFIT_DEVICE_FUNCTION values<A> retreat_unfolded(const backward_args &args, const
     const neuron_state<A> before = state_before<A>(args, step);
     neuron_state<A> after = before;
     const values<A> h = advance(n, x, after);
-    const values<A> ds = route(args, place, n, h, d);
+    const values<A> ds = route(args, place, n, step, h, d);
     SFIT_FOR_CHANNELS(i) {
         const sfit_neuron_record record = {
             {before.v.at[i], before.current.at[i]}, x.at[i], h.at[i]};
@@ -257,15 +264,16 @@ class gradient_writer {
         const sfit_cell_args &cell = args.cell;
         if (cell.has_norm) {
             const value_pair<A> norm = standardize<A>(cell, place, z, step);
-            const value_pair<A> means = load_pair<A>(cell, args.norm_scratch, place, step);
+            const value_pair<A> means = cell.sums.data
+                                            ? load_pair<A>(cell, args.norm_scratch, place, step)
+                                            : value_pair<A>{};
             SFIT_FOR_CHANNELS(i) {
                 d.at[i] = sfit_norm_backward(d.at[i], norm.first.at[i], means.first.at[i],
                                              means.second.at[i], gamma.at[i] * norm.second.at[i]);
             }
         }
-        if (args.z_stride == 0) {
-            add_to(over_time, d);
-        } else {
+        add_to(over_time, d);
+        if (args.z_stride != 0) {
             write(args, place, step, d);
         }
     }
@@ -282,12 +290,16 @@ class gradient_writer {
                                        const gradients<A> &carried) {
         if (args.z_stride == 0) {
             write(args, place, 0, over_time);
-            over_time = {};
         }
+        add_to(of_bias, over_time);
+        over_time = {};
         store_state(args, address_in(args, args.cell.carry, place), carried.state);
     }
 
     SFIT_DEVICE_FUNCTION void end_block(const backward_args &args) {
+        if (args.bias) {
+            leave_bias_sums(args);
+        }
         const bool wanted = A::unfolded && args.learned;
 #pragma unroll
         for (int kind = 0; wanted && kind < SFIT_LEARNED_KINDS; kind++) {
@@ -299,6 +311,18 @@ class gradient_writer {
     }
 
   private:
+    SFIT_DEVICE_FUNCTION void leave_bias_sums(const backward_args &args) const {
+        const int lanes = args.grid.tiling.lanes;
+        const int64_t channels = args.cell.z.channels;
+        const int64_t channel = (int64_t{cell_tile(args)} * lanes + thread_in_block()) * A::width;
+        SFIT_FOR_CHANNELS(i) {
+            const double sum = sum_in_block(of_bias.at[i], lanes);
+            if (thread_in_block() < lanes && channel + i < channels) {
+                args.bias[cell_stripe(args) * channels + channel + i] = sum;
+            }
+        }
+    }
+
     static SFIT_DEVICE_FUNCTION void write(const backward_args &args, const cell_place &place,
                                            int step, values<A> dz) {
         const int64_t element = place.z_element + step * args.z_stride;
@@ -308,7 +332,7 @@ class gradient_writer {
         store_real<A>(args.cell.dz, element, place.z_count, dz);
     }
 
-    values<A> over_time = {};
+    values<A> over_time = {}, of_bias = {};
     double learned[SFIT_LEARNED_KINDS] = {};
 };
 
@@ -409,29 +433,19 @@ struct mean_task {
     }
 };
 
-bool wants_learned_gradients(const sfit_cell_args &cell) {
-    bool wanted = false;
-    for (const sfit_tensor &gradient : cell.learned_gradient) {
-        wanted = wanted || gradient.data != nullptr;
-    }
-    return wanted;
-}
-
 backward_args backward_args_for(const sfit_op *op) {
     const sfit_cell_args &cell = op->cell;
     const cell_args shared = cell_args_for(op);
-    const int pixels =
-        cell.pooling == SFIT_POOL_AVERAGE ? cell.pool_size[0] * cell.pool_size[1] : 1;
     const sfit_cuda_cell_scratch offsets = sfit_cuda_cell_scratch_for(op);
     char *scratch = static_cast<char *>(op->scratch.data);
     return {shared,
             scratch,
-            wants_learned_gradients(cell) ? reinterpret_cast<double *>(scratch + offsets.learned)
-                                          : nullptr,
+            sfit_cuda_cell_learns(&cell) ? reinterpret_cast<double *>(scratch + offsets.learned)
+                                         : nullptr,
+            cell.bias_gradient.data ? reinterpret_cast<double *>(scratch) : nullptr,
             reinterpret_cast<float *>(scratch + offsets.checkpoints),
             cell_blocks(shared) * THREADS * sfit_cuda_thread_channels(&cell.z),
             static_cast<int>(sfit_ceil_div(cell.y.steps, sfit_cuda_segment_steps(&cell))),
-            1.0F / static_cast<float>(pixels),
             op->accumulate};
 }
 
@@ -446,6 +460,13 @@ int64_t sum_count(const sfit_cell_args &cell) {
     return sfit_cuda_cell_groups(&cell) * 2 * cell.z.channels;
 }
 
+cudaError_t add_bias_stripes(const sfit_op *op, int64_t stripes, cudaStream_t stream) {
+    const int64_t channels = op->cell.z.channels;
+    return launch_totals<float>({static_cast<const double *>(op->scratch.data), stripes, channels,
+                                 channels, static_cast<float *>(op->cell.bias_gradient.data), true},
+                                stream);
+}
+
 } // namespace
 
 cudaError_t sfit_cuda_cell_sums(const sfit_op *op, cudaStream_t stream) {
@@ -457,12 +478,15 @@ cudaError_t sfit_cuda_cell_sums(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_cell_backward(const sfit_op *op, cudaStream_t stream) {
     const sfit_cell_args &cell = op->cell;
-    if (cell.has_norm) {
+    if (cell.sums.data) {
         const mean_task means = {cell, op->at, static_cast<float *>(op->scratch.data)};
         SFIT_LAUNCH_TRY(launch_each(sum_count(cell), stream, means));
     }
     const backward_args args = backward_args_for(op);
     SFIT_LAUNCH_TRY(launch_backward<gradient_writer>(args, stream));
+    if (args.bias) {
+        SFIT_LAUNCH_TRY(add_bias_stripes(op, args.grid.tiling.stripes, stream));
+    }
     if (!args.learned) {
         return cudaSuccess;
     }

@@ -16,8 +16,7 @@ SFIT_DEVICE_FUNCTION void emit_bits(const cell_args &args, const cell_place &pla
 }
 
 template <typename A>
-SFIT_DEVICE_FUNCTION void emit_counts(const cell_args &args, const cell_place &place, int step,
-                                      unsigned spikes) {
+SFIT_DEVICE_FUNCTION counts<A> count_in_window(const cell_args &args, unsigned spikes) {
     counts<A> bytes = {};
     SFIT_FOR_CHANNELS(i) {
         bytes.at[i / 4] |= (spikes >> i & 1U) << (i % 4 * 8);
@@ -28,30 +27,39 @@ SFIT_DEVICE_FUNCTION void emit_counts(const cell_args &args, const cell_place &p
             bytes.at[w] += exchange(bytes.at[w], distance);
         }
     }
-    store_counts<A>(args.cell.y, y_element(args, place, step), place.leads ? place.z_count : 0,
-                    bytes);
+    return bytes;
+}
+
+template <typename A>
+SFIT_DEVICE_FUNCTION values<A> pooled(const cell_args &args, const counts<A> &bytes) {
+    const unsigned most = args.cell.pooling == SFIT_POOL_MAX ? 1 : SFIT_CELL_MAX_WINDOW;
+    values<A> result;
+    SFIT_FOR_CHANNELS(i) {
+        const unsigned count = bytes.at[i / 4] >> (i % 4 * 8) & 0xFFU;
+        result.at[i] = static_cast<float>(count < most ? count : most) * args.share;
+    }
+    return result;
 }
 
 template <typename A>
 SFIT_DEVICE_FUNCTION void emit(const cell_args &args, const cell_place &place, int step,
-                               const values<A> &h, unsigned spikes) {
+                               values<A> h, unsigned spikes) {
     const sfit_cell_args &cell = args.cell;
     if (cell.y.storage == SFIT_BITS) {
         emit_bits<A>(args, place, step, spikes);
-    } else if (cell.y.storage == SFIT_COUNTS) {
-        emit_counts<A>(args, place, step, spikes);
-    } else {
-        store_real<A>(cell.y, y_element(args, place, step), place.z_count, h);
+        return;
     }
-}
-
-/* The steps, from the op's first, whose spikes count. */
-SFIT_DEVICE_FUNCTION int counted_steps(const cell_args &args, const cell_place &place) {
-    const auto *lengths = static_cast<const int32_t *>(args.cell.lengths.data);
-    if (!lengths || place.neuron_count == 0) {
-        return args.cell.y.steps;
+    const int64_t element = y_element(args, place, step);
+    const int count = place.leads ? place.z_count : 0;
+    if (cell.has_neuron && !cell.emit_membrane) {
+        const counts<A> bytes = count_in_window<A>(args, spikes);
+        if (cell.y.storage == SFIT_COUNTS) {
+            store_counts<A>(cell.y, element, count, bytes);
+            return;
+        }
+        h = pooled<A>(args, bytes);
     }
-    return static_cast<int>(lengths[place.sample] - args.first_step);
+    store_real<A>(cell.y, element, count, h);
 }
 
 /* One atomic addition for each block. The whole block must call this. */

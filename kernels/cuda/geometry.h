@@ -118,10 +118,10 @@ SFIT_INLINE int32_t sfit_cuda_segment_steps(const sfit_cell_args *cell) {
     return cell->neuron.has_synapse ? SFIT_CUDA_SEGMENT_STEPS / 2 : SFIT_CUDA_SEGMENT_STEPS;
 }
 
-/* The backward passes' scratch begins with what the norm needs: CELL_SUMS's partial sums, or
- * CELL_BACKWARD's means. From `learned` on are the sums of sfit_neuron_retreat: the totals, then
- * each block's. From `checkpoints` on is each thread's state at the start of every segment but the
- * first and the last. */
+/* The backward passes' scratch begins with CELL_SUMS's partial sums, or with CELL_BACKWARD's means
+ * or its partial sums for the bias. From `learned` on are the sums of sfit_neuron_retreat: the
+ * totals, then each block's. From `checkpoints` on is each thread's state at the start of every
+ * segment but the first and the last. */
 typedef struct sfit_cuda_cell_scratch {
     int64_t learned, checkpoints, bytes;
 } sfit_cuda_cell_scratch;
@@ -139,7 +139,9 @@ SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_cell_scratch_for(const sfit_op *op)
     const int64_t states = blocks * SFIT_CUDA_THREADS * sfit_cuda_thread_channels(&cell->z) *
                            sfit_neuron_states(&cell->neuron);
     sfit_cuda_cell_scratch scratch;
-    scratch.learned = cell->has_norm ? sfit_cuda_align(copies * sums) : 0;
+    const int64_t of_bias = cell->bias_gradient.channels ? tiling.stripes * cell->z.channels : 0;
+    scratch.learned =
+        sfit_cuda_align(cell->has_norm ? copies * sums : of_bias * (int64_t)sizeof(double));
     scratch.checkpoints = scratch.learned + sfit_cuda_align(learned * (int64_t)sizeof(double));
     scratch.bytes = scratch.checkpoints + saved * states * (int64_t)sizeof(float);
     return scratch;

@@ -24,6 +24,7 @@ sfit_cuda_launcher sfit_cuda_shift;
 sfit_cuda_launcher sfit_cuda_activate; /* and its backward */
 sfit_cuda_launcher sfit_cuda_add_bias;
 sfit_cuda_launcher sfit_cuda_sum_rows; /* BIAS_GRADIENT */
+sfit_cuda_launcher sfit_cuda_rate;
 sfit_cuda_launcher sfit_cuda_upsample;
 sfit_cuda_launcher sfit_cuda_upsample_backward;
 sfit_cuda_launcher sfit_cuda_pool;

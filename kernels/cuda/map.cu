@@ -1,6 +1,7 @@
 /* Ops that move, convert or mask elements. */
 #include "kernels/cuda/rows.cuh"
 #include "kernels/equations/draws.h"
+#include "kernels/equations/exchange.h"
 #include "kernels/equations/lengths.h"
 
 namespace {
@@ -72,8 +73,9 @@ struct living_steps {
 /* An x of one step stands for all. */
 struct import_rule {
     sfit_tensor x;
-    int64_t x_step;
+    int64_t x_step, first_fed;
     living_steps alive;
+    float gain;
 
     template <typename A>
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
@@ -82,11 +84,12 @@ struct import_rule {
         const int64_t step = x.steps == 1 ? 0 : x_step + frame % alive.steps;
         const int64_t plane = (frame / alive.steps * x.steps + step) * x.channels + channel;
         const int64_t first = plane * pixels + (row - frame * pixels);
-        const int count = alive.include(frame) ? channels_from<A>(channel, x.channels) : 0;
+        const bool fed = frame % alive.steps >= first_fed && alive.include(frame);
+        const int count = fed ? channels_from<A>(channel, x.channels) : 0;
         values<A> result;
         SFIT_FOR_CHANNELS(i) {
             result.at[i] =
-                i < count ? static_cast<const float *>(x.data)[first + i * pixels] : 0.0F;
+                i < count ? gain * static_cast<const float *>(x.data)[first + i * pixels] : 0.0F;
         }
         return result;
     }
@@ -155,6 +158,8 @@ struct reorder_rule {
     bool y_planar;
     int64_t y_pixels;
     int y_channels;
+    int64_t terms; /* steps of x to sum */
+    float gain;
 
     template <typename A>
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
@@ -167,11 +172,28 @@ struct reorder_rule {
             const int64_t place = y_planar ? pixel * y_channels + c : c * y_pixels + pixel;
             const int64_t x_channel = place / x_pixels;
             if (c < y_channels) {
-                result.at[i] = load_one(x.tensor, first_row + place - x_channel * x_pixels,
-                                        static_cast<int>(x_channel));
+                const int64_t x_row = first_row + place - x_channel * x_pixels;
+                result.at[i] = gain * sum_of_steps(x_row, static_cast<int>(x_channel));
             }
         }
         return result;
+    }
+
+    [[nodiscard]] SFIT_DEVICE_FUNCTION float sum_of_steps(int64_t row, int channel) const {
+        float sum = -0.0F; /* which leaves a single term's bits alone */
+#pragma unroll 1
+        for (int64_t term = 0; term < terms; term++) {
+            sum += load_one(x.tensor, row + term * sfit_pixels(&x.tensor), channel);
+        }
+        return sum;
+    }
+};
+
+struct rate_task {
+    sfit_op op;
+
+    SFIT_DEVICE_FUNCTION void operator()(int64_t /*index*/) const {
+        sfit_rate(&op);
     }
 };
 
@@ -196,7 +218,8 @@ living_steps living_steps_of(const sfit_op *op) {
 }
 
 import_rule import_of(const sfit_op *op) {
-    return {op->map.x, sfit_x_step(op), living_steps_of(op)};
+    return {op->map.x, sfit_x_step(op), sfit_import_first_step(op), living_steps_of(op),
+            sfit_map_gain(op)};
 }
 
 /* Describes C, H, W storage as rows of W elements. */
@@ -247,12 +270,19 @@ cudaError_t sfit_cuda_mask(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_reorder(const sfit_op *op, cudaStream_t stream) {
     const bool y_planar = op->kind == SFIT_OP_EXPORT;
-    time_window y = y_window(op);
+    const sfit_export_steps time = sfit_export_steps_of(op); /* RESHAPE has no fold, or gain */
+    const time_window x = {op->map.x, time.x_first, time.steps};
+    time_window y = {op->map.y, time.y_first, time.steps};
     if (y_planar) {
         view_as_planes(y.tensor);
     }
-    const reorder_rule rule = {x_window(op), y_planar, sfit_pixels(&y.tensor), y.tensor.channels};
-    return launch_rows_as<odd_rows>(rule, y, op->accumulate, stream);
+    const reorder_rule rule = {
+        x, y_planar, sfit_pixels(&y.tensor), y.tensor.channels, time.terms, sfit_map_gain(op)};
+    return launch_rows_as<odd_rows>(rule, y, time.adds, stream);
+}
+
+cudaError_t sfit_cuda_rate(const sfit_op *op, cudaStream_t stream) {
+    return launch_each(1, stream, rate_task{*op});
 }
 
 cudaError_t sfit_cuda_probe(cudaStream_t stream) {

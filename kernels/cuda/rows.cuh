@@ -110,9 +110,12 @@ static cudaError_t launch_rows(const Rule &rule, std::initializer_list<sfit_tens
     for (const sfit_tensor &input : inputs) {
         real = input.storage == SFIT_F16 || input.storage == SFIT_BF16 ? input.storage : real;
     }
-    bool whole = has_whole_vectors(y.tensor, real);
+    const auto allows = [&](const sfit_tensor &t) {
+        return has_whole_vectors(t, real) && (t.storage != SFIT_F32 || is_aligned(t));
+    };
+    bool whole = allows(y.tensor);
     for (const sfit_tensor &input : inputs) {
-        whole = whole && has_whole_vectors(input, real);
+        whole = whole && allows(input);
     }
     return with_access(real, whole, [&](auto access) {
         return launch_rows_as<decltype(access)>(rule, y, accumulate, stream);

@@ -8,8 +8,7 @@ namespace {
 using fp32_vectors = whole_vectors<SFIT_F32>;
 
 bool is_whole_vectors(const sfit_tensor &t) {
-    return reinterpret_cast<uintptr_t>(t.data) % SFIT_CUDA_VECTOR_BYTES == 0 &&
-           sfit_elements(&t) % fp32_vectors::width == 0;
+    return is_aligned(t) && sfit_elements(&t) % fp32_vectors::width == 0;
 }
 
 struct squares_args {
@@ -51,7 +50,7 @@ struct update_task {
     int64_t elements;
 
     SFIT_DEVICE_FUNCTION void operator()(int64_t index) const {
-        const auto *control = static_cast<const sfit_control *>(update.control.data);
+        auto *control = static_cast<sfit_control *>(update.control.data);
         if (control->skip) {
             return;
         }
@@ -68,9 +67,14 @@ struct update_task {
                 moment[m] = load_floats<A>(update.moment[m].data, first, count);
             }
         }
+        bool finite = true;
         SFIT_FOR_CHANNELS(i) {
             weight.at[i] = step(rule, moments, weight.at[i], gradient.at[i], moment[0].at[i],
                                 moment[1].at[i], moment[2].at[i]);
+            finite = finite && (i >= count || sfit_is_finite(weight.at[i]));
+        }
+        if (!finite) {
+            control->not_finite = 1; /* whoever stores, stores the same */
         }
         store_floats<A>(update.weight.data, first, count, weight);
 #pragma unroll
@@ -121,7 +125,7 @@ cudaError_t sfit_cuda_control(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_update(const sfit_op *op, cudaStream_t stream) {
     const sfit_update_args &update = op->update;
-    const int64_t elements = sfit_elements(&update.weight);
+    const int64_t elements = sfit_elements(&update.gradient);
     const int64_t runs = sfit_ceil_div(elements, fp32_vectors::width);
     bool whole = is_whole_vectors(update.weight) && is_whole_vectors(update.gradient);
     for (int m = 0; m < sfit_optimizer_moments(&update.optimizer); m++) {

@@ -49,6 +49,7 @@ typedef struct sfit_control {
     int32_t clean_steps; /* since the loss scale last changed */
     int32_t skip;        /* this step's gradients overflowed: leave the weights alone */
     sfit_update_rule rule;
+    int32_t not_finite; /* an update has left a NaN or an infinity in a weight; never cleared */
 } sfit_control;
 
 /* As torch.amp.GradScaler. */
@@ -93,6 +94,10 @@ SFIT_INLINE void sfit_control_advance(sfit_control *c, const sfit_optimizer *o, 
     }
     const double clip = o->clip_norm > 0.0 ? fmin(1.0, o->clip_norm / (norm + 1e-6)) : 1.0;
     c->rule = sfit_optimizer_rule(o, ++c->updates, clip / scale);
+}
+
+SFIT_INLINE bool sfit_is_finite(float weight) {
+    return fabsf(weight) < INFINITY;
 }
 
 /* These return the new weight. `velocity` and `largest` may be NULL. */

@@ -16,8 +16,10 @@ static double zero_traffic(const sfit_op *op) {
 static double map_traffic(const sfit_op *op) {
     sfit_tensor x = op->map.x;
     sfit_tensor y = op->map.y;
-    x.steps = op->map.x_is_whole ? y.steps : x.steps;
-    y.steps = op->map.y_is_whole ? x.steps : y.steps;
+    if (op->map.fold == SFIT_FOLD_NONE) {
+        x.steps = op->map.x_is_whole ? y.steps : x.steps;
+        y.steps = op->map.y_is_whole ? x.steps : y.steps;
+    }
     return bytes(&x) + bytes(&op->map.x2) + output_bytes(op, &y);
 }
 
@@ -93,6 +95,7 @@ static const struct {
     [SFIT_OP_ACTIVATE_BACKWARD] = {"activation backward", map_traffic},
     [SFIT_OP_BIAS] = {"bias", bias_traffic},
     [SFIT_OP_BIAS_GRADIENT] = {"bias gradient", whole_map_traffic},
+    [SFIT_OP_RATE] = {"firing rate", negligible_traffic},
     [SFIT_OP_UPSAMPLE] = {"upsample", upsample_traffic},
     [SFIT_OP_UPSAMPLE_BACKWARD] = {"upsample backward", upsample_traffic},
     [SFIT_OP_POOL] = {"pool", pool_traffic},

@@ -23,7 +23,8 @@ struct Cell {
     // `wide` is z with y's steps, and `neurons` has one step.
     sfit_tensor z_shape{}, y_shape{}, wide{}, neurons{}, state_shape{};
     Values z{}, statistics{}, gamma{}, beta{}, state_in{}, carry_in{}, dy{};
-    Values h{}, spikes{}, d{}; // shaped as `wide`
+    Values bias{}, rate_gradient{}; // empty if there is none
+    Values h{}, spikes{}, d{};      // shaped as `wide`
     Values y{}, state_out{}, carry_out{};
     std::array<Sum, SFIT_LEARNED_KINDS> learned{};
 
@@ -42,7 +43,7 @@ struct Cell {
     }
     [[nodiscard]] double input(const Place &at, int64_t step) const {
         return args.has_norm ? xhat(at, step) * gamma[at.channel] + beta[at.channel]
-                             : z[z_index(at, step)];
+                             : z[z_index(at, step)] + (bias.empty() ? 0 : bias[at.channel]);
     }
     [[nodiscard]] size_t state_index(const Place &at, int64_t plane) const {
         return index_of(state_shape, at.sample, plane, at.pixel, at.channel);
@@ -117,6 +118,9 @@ void run_neuron_backward(Cell &c, const Place &at, Tape &tape) {
         inputs[step] = tape.input(c.input(at, step));
         take_step(c.neuron, run, inputs[step]);
         tape.seed(c.args.emit_membrane ? run.h : run.spike, c.d[c.wide_index(at, step)]);
+        if (!c.rate_gradient.empty() && c.batch.has(at.sample, step)) {
+            tape.seed(run.spike, c.rate_gradient[0]);
+        }
         if (c.args.truncate > 0 && (c.batch.first_step + step + 1) % c.args.truncate == 0) {
             run.v = run.v.value;
             run.current = run.current.value;
@@ -155,6 +159,10 @@ void simulate(Maker &make, Cell &c) {
     c.dy = make.floats(count_of(c.y_shape), -1, 1, make.real);
     c.state_in = make.floats(c.args.has_neuron && !c.ties && make.coin() ? states : 0, -1, 1.5);
     c.carry_in = make.floats(c.args.has_neuron && make.coin() ? states : 0);
+    const bool all_reach_output = c.reaches_output(place_of(c.wide, count_of(c.wide) - 1));
+    c.rate_gradient = make.floats(c.args.has_neuron && all_reach_output && make.coin() ? 1 : 0);
+    c.bias.resize(!c.args.has_norm && make.coin() ? c.z_shape.channels : 0);
+    std::generate(c.bias.begin(), c.bias.end(), [&] { return make.between(-1, 2) / 4.0; });
     c.h = c.spikes = c.d = Values(count_of(c.wide));
     c.state_out = c.carry_out = Values(states);
     c.y.resize(c.dy.size());
@@ -171,6 +179,14 @@ void simulate(Maker &make, Cell &c) {
     }
 }
 
+void place_lengths(const Cell &c, Trial &trial) {
+    if (c.batch.ragged) {
+        const auto lengths = c.batch.lengths.begin();
+        trial.place_raw(trial.op.cell.lengths, Type::I32, c.wide.samples,
+                        Values(lengths, lengths + c.wide.samples));
+    }
+}
+
 Trial &add_cell(Maker &make, const Cell &c, sfit_op_kind kind) {
     Trial &trial = make.add(kind);
     sfit_cell_args &a = trial.op.cell;
@@ -179,8 +195,15 @@ Trial &add_cell(Maker &make, const Cell &c, sfit_op_kind kind) {
     trial.place(a.z, c.z_shape, c.z);
     if (a.has_norm) {
         trial.place_raw(a.statistics, Type::F32, c.statistics.size(), c.statistics);
-        trial.place_raw(a.gamma, Type::F32, c.gamma.size(), c.gamma);
-        trial.place_raw(a.beta, Type::F32, c.beta.size(), c.beta);
+        trial.place_channels(a.gamma, c.gamma.size(), c.gamma);
+        trial.place_channels(a.beta, c.beta.size(), c.beta);
+    }
+    if (!c.bias.empty()) {
+        trial.place_channels(a.bias, c.bias.size(), c.bias);
+    }
+    if (kind != SFIT_OP_CELL && !c.rate_gradient.empty()) {
+        trial.place_channels(a.rate_gradient, 1, c.rate_gradient);
+        place_lengths(c, trial);
     }
     for (int which = 0; which < SFIT_LEARNED_KINDS; which++) {
         if (c.neuron.learned[which]) {
@@ -204,11 +227,7 @@ void expect_fired(Maker &make, const Cell &c, Trial &trial) {
     sfit_cell_args &a = trial.op.cell;
     uint64_t fired = UINT32_MAX - 2;
     trial.place_bytes(a.fired, &fired, sizeof fired);
-    if (c.batch.ragged) {
-        const auto lengths = c.batch.lengths.begin();
-        trial.place_raw(a.lengths, Type::I32, c.wide.samples,
-                        Values(lengths, lengths + c.wide.samples));
-    }
+    place_lengths(c, trial);
     trial.op.at.replay = make.between(0, 4) == 0;
     for (size_t i = 0; !trial.op.at.replay && i < c.spikes.size(); i++) {
         const Place at = place_of(c.wide, i);
@@ -223,10 +242,11 @@ void forward_case(Maker &make, const Cell &c) {
     Trial &trial = add_cell(make, c, SFIT_OP_CELL);
     sfit_cell_args &a = trial.op.cell;
     sfit_tensor y = c.y_shape;
-    if (a.pooling == SFIT_POOL_AVERAGE) {
+    const bool packs = a.has_neuron && !a.emit_membrane && make.between(0, 2) > 0;
+    if (packs && a.pooling == SFIT_POOL_AVERAGE) {
         y.storage = SFIT_COUNTS;
         y.scale = 1 / static_cast<float>(a.pool_size[0] * a.pool_size[1]);
-    } else if (a.has_neuron && !a.emit_membrane) {
+    } else if (packs) {
         y.storage = SFIT_BITS;
     }
     make.output(trial, a.y, y, c.y);
@@ -273,7 +293,17 @@ void expect_learned_gradients(Maker &make, const Cell &c, Trial &trial) {
     }
 }
 
+void expect_bias_gradient(Maker &make, const Cell &c, Trial &trial) {
+    Values gradient = make.floats(c.bias.size());
+    trial.place_channels(trial.op.cell.bias_gradient, gradient.size(), gradient);
+    for (size_t i = 0; i < c.d.size(); i++) {
+        gradient[i % gradient.size()] += c.d[i];
+    }
+    trial.expect(trial.op.cell.bias_gradient, gradient);
+}
+
 void backward_case(Maker &make, const Cell &c, const Values &sums) {
+    const bool constant_statistics = make.between(0, 3) == 0;
     Trial &trial = add_cell(make, c, SFIT_OP_CELL_BACKWARD);
     sfit_cell_args &a = trial.op.cell;
     Values dz(c.z.size());
@@ -282,17 +312,20 @@ void backward_case(Maker &make, const Cell &c, const Values &sums) {
         const size_t first = c.first(at, at.step);
         const size_t second = first + c.wide.channels;
         const double count = c.batch.group_count(c.z_shape, a.per_step, at.step);
-        const double share = count > 0 ? 1 / count : 0;
+        const double share = count > 0 && !constant_statistics ? 1 / count : 0;
         dz[c.z_index(at, at.step)] +=
             a.has_norm ? c.gamma[at.channel] * c.statistics[second] *
                              (c.d[i] - (sums[first] + c.xhat(at, at.step) * sums[second]) * share)
                        : c.d[i];
     }
-    if (a.has_norm) {
+    if (a.has_norm && !constant_statistics) {
         trial.place_raw(a.sums, Type::F64, sums.size(), sums);
         c.batch.place_alive(trial, a.alive);
     }
     expect_learned_gradients(make, c, trial);
+    if (!c.bias.empty() && make.between(0, 3) > 0) {
+        expect_bias_gradient(make, c, trial);
+    }
     if (make.between(0, 2) == 0) {
         trial.alias(a.dz, a.z);
         trial.expect(a.dz, dz);

@@ -68,6 +68,109 @@ void window_case(Maker &make, sfit_op_kind kind, int turn) {
     trial.expect(a.y, inward ? in_window : in_whole);
 }
 
+// COPY makes reals of fp32, which may lie anywhere, and of bits and counts.
+void conversion_case(Maker &make, int turn) {
+    const Shape shape = some_shape(make, turn);
+    const sfit_tensor x = turn % 3 == 0 ? tensor_of(shape) : make.any(shape, turn);
+    const sfit_tensor y = tensor_of(shape, make.real);
+    const Values values = make.fill(x);
+    Trial &trial = add_map(make, SFIT_OP_COPY, y);
+    if (x.storage == SFIT_F32 && make.coin()) {
+        trial.place_unaligned(trial.op.map.x, x, values);
+    } else {
+        trial.place(trial.op.map.x, x, values);
+    }
+    make.output(trial, trial.op.map.y, y, values);
+}
+
+// IMPORT, EXPORT and COPY of fp32 in every precision, as for a caller's filters.
+void filters_case(Maker &make, sfit_op_kind kind, int turn) {
+    const sfit_tensor t = tensor_of(with_steps(some_shape(make, turn), 1));
+    const Values values = make.fill(t);
+    Trial &trial = add_map(make, kind, t);
+    const Values old = trial.op.accumulate ? make.fill(t) : Values{};
+    const auto place = [&](sfit_tensor &operand, const Values &contents) {
+        if (make.coin()) {
+            trial.place_unaligned(operand, t, contents);
+        } else {
+            trial.place(operand, t, contents);
+        }
+    };
+    place(trial.op.map.x, values);
+    place(trial.op.map.y, old);
+    Values result = old;
+    result.resize(values.size());
+    for (size_t i = 0; i < values.size(); i++) {
+        const size_t planar = planar_index(t, place_of(t, i), 0);
+        result[kind == SFIT_OP_EXPORT ? planar : i] += values[kind == SFIT_OP_IMPORT ? planar : i];
+    }
+    trial.expect(trial.op.map.y, result);
+}
+
+// A window of time, within a whole that may go on after it.
+Trial &add_fold(Maker &make, sfit_op_kind kind, Shape shape, int turn) {
+    Trial &trial = make.add(kind);
+    trial.op.map.fold = turn % 2 == 0 ? SFIT_FOLD_SUM : SFIT_FOLD_LAST;
+    trial.op.map.gain = make.coin() ? 0.3F : 0;
+    trial.op.at.first_step = make.between(0, 1);
+    trial.op.at.timesteps = trial.op.at.first_step + shape.steps + make.between(0, 2) / 2;
+    return trial;
+}
+
+void folded_import_case(Maker &make, int turn) {
+    const Shape shape = some_shape(make, turn);
+    const sfit_tensor x = tensor_of(with_steps(shape, 1));
+    const sfit_tensor y = tensor_of(shape, make.real);
+    const Values values = make.fill(x);
+    Trial &trial = add_fold(make, SFIT_OP_IMPORT, shape, turn);
+    sfit_map_args &a = trial.op.map;
+    const bool has_data = turn % 5 > 0;
+    trial.op.accumulate = make.coin();
+    if (has_data) {
+        trial.place_unaligned(a.x, x, values);
+    } else {
+        trial.describe(a.x, x);
+    }
+    Values result(count_of(y));
+    for (size_t i = 0; has_data && i < result.size(); i++) {
+        const Place at = place_of(y, i);
+        const bool last = trial.op.at.first_step + at.step == trial.op.at.timesteps - 1;
+        if (a.fold == SFIT_FOLD_SUM || last) {
+            result[i] = values[planar_index(x, at, 0)] * (a.gain == 0 ? 1 : a.gain);
+        }
+    }
+    make.output(trial, a.y, y, result);
+}
+
+void folded_export_case(Maker &make, int turn) {
+    const Shape shape = some_shape(make, turn);
+    const sfit_tensor x = make.any(shape, turn);
+    const sfit_tensor y = tensor_of(with_steps(shape, 1));
+    const Values values = make.fill(x);
+    Trial &trial = add_fold(make, SFIT_OP_EXPORT, shape, turn);
+    sfit_map_args &a = trial.op.map;
+    Values result = a.fold == SFIT_FOLD_SUM && trial.op.at.first_step > 0 ? make.fill(y) : Values{};
+    trial.place(a.x, x, values);
+    trial.place_unaligned(a.y, y, result);
+    result.resize(count_of(y));
+    for (size_t i = 0; i < values.size(); i++) {
+        const Place at = place_of(x, i);
+        if (a.fold == SFIT_FOLD_SUM || at.step == x.steps - 1) {
+            result[planar_index(y, at, 0)] += values[i] * (a.gain == 0 ? 1 : a.gain);
+        }
+    }
+    trial.expect(a.y, result);
+}
+
+void rate_case(Maker &make) {
+    Trial &trial = make.add(SFIT_OP_RATE);
+    const uint64_t fired = 6000000000;
+    trial.op.map.gain = 0.125F;
+    trial.place_bytes(trial.op.map.x, &fired, sizeof fired);
+    trial.place_channels(trial.op.map.y, 1, {});
+    trial.expect(trial.op.map.y, {750000000});
+}
+
 // REPEAT and SUM_TIME.
 void time_case(Maker &make, sfit_op_kind kind, int turn) {
     const Shape shape = some_shape(make, turn);
@@ -215,6 +318,7 @@ void map_cases(Maker &make) {
     for (const size_t bytes : {4, 60, 64, 1000, 70004}) {
         zero_case(make, bytes);
     }
+    rate_case(make);
     for (int turn = 0; turn < 36; turn++) {
         for (const sfit_op_kind kind : {SFIT_OP_IMPORT, SFIT_OP_EXPORT, SFIT_OP_COPY}) {
             window_case(make, kind, turn);
@@ -226,6 +330,12 @@ void map_cases(Maker &make) {
         dropout_case(make, turn);
     }
     for (int turn = 8; turn < 28; turn++) {
+        for (const sfit_op_kind kind : {SFIT_OP_IMPORT, SFIT_OP_EXPORT, SFIT_OP_COPY}) {
+            filters_case(make, kind, turn);
+        }
+        conversion_case(make, turn);
+        folded_import_case(make, turn);
+        folded_export_case(make, turn);
         encode_case(make, turn);
         lengths_case(make, SFIT_OP_IMPORT, turn);
         lengths_case(make, SFIT_OP_MASK, turn);

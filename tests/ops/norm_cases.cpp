@@ -58,8 +58,13 @@ void statistics_case(Maker &make, const sfit_tensor &x, bool per_step, bool trai
     trial.op.at.replay = make.between(0, 3) == 0;
     Values mean = make.floats(channels);
     Values variance = make.floats(channels, 0.5, 2);
-    trial.place_raw(a.running_mean, Type::F32, channels, mean);
-    trial.place_raw(a.running_var, Type::F32, channels, variance);
+    trial.place_channels(a.running_mean, channels, mean);
+    trial.place_channels(a.running_var, channels, variance);
+    Values bias(channels);
+    if (make.coin()) {
+        bias = make.floats(channels);
+        trial.place_channels(a.bias, channels, bias);
+    }
     const Values sums = training ? batch_sums(make, x, per_step, batch) : Values(2 * channels);
     if (training) {
         trial.place_raw(a.sums, Type::F64, sums.size(), sums);
@@ -72,7 +77,7 @@ void statistics_case(Maker &make, const sfit_tensor &x, bool per_step, bool trai
         const size_t first = 2 * (i - c) + c;
         const double count = batch.group_count(x, per_step, static_cast<int64_t>(i / channels));
         const double seen = count * static_cast<double>(per_step ? 1 : a.repeats);
-        double m = training ? 0 : mean[c];
+        double m = training ? 0 : mean[c] - bias[c];
         double v = training ? 1 : variance[c];
         if (training && count > 0) {
             m = sums[first] / count;
@@ -81,7 +86,7 @@ void statistics_case(Maker &make, const sfit_tensor &x, bool per_step, bool trai
         statistics[first] = m;
         statistics[first + channels] = 1 / std::sqrt(v + a.eps);
         for (int64_t move = 0; seen > 1 && move < moves; move++) {
-            mean[c] += a.momentum * (m - mean[c]);
+            mean[c] += a.momentum * (m + bias[c] - mean[c]);
             variance[c] += a.momentum * (v * seen / (seen - 1) - variance[c]);
         }
     }
@@ -100,13 +105,36 @@ void norm_gradients_case(Maker &make, const sfit_tensor &x, bool per_step) {
     for (const size_t half : {0, 1}) {
         sfit_tensor &operand = half == 0 ? a.beta : a.gamma;
         Values total = trial.op.accumulate ? make.floats(x.channels) : Values{};
-        trial.place_raw(operand, Type::F32, x.channels, total);
+        trial.place_channels(operand, x.channels, total);
         total.resize(x.channels);
         for (size_t i = 0; i < sums.size(); i++) {
             total[i % x.channels] += i / x.channels % 2 == half ? sums[i] : 0;
         }
         trial.expect(operand, total);
     }
+}
+
+// The gradient of a bias before the norm, whose gamma and beta are frozen.
+void bias_gradient_case(Maker &make, const sfit_tensor &x, bool constant) {
+    Trial &trial = add_norm(make, SFIT_OP_NORM_GRADIENTS, x, !constant && make.coin());
+    sfit_norm_args &a = trial.op.norm;
+    const size_t channels = x.channels;
+    const Values sums = make.floats(sums_count(x, a.per_step));
+    trial.op.accumulate = make.coin();
+    trial.place_raw(a.sums, Type::F64, sums.size(), sums);
+    Values gradient = trial.op.accumulate ? make.floats(channels) : Values{};
+    trial.place_channels(a.bias_gradient, channels, gradient);
+    gradient.resize(channels);
+    if (constant) {
+        const Values statistics = make.floats(2 * channels, 0.4, 1.2);
+        const Values gamma = make.floats(channels);
+        trial.place_raw(a.statistics, Type::F32, statistics.size(), statistics);
+        trial.place_channels(a.gamma_value, channels, gamma);
+        for (size_t c = 0; c < channels; c++) {
+            gradient[c] += gamma[c] * statistics[channels + c] * sums[c];
+        }
+    }
+    trial.expect(a.bias_gradient, gradient);
 }
 
 } // namespace
@@ -123,6 +151,7 @@ void norm_cases(Maker &make) {
         norm_sums_case(make, x, per_step, turn % 3 == 0 ? 1000 : 0.5);
         statistics_case(make, x, per_step, turn % 5 > 0);
         norm_gradients_case(make, x, per_step);
+        bias_gradient_case(make, x, turn % 3 > 0);
     }
     for (int turn = 0; turn < 12; turn++) { // late steps have one value, or none
         statistics_case(make, tensor_of({1, 6, 1, 1, make.channels()}, make.real), true, true);

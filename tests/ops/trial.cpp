@@ -207,6 +207,11 @@ void Trial::place_unaligned(sfit_tensor &operand, const sfit_tensor &shape, cons
     write(reserve(operand, sfit_tensor_bytes(&shape), sizeof(float), true), Type::F32, values);
 }
 
+void Trial::place_channels(sfit_tensor &operand, size_t count, const Values &values) {
+    place_unaligned(operand, tensor_of({1, 1, 1, 1, static_cast<int32_t>(count)}), values);
+    operands.back().grows = false;
+}
+
 void Trial::place_raw(sfit_tensor &operand, Type type, size_t count, const Values &values) {
     const size_t size = count * size_of(type);
     operand = tensor_of({1, 1, 1, 1, static_cast<int32_t>((size + 3) / 4)});

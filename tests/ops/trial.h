@@ -57,6 +57,7 @@ class Trial {
     void place_fixed(sfit_tensor &operand, const sfit_tensor &shape, const Values &values = {});
     // Aligned to four bytes only, as a caller's array may be.
     void place_unaligned(sfit_tensor &operand, const sfit_tensor &shape, const Values &values);
+    void place_channels(sfit_tensor &operand, size_t count, const Values &values); // likewise, raw
     void place_raw(sfit_tensor &operand, Type type, size_t count, const Values &values = {});
     void place_bytes(sfit_tensor &operand, const void *bytes, size_t size);
     void describe(sfit_tensor &operand, const sfit_tensor &shape); // a shape with no data

@@ -77,6 +77,27 @@ void update_case(Maker &make, const sfit_tensor &shape, int turn) {
     }
 }
 
+// Plain SGD on a prefix of the weights, one of which becomes an infinity or a NaN.
+void not_finite_case(Maker &make, const sfit_tensor &shape) {
+    Trial &trial = make.add(SFIT_OP_UPDATE);
+    sfit_update_args &a = trial.op.update;
+    a.optimizer.lr = 1;
+    sfit_control control{};
+    control.rule = sfit_optimizer_rule(&a.optimizer, 1, 1);
+    Values gradient(count_of(shape));
+    const size_t bad = make.between(0, static_cast<int32_t>(gradient.size()) - 1);
+    gradient[bad] = make.coin() ? INFINITY : NAN;
+    sfit_tensor longer = shape;
+    longer.samples++;
+    Values weight = make.fill(longer);
+    trial.place_bytes(a.control, &control, sizeof control);
+    trial.place_fixed(a.gradient, shape, gradient);
+    trial.place_fixed(a.weight, longer, weight);
+    weight[bad] = ANYTHING;
+    trial.expect(a.weight, weight, 0);
+    trial.expect_raw(a.control, Type::I32, {1}, 0, offsetof(sfit_control, not_finite));
+}
+
 void squares_case(Maker &make, const sfit_tensor &shape) {
     Trial &trial = make.add(SFIT_OP_SQUARES);
     sfit_update_args &a = trial.op.update;
@@ -104,7 +125,7 @@ void control_case(Maker &make, int turn) {
     a.dynamic_scale = turn % 4 > 0;
     a.correction = turn % 3 == 0 ? 0.5 : 0;
     const int32_t clean = grows ? SFIT_LOSS_SCALE_GROWTH_STEPS - 1 : 5;
-    const sfit_control control = {overflowed ? INFINITY : 256.0, 2, 8, clean, 0, {}};
+    const sfit_control control = {overflowed ? INFINITY : 256.0, 2, 8, clean, 0, {}, 0};
     trial.place_bytes(a.control, &control, sizeof control);
     const auto expect = [&](size_t field, Type type, const Values &values) {
         trial.expect_raw(a.control, type, values, type == Type::I32 ? 0 : 1e-6, field);
@@ -138,6 +159,9 @@ void update_cases(Maker &make) {
         update_case(make, shape, turn);
         squares_case(make, shape);
         control_case(make, turn);
+        if (turn % 4 == 0) {
+            not_finite_case(make, shape);
+        }
     }
 }
 
