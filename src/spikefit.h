@@ -318,6 +318,10 @@ SFIT_API void sfit_world_describe_device(const sfit_world *world, sfit_device de
  * seen to be alive without it. One that sleeps for a whole time-out must call it meanwhile. */
 SFIT_API sfit_status sfit_world_progress(sfit_world *world, sfit_error *error);
 
+/* Call it with true before file I/O that may block for longer than the time-out, and with false
+ * after it. In between, the rank is not taken to hang. Calls may nest. */
+SFIT_API void sfit_world_await_files(sfit_world *world, bool waiting);
+
 /* Fails on every rank, with SFIT_RANKS_DIFFER, unless all give the same bytes. The message names
  * `what` and a rank that differs. */
 SFIT_API sfit_status sfit_world_agree(sfit_world *world, const void *data, size_t bytes,
@@ -504,6 +508,11 @@ SFIT_API sfit_status sfit_plan_curve(const sfit_plan *plan, sfit_tradeoff *point
  * default card. */
 SFIT_API const char *sfit_card_nearest(const char *gpu_name, uint64_t total_bytes);
 
+/* An estimate, from above, of the host memory that planning this model and running a net of it take
+ * outside the arena: the tables of ops and, on a CPU, the kernels that oneDNN generates. A caller
+ * that holds its whole process to a budget counts it in `process_bytes`. */
+SFIT_API uint64_t sfit_model_host_bytes(const sfit_model *model, sfit_device device);
+
 typedef struct sfit_budget_options {
     size_t struct_size;
     sfit_device device;
@@ -559,7 +568,8 @@ SFIT_API void sfit_report_describe(const sfit_report *report, sfit_report_info *
 /* One change to a step that does not fit. */
 typedef struct sfit_remedy {
     size_t struct_size;
-    /* "zero", "budget", "threads", "offload", "batch", "timesteps", "precision" or "ranks" */
+    /* "zero", "budget", "threads", "offload", "batch", "timesteps", "precision", "card" or
+     * "ranks" */
     const char *change;
     const char *value;                /* such as "4", "2.47GiB" or "bf16" */
     const char *setting;              /* the two together, as the report writes them */
