@@ -651,6 +651,31 @@ typedef struct sfit_net_info {
 
 SFIT_API void sfit_net_describe(const sfit_net *net, sfit_net_info *info);
 
+/* How a GPU does one pass of the convolutions of one shape. */
+typedef struct sfit_algorithm_info {
+    size_t struct_size;
+    const char *pass; /* "forward", "input gradient" or "weight gradient" */
+    const char *name; /* cuDNN's for the algorithm, or "plain" for spikefit's own slow kernel */
+    char shape[128];
+    char note[160]; /* empty, or why a better algorithm is not used */
+    bool tensor_cores;
+    int64_t frames, frames_per_call; /* samples times steps: of the op, and of each of its calls */
+    uint64_t workspace_bytes;
+} sfit_algorithm_info;
+
+/* The card's memory that a net had taken after one stage of its start. */
+typedef struct sfit_memory_stage_info {
+    size_t struct_size;
+    const char *name;
+    bool per_process; /* if not, what other programs took meanwhile is counted too */
+    uint64_t bytes;
+} sfit_memory_stage_info;
+
+/* These return false past the last index. A net on the CPU has none. */
+SFIT_API bool sfit_net_algorithm(const sfit_net *net, size_t index, sfit_algorithm_info *info);
+SFIT_API bool sfit_net_memory_stage(const sfit_net *net, size_t index,
+                                    sfit_memory_stage_info *info);
+
 /* With several ranks each gives its own samples, possibly none: the batch is all of theirs, in
  * rank order. A result's `samples`, `correct` and `loss` are the whole batch's, its arrays this
  * rank's. */

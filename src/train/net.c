@@ -100,6 +100,17 @@ static sfit_status allocate_on_host(sfit_net *net, sfit_error *error) {
     return made ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
+static uint64_t largest_exchange_bytes(const sfit_executable *step) {
+    int64_t most = 0;
+    for (int32_t at = 0; at < step->calls.count; at++) {
+        const sfit_call *call = &step->calls.at[at];
+        if (sfit_exchanged_bytes(call->exchange.kind, &call->op.map.x) > 0) {
+            most = sfit_max(most, sfit_tensor_bytes(&call->op.map.x));
+        }
+    }
+    return (uint64_t)most;
+}
+
 static sfit_status open_device(sfit_net *net, sfit_error *error) {
     const sfit_plan *plan = net->plan;
     sfit_device_config config = plan->config;
@@ -108,6 +119,7 @@ static sfit_status open_device(sfit_net *net, sfit_error *error) {
     config.stream = net->options.cuda_stream;
     config.communicator = net->options.nccl_communicator;
     config.on_current_gpu = config.stream || config.communicator || net->options.arena;
+    config.largest_exchange_bytes = largest_exchange_bytes(&plan->step);
     SFIT_TRY(require_runnable(plan, error));
     SFIT_TRY(check_options(plan, &net->options, error));
     SFIT_TRY(net->world ? sfit_collectives_for(plan->device, &net->collectives, error) : SFIT_OK);
@@ -217,6 +229,24 @@ void sfit_net_describe(const sfit_net *net, sfit_net_info *info) {
                                 .exchanged_bytes = net->exchanged_bytes,
                                 .device_bytes = net->runtime->used_bytes(net->device)};
     sfit_versioned_write(info, &ours, sizeof ours);
+}
+
+bool sfit_net_algorithm(const sfit_net *net, size_t index, sfit_algorithm_info *info) {
+    sfit_algorithm_info ours = SFIT_INIT(sfit_algorithm_info);
+    if (!net->runtime->algorithm || !net->runtime->algorithm(net->device, index, &ours)) {
+        return false;
+    }
+    sfit_versioned_write(info, &ours, sizeof ours);
+    return true;
+}
+
+bool sfit_net_memory_stage(const sfit_net *net, size_t index, sfit_memory_stage_info *info) {
+    sfit_memory_stage_info ours = SFIT_INIT(sfit_memory_stage_info);
+    if (!net->runtime->memory_stage || !net->runtime->memory_stage(net->device, index, &ours)) {
+        return false;
+    }
+    sfit_versioned_write(info, &ours, sizeof ours);
+    return true;
 }
 
 sfit_status sfit_net_set_learning_rate(sfit_net *net, double rate, sfit_error *error) {
