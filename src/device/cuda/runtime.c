@@ -48,6 +48,7 @@ static sfit_cuda_launcher *const LAUNCHERS[SFIT_OP_KINDS] = {
     [SFIT_OP_ACTIVATE_BACKWARD] = sfit_cuda_activate,
     [SFIT_OP_BIAS] = sfit_cuda_add_bias,
     [SFIT_OP_BIAS_GRADIENT] = sfit_cuda_sum_rows,
+    [SFIT_OP_RATE] = sfit_cuda_rate,
     [SFIT_OP_UPSAMPLE] = sfit_cuda_upsample,
     [SFIT_OP_UPSAMPLE_BACKWARD] = sfit_cuda_upsample_backward,
     [SFIT_OP_POOL] = sfit_cuda_pool,

@@ -5,6 +5,7 @@
 
 #define OMPI_SKIP_MPICXX 1
 #include <mpi.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <list>
@@ -400,7 +401,7 @@ extern "C" sfit_status __wrap_sfit_link_test(void *link, bool *done, sfit_error 
     const sfit_status status = __real_sfit_link_test(link, done, error);
     static thread_local int waited = 0;
     waited = *done ? 0 : waited + 1;
-    if (waited > 100 && gettid() == getpid()) {
+    if (waited > 100 && syscall(SYS_gettid) == getpid()) {
         emulator::machine().streams.run_all();
     }
     return status;
