@@ -13,6 +13,15 @@
 #define CUBLAS_FILE "libcublas.so." TEXT(CUBLAS_VER_MAJOR)
 #define CUDNN_FILE "libcudnn.so." TEXT(CUDNN_MAJOR)
 #define NCCL_FILE "libnccl.so.2"
+#define NVML_FILE "libnvidia-ml.so.1" /* the driver's, so never a toolkit's */
+/* The few functions that are used are alike in cuBLAS 12 and 13, and each release has a runtime of
+ * its own inside it. So one build serves a PyTorch for either CUDA. */
+#if CUBLAS_VER_MAJOR == 12
+#define OTHER_CUBLAS_FILE "libcublas.so.13"
+#else
+#define OTHER_CUBLAS_FILE "libcublas.so.12"
+#endif
+#define OPEN_FLAGS (RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE)
 
 typedef struct symbol {
     const char *name;
@@ -21,6 +30,7 @@ typedef struct symbol {
 
 typedef struct shared_object {
     const char *name, *file, *built_with;
+    const char *other_file; /* NULL, or another release that serves as well */
     const symbol *symbols; /* ends with a NULL name */
 } shared_object;
 
@@ -28,12 +38,14 @@ typedef struct shared_object {
 static const symbol CUBLAS_SYMBOLS[] = {SFIT_CUBLAS_FUNCTIONS(SYMBOL) SYMBOL(cublasGemmEx){0}};
 static const symbol CUDNN_SYMBOLS[] = {SFIT_CUDNN_FUNCTIONS(SYMBOL){0}};
 static const symbol NCCL_SYMBOLS[] = {SFIT_NCCL_FUNCTIONS(SYMBOL){0}};
+static const symbol NVML_SYMBOLS[] = {SFIT_NVML_FUNCTIONS(SYMBOL){0}};
 
 #define PATHS(file) file, SFIT_CUDA_LIBRARY_FOLDER "/" file
 static const shared_object LIBRARIES[] = {
-    [SFIT_CUDA_CUBLAS] = {"cuBLAS", PATHS(CUBLAS_FILE), CUBLAS_SYMBOLS},
-    [SFIT_CUDA_CUDNN] = {"cuDNN", PATHS(CUDNN_FILE), CUDNN_SYMBOLS},
-    [SFIT_CUDA_NCCL] = {"NCCL", PATHS(NCCL_FILE), NCCL_SYMBOLS},
+    [SFIT_CUDA_CUBLAS] = {"cuBLAS", PATHS(CUBLAS_FILE), OTHER_CUBLAS_FILE, CUBLAS_SYMBOLS},
+    [SFIT_CUDA_CUDNN] = {"cuDNN", PATHS(CUDNN_FILE), NULL, CUDNN_SYMBOLS},
+    [SFIT_CUDA_NCCL] = {"NCCL", PATHS(NCCL_FILE), NULL, NCCL_SYMBOLS},
+    [SFIT_CUDA_NVML] = {"NVML", NVML_FILE, NVML_FILE, NULL, NVML_SYMBOLS},
 };
 
 static sfit_status find_symbols(sfit_cuda_api *api, const shared_object *wanted, void *handle,
@@ -51,18 +63,30 @@ static sfit_status find_symbols(sfit_cuda_api *api, const shared_object *wanted,
     return SFIT_OK;
 }
 
-/* The toolkit of the build comes first: a V100 needs its cuDNN, whatever the system has. */
+static void *open_by_name(const shared_object *wanted, int flags) {
+    void *handle = dlopen(wanted->file, flags);
+    return handle || !wanted->other_file ? handle : dlopen(wanted->other_file, flags);
+}
+
+/* A copy that the process has already, such as PyTorch's, comes first: cuDNN opens its parts by
+ * name, so two releases would mix. The toolkit of the build is next, because a V100 needs its cuDNN
+ * whatever the system has. In a wheel, the run path then leads to NVIDIA's Python packages. */
+static void *open_library(const shared_object *wanted) {
+    void *handle = open_by_name(wanted, OPEN_FLAGS | RTLD_NOLOAD);
+    if (!handle && sizeof SFIT_CUDA_LIBRARY_FOLDER > 1) {
+        handle = dlopen(wanted->built_with, OPEN_FLAGS);
+    }
+    return handle ? handle : open_by_name(wanted, OPEN_FLAGS);
+}
+
 static sfit_status load_library(sfit_cuda_api *api, const shared_object *wanted,
                                 sfit_error *error) {
-    const int flags = RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE;
-    void *handle = dlopen(wanted->built_with, flags);
-    if (!handle) {
-        handle = dlopen(wanted->file, flags);
-    }
+    void *handle = open_library(wanted);
     if (!handle) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED,
-                         "%s cannot be loaded (%s): add its folder to LD_LIBRARY_PATH, or run "
-                         "tools/build --cuda %d, which fetches it",
+                         "%s cannot be loaded (%s): add its folder to LD_LIBRARY_PATH; or, with "
+                         "pip, install PyTorch or spikefit[cuda]; or run tools/build --cuda %d, "
+                         "which fetches it",
                          wanted->name, dlerror(), CUDART_VERSION / 1000);
     }
     const sfit_status status = find_symbols(api, wanted, handle, error);
