@@ -12,7 +12,12 @@ project(
   ],
 )
 
+if host_machine.system() != 'linux'
+  error('spikefit runs only on Linux. Elsewhere, use a Linux container or virtual machine, or WSL 2.')
+endif
+
 cc = meson.get_compiler('c')
+subdir('tools/lib')
 
 add_project_arguments(
   '-D_GNU_SOURCE',
@@ -35,6 +40,9 @@ layer_libraries = []
 subdir('src/base')
 subdir('memplan')
 subdir('kernels')
+if get_option('python') == 'portable'
+  cuda_library_folder = '' # on another machine, anyone might own a folder of that name
+endif
 subdir('src')
 if meson.is_subproject()
   subdir_done()

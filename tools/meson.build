@@ -19,3 +19,6 @@ subdir('models')
 subdir('common')
 subdir('spikefit')
 subdir('memplan')
+if get_option('python') != 'none'
+  subdir('python')
+endif

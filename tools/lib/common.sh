@@ -1,6 +1,12 @@
 # shellcheck shell=bash
 # What every script in tools/ starts from: the project's folders, messages, downloads.
 
+if [[ $(uname -s) != Linux ]]; then
+    echo "${0##*/}: spikefit runs only on Linux, and this is $(uname -s). Use a Linux container" \
+        "or virtual machine, or WSL 2." >&2
+    exit 1
+fi
+
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd -P)
 env_dir=$(realpath -m -- "${SPIKEFIT_ENV_DIR:-$root/.env}")
 jobs=${SPIKEFIT_JOBS:-$(nproc)}

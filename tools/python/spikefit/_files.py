@@ -1,6 +1,7 @@
 """Where the library, its header, the programs and the models are."""
 
 import os
+import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -12,6 +13,8 @@ def _find(installed: str, built: str) -> Path:
     if _PREFIX.is_dir():
         return _PREFIX / installed
     default = _PACKAGE.parents[2] / "build"
+    editable = default / f"cp{sys.version_info.major}{sys.version_info.minor}{sys.abiflags}"
+    default = editable if editable.is_dir() else default  # where `pip install -e` builds
     path = Path(os.environ.get("SPIKEFIT_BUILD") or default).resolve() / built
     if not path.exists():
         raise ImportError(

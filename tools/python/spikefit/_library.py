@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any, TypeVar
 
-from . import _errors, _files
+from . import _errors, _files, _openmp
 from ._header import Header
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class _Library:
     @cached_property
     def _object(self) -> ctypes.CDLL:
         try:
+            _openmp.share_with_pytorch()
             return ctypes.CDLL(str(_files.library()))
         except OSError as error:
             raise ImportError(f"spikefit's library cannot be loaded: {error}") from None

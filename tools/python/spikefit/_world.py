@@ -17,13 +17,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._devices import Device, device_number
-from ._errors import BY_STATUS, Error, InvalidInput
+from ._errors import BY_STATUS, Error, InvalidInput, Unsupported
 from ._library import call, check, constant, describe, encode, library, new, plain, record
 
 if TYPE_CHECKING:
     from ._runner import Runner
 
 _MOST_CORES = 4096
+_NO_MPI = (
+    "cannot run on several ranks: this build has no MPI, as is so for the portable wheel. Install "
+    "Open MPI, and then spikefit from its sources: pip install . -Csetup-args=-Dmpi=enabled"
+)
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,10 @@ class World:
         )
         try:
             call(library.sfit_world_join, options, self._address)
-        except Error:
+        except Error as error:
             self._left = True
+            if isinstance(error, Unsupported) and not self._describe().built:
+                raise Unsupported(_NO_MPI) from None
             raise
         atexit.register(self._leave_at_exit)
         info = self._describe()
