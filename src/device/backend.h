@@ -110,6 +110,10 @@ typedef struct sfit_runtime {
      * are NULL on a device that has nothing to tell. */
     bool (*algorithm)(void *device, size_t index, struct sfit_algorithm_info *info);
     bool (*memory_stage)(void *device, size_t index, struct sfit_memory_stage_info *info);
+
+    /* May be NULL. Calls `pass` on this thread, with the device's threads standing by for the
+     * launches that it makes. */
+    void (*hold)(void *device, void (*pass)(void *context), void *context);
 } sfit_runtime;
 
 typedef struct sfit_backend {
