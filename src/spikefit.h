@@ -395,7 +395,7 @@ typedef struct sfit_plan_options {
     bool input_gradient; /* sfit_backward.input_gradient may be asked for */
     bool firing_rates;   /* likewise sfit_forward.firing_rates, and their gradients be given */
     /* On a GPU, the float arrays of batches, results and passes lie in its memory, and are used
-     * where they lie. Each must start at a multiple of 16 bytes. SFIT_STEP_GRADIENTS implies it. */
+     * where they lie. SFIT_STEP_GRADIENTS implies it, and needs weights aligned to 16 bytes. */
     bool device_arrays;
     /* The caller has a CUDA context anyway, so the budget covers only what the net adds to it. */
     bool shared_context;

@@ -42,7 +42,7 @@ static sfit_block_plan plan_block(const sfit_compiler *c, const sfit_block *bloc
 static bool has_windows(const sfit_compiler *c) {
     const sfit_model *model = c->target->model;
     return c->training && model->truncate > 0 && model->truncate < c->target->timesteps &&
-           model->loss.over_time == SFIT_OVER_EACH && !c->target->own_loss &&
+           model->loss.over_time == SFIT_OVER_EACH && !sfit_loss_is_callers(c->target) &&
            sfit_program_is_one_loop(&c->program);
 }
 

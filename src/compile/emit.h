@@ -41,6 +41,19 @@ void sfit_emit_loss_gather(sfit_emitter *e, int32_t unit);
 void sfit_emit_loss(sfit_emitter *e, int32_t unit);
 void sfit_emit_loss_backward(sfit_emitter *e, int32_t unit);
 
+/* ---- emit_ports.c: what passes between the step and its caller ----------------------------- */
+
+void sfit_emit_input(sfit_emitter *e, int32_t unit);
+void sfit_emit_input_gradient(sfit_emitter *e, int32_t unit);
+void sfit_emit_output(sfit_emitter *e, int32_t unit);
+void sfit_emit_output_gradient(sfit_emitter *e, int32_t unit);
+/* Whether a unit's cell counts its spikes. */
+bool sfit_counts_spikes(const sfit_emitter *e, const sfit_unit *unit);
+void sfit_emit_firing_rates(sfit_emitter *e);
+/* Returns the buffer for the cell's operand of that name, or SFIT_NONE. */
+int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit);
+void sfit_emit_callers_loss(sfit_emitter *e);
+
 /* ---- emit_storage.c ------------------------------------------------------------------------ */
 
 void sfit_emit_persistent_buffers(sfit_emitter *e);
@@ -59,12 +72,16 @@ void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only);
 /* Binds this rank's part of a buffer that holds a whole parcel. */
 void sfit_emit_use_own_shard(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t whole);
 
+/* ---- emit_weights.c: wherever they lie ----------------------------------------------------- */
+
 /* Weights may be used between acquire and release; a prefetch before that hides the wait. */
 void sfit_emit_prefetch(sfit_emitter *e, int32_t parcel);
 void sfit_emit_acquire(sfit_emitter *e, int32_t parcel);
 void sfit_emit_release(sfit_emitter *e, int32_t parcel);
 /* SFIT_NO_TENSOR leaves the operand absent, here and below. */
 void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor);
+/* Hands a parcel's gradient to a caller whose tensors they are. */
+void sfit_emit_deliver(sfit_emitter *e, int32_t parcel, int32_t gradient);
 
 /* ---- emit_update.c ------------------------------------------------------------------------- */
 
@@ -82,6 +99,7 @@ void sfit_emit_drain(sfit_emitter *e);
 /* Sends on the gradients that a time loop has summed. */
 void sfit_emit_after_time_loop(sfit_emitter *e);
 void sfit_emit_before_step(sfit_emitter *e);
+void sfit_emit_before_backward(sfit_emitter *e);
 void sfit_emit_after_step(sfit_emitter *e);
 
 #endif

@@ -1,4 +1,4 @@
-/* Collectives as calls in the schedule, and weights that must be gathered before use. */
+/* Collectives as calls in the schedule. */
 #include "compile/emit.h"
 
 static void begin_exchange(sfit_emitter *e, sfit_exchange_kind kind, int32_t ticket) {
@@ -32,7 +32,7 @@ sfit_flight sfit_emit_start(sfit_emitter *e, sfit_exchange_kind kind, int32_t pa
     } else {
         sfit_emit_use(e, &operands->y, shard, fills_whole ? SFIT_READ : SFIT_WRITE);
     }
-    sfit_emit_end_exchange(e);
+    sfit_emit_end_off_device(e);
     return flight;
 }
 
@@ -44,7 +44,7 @@ void sfit_emit_wait(sfit_emitter *e, sfit_flight *flight) {
     begin_exchange(e, SFIT_EXCHANGE_WAIT, flight->ticket);
     sfit_emit_use(e, &e->call.op.map.x, flight->whole, SFIT_MODIFY);
     sfit_emit_use(e, &e->call.op.map.y, flight->shard, SFIT_MODIFY);
-    sfit_emit_end_exchange(e);
+    sfit_emit_end_off_device(e);
     flight->ticket = SFIT_NONE;
 }
 
@@ -60,41 +60,6 @@ void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only) 
     if (first_only) {
         *operand = sfit_raw_shape(1, 1, sizeof(double) / sizeof(float), 1);
     }
-    sfit_emit_end_exchange(e);
+    sfit_emit_end_off_device(e);
     sfit_emit_wait(e, &flight);
-}
-
-void sfit_emit_prefetch(sfit_emitter *e, int32_t parcel) {
-    sfit_parcel_state *state = &e->parcels[parcel];
-    if (e->status != SFIT_OK || !sfit_values_are_sharded(e->target, parcel) ||
-        state->gathered != SFIT_NONE) {
-        return;
-    }
-    state->gathered = sfit_emit_flat_buffer(e, parcel, false, SFIT_MEMORY_WEIGHTS,
-                                            "gathered weights", SFIT_TRANSIENT);
-    state->gathering = sfit_emit_start(e, SFIT_ALL_GATHER, parcel, state->gathered,
-                                       e->out->parcels.at[parcel].values);
-}
-
-void sfit_emit_acquire(sfit_emitter *e, int32_t parcel) {
-    sfit_emit_prefetch(e, parcel);
-    sfit_emit_wait(e, &e->parcels[parcel].gathering);
-}
-
-void sfit_emit_release(sfit_emitter *e, int32_t parcel) {
-    e->parcels[parcel].gathered = SFIT_NONE;
-}
-
-void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor) {
-    const sfit_parcel *p = sfit_parcel_at(e->target, parcel);
-    const sfit_piece *piece = sfit_piece_of(p, tensor);
-    if (e->status != SFIT_OK || !piece) {
-        return;
-    }
-    const sfit_binding binding = {.buffer = sfit_values_are_sharded(e->target, parcel)
-                                                ? e->parcels[parcel].gathered
-                                                : e->out->parcels.at[parcel].values,
-                                  .access = p->running ? SFIT_MODIFY : SFIT_READ,
-                                  .offset = piece->offset * (int64_t)sizeof(float)};
-    sfit_emit_use_part(e, operand, piece->shape, binding);
 }

@@ -37,11 +37,12 @@ static int32_t parcel_of(const fused *f, const sfit_layer *layer) {
     return sfit_parcels_of(f->e->target, layer).first;
 }
 
-/* Calls `emit` for each parcel that the unit needs throughout: all but tiles of rows. */
+/* Calls `emit` for each parcel that the unit needs throughout: all but tiles of rows. A twin's is
+ * seen to by the unit before it, which is in the same block. */
 static void for_lasting_parcels(const fused *f, void (*emit)(sfit_emitter *e, int32_t parcel)) {
     const sfit_layer *layers[3] = {f->unit->weighted, f->unit->norm, f->unit->neuron};
     int32_t last = SFIT_NONE;
-    for (size_t at = 0; at < 3; at++) {
+    for (size_t at = 0; at < 3 && !f->unit->twin; at++) {
         const sfit_layer_parcels own = sfit_parcels_of(f->e->target, layers[at]);
         if (own.count == 1 && own.first != last) {
             last = own.first;
@@ -50,10 +51,19 @@ static void for_lasting_parcels(const fused *f, void (*emit)(sfit_emitter *e, in
     }
 }
 
+static bool sums_the_batch(const fused *f) {
+    return f->e->training && sfit_takes_batch_statistics(f->unit->norm);
+}
+
+/* Constant statistics need the backward sums only for the norm's own gradients. */
+static bool needs_sums(const fused *f) {
+    return sums_the_batch(f) || (f->e->backward && sfit_layer_is_trained(f->unit->norm));
+}
+
 /* Zeroes the steps past each sample's length, so that they add nothing to a sum. */
 static void mask(const fused *f, int32_t buffer) {
     sfit_emitter *e = f->e;
-    if (f->unit->norm && e->training && sfit_takes_lengths(e->target)) {
+    if (sums_the_batch(f) && sfit_takes_lengths(e->target)) {
         sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_MASK)->map;
         sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
         sfit_emit_use(e, &map->y, buffer, SFIT_MODIFY);
@@ -103,7 +113,8 @@ static void clear_sums(const fused *f) {
 
 static sfit_norm_args *describe_norm(const fused *f, sfit_op *op) {
     op->norm.per_step = per_step(f);
-    op->norm.repeats = f->unit->value.hoisted ? f->e->target->timesteps : 1;
+    const bool repeats = f->unit->value.hoisted && !f->unit->norm->norm.once;
+    op->norm.repeats = repeats ? f->e->target->timesteps : 1;
     op->norm.eps = f->unit->norm->norm.eps;
     op->norm.momentum = f->unit->norm->norm.momentum;
     return &op->norm;
@@ -113,11 +124,16 @@ static sfit_norm_args *describe_norm(const fused *f, sfit_op *op) {
 static sfit_norm_args *begin_barrier(const fused *f, sfit_op_kind kind) {
     sfit_emitter *e = f->e;
     sfit_norm_args *args = describe_norm(f, sfit_emit_whole(e, kind));
-    sfit_emit_shape(e, &args->x, f->buffers->z);
+    if (f->buffers->z == SFIT_NONE) {
+        args->x = sfit_fp32_shape(1, 1, f->unit->norm->output);
+    } else {
+        sfit_emit_shape(e, &args->x, f->buffers->z);
+    }
     sfit_emit_use(e, &args->sums, f->buffers->sums, SFIT_READ);
     if (e->training) {
+        const bool over_time = sums_the_batch(f) && !per_step(f);
         e->scheduled.reduces =
-            SFIT_AXIS_BIT(SFIT_AXIS_SAMPLES) | (per_step(f) ? 0 : SFIT_AXIS_BIT(SFIT_AXIS_TIME));
+            SFIT_AXIS_BIT(SFIT_AXIS_SAMPLES) | (over_time ? SFIT_AXIS_BIT(SFIT_AXIS_TIME) : 0);
     }
     return args;
 }
@@ -136,7 +152,7 @@ static void norm_statistics(const fused *f) {
     f->buffers->statistics = norm_buffer(f, 2, "statistics");
     sfit_norm_args *args = begin_barrier(f, SFIT_OP_NORM_STATISTICS);
     sfit_emit_use(e, &args->statistics, f->buffers->statistics, SFIT_WRITE);
-    sfit_emit_use(e, &args->alive, e->training ? e->out->alive : SFIT_NONE, SFIT_READ);
+    sfit_emit_use(e, &args->alive, sums_the_batch(f) ? e->out->alive : SFIT_NONE, SFIT_READ);
     sfit_emit_use_weights(e, &args->running_mean, running, tensors[SFIT_ROLE_RUNNING_MEAN]);
     sfit_emit_use_weights(e, &args->running_var, running, tensors[SFIT_ROLE_RUNNING_VAR]);
     sfit_emit_end(e);
@@ -215,7 +231,7 @@ static void cell_forward(const fused *f) {
     sfit_cell_args *cell = begin_cell(f, SFIT_OP_CELL);
     sfit_emit_use(e, &cell->y, sfit_emit_value(e, f->index), SFIT_WRITE);
     sfit_emit_use(e, &cell->state_out, f->buffers->state, state_access(f, SFIT_STATE_OUT));
-    if (e->training && f->unit->neuron && f->unit->neuron->spikes) {
+    if (sfit_counts_spikes(e, f->unit)) {
         e->call.neuron_layer = (int32_t)(f->unit->neuron - e->target->model->layers);
         sfit_emit_use_observation(e, &cell->fired, e->call.neuron_layer,
                                   offsetof(sfit_observation, fired));
@@ -225,9 +241,18 @@ static void cell_forward(const fused *f) {
     sfit_emit_end(e);
 }
 
-static void cell_sums(const fused *f) {
-    sfit_cell_args *cell = begin_cell(f, SFIT_OP_CELL_SUMS);
+static sfit_cell_args *begin_cell_backward(const fused *f, sfit_op_kind kind) {
+    sfit_cell_args *cell = begin_cell(f, kind);
     sfit_emit_use(f->e, &cell->y, f->buffers->gradient, SFIT_READ);
+    if (f->buffers->rate_gradient != SFIT_NONE) {
+        sfit_emit_use(f->e, &cell->rate_gradient, f->buffers->rate_gradient, SFIT_READ);
+        sfit_emit_use(f->e, &cell->lengths, f->e->out->lengths, SFIT_READ);
+    }
+    return cell;
+}
+
+static void cell_sums(const fused *f) {
+    sfit_cell_args *cell = begin_cell_backward(f, SFIT_OP_CELL_SUMS);
     sfit_emit_use(f->e, &cell->carry, f->buffers->carry, SFIT_READ);
     sfit_emit_use(f->e, &cell->sums, f->buffers->sums, SFIT_MODIFY);
     sfit_emit_end(f->e);
@@ -237,11 +262,12 @@ static void cell_sums(const fused *f) {
 static int32_t cell_backward(const fused *f) {
     sfit_emitter *e = f->e;
     const sfit_layer *neuron = f->unit->neuron;
-    sfit_cell_args *cell = begin_cell(f, SFIT_OP_CELL_BACKWARD);
-    sfit_emit_use(e, &cell->y, f->buffers->gradient, SFIT_READ);
+    sfit_cell_args *cell = begin_cell_backward(f, SFIT_OP_CELL_BACKWARD);
     sfit_emit_use(e, &cell->carry, f->buffers->carry, SFIT_MODIFY);
-    sfit_emit_use(e, &cell->sums, f->buffers->sums, SFIT_READ);
-    sfit_emit_use(e, &cell->alive, f->unit->norm ? e->out->alive : SFIT_NONE, SFIT_READ);
+    if (sums_the_batch(f)) {
+        sfit_emit_use(e, &cell->sums, f->buffers->sums, SFIT_READ);
+        sfit_emit_use(e, &cell->alive, e->out->alive, SFIT_READ);
+    }
     for (int at = 0; sfit_layer_is_trained(neuron) && at < SFIT_LEARNED_KINDS; at++) {
         sfit_emit_use_scalar_gradient(e, &cell->learned_gradient[at], parcel_of(f, neuron),
                                       neuron->tensors[SFIT_ROLE_LEARNED + at]);
@@ -304,8 +330,14 @@ void sfit_emit_fused_prologue(sfit_emitter *e, int32_t unit) {
     }
     for_lasting_parcels(&f, sfit_emit_acquire);
     for_lasting_parcels(&f, open_gradient);
-    if (f.unit->norm && e->training) {
+    if (needs_sums(&f)) {
         clear_sums(&f);
+    }
+    if (!e->backward && e->training && f.unit->norm && !sums_the_batch(&f)) {
+        norm_statistics(&f); /* they need no z, so one sweep over the samples does it all */
+    }
+    if (e->backward) {
+        f.buffers->rate_gradient = sfit_emit_rate_gradient(e, unit);
     }
 }
 
@@ -317,11 +349,11 @@ void sfit_emit_fused_forward(sfit_emitter *e, int32_t unit) {
         f.buffers->z = e->units[f.input].value;
         mask(&f, f.buffers->z);
     }
-    if (f.unit->norm && e->training) {
+    if (sums_the_batch(&f)) {
         norm_sums(&f);
         sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
     }
-    if (f.unit->norm) {
+    if (sums_the_batch(&f) || (f.unit->norm && !e->training)) {
         norm_statistics(&f);
         remake_z(&f, e->block->mode == SFIT_STREAM);
     }
@@ -336,13 +368,15 @@ void sfit_emit_fused_backward(sfit_emitter *e, int32_t unit) {
         has_cell(&f) && (dz_is_wanted(&f) || f.buffers->carry != SFIT_NONE ||
                          sfit_layer_is_trained(f.unit->neuron));
     remake_z(&f, has_cell(&f) && e->block->mode != SFIT_KEEP);
-    if (f.unit->norm) {
+    if (needs_sums(&f)) {
         cell_sums(&f);
         if (!f.unit->norm->frozen) {
             norm_gradients(&f); /* from this rank's own sums, like any other gradient */
         }
         sfit_emit_end_sweep(e);
-        sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
+        if (sums_the_batch(&f)) {
+            sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
+        }
         remake_z(&f, cell_goes_back && e->block->mode >= SFIT_STREAM_BACKWARD);
     }
     const int32_t dz = cell_goes_back ? cell_backward(&f) : f.buffers->gradient;

@@ -41,24 +41,6 @@ void sfit_emit_loss_gather(sfit_emitter *e, int32_t unit) {
     sfit_emit_end(e);
 }
 
-static void ask_caller(sfit_emitter *e) {
-    sfit_map_args *map = &sfit_emit_whole(e, SFIT_OP_COPY)->map;
-    sfit_emit_use(e, &map->x, e->out->outputs, SFIT_READ);
-    sfit_emit_use(e, &map->y, e->out->output_gradients, SFIT_MODIFY);
-    e->call.asks_caller = true;
-    e->scheduled.reduces = SFIT_AXIS_BIT(SFIT_AXIS_SAMPLES) | SFIT_AXIS_BIT(SFIT_AXIS_TIME);
-    sfit_emit_end(e);
-}
-
-static void import_callers_gradient(sfit_emitter *e, int32_t unit) {
-    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_IMPORT)->map;
-    sfit_emit_use(e, &map->x, e->out->output_gradients, SFIT_READ);
-    sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
-    sfit_emit_gradient_term(e, &map->y, input_of(e, unit));
-    map->x_is_whole = true;
-    sfit_emit_end(e);
-}
-
 void sfit_emit_loss(sfit_emitter *e, int32_t unit) {
     sfit_loss_args *loss = begin_loss(e, SFIT_OP_LOSS, SFIT_READ);
     sfit_emit_shape(e, &loss->x, e->units[input_of(e, unit)].value);
@@ -66,16 +48,9 @@ void sfit_emit_loss(sfit_emitter *e, int32_t unit) {
     e->scheduled.reduces = SFIT_AXIS_BIT(SFIT_AXIS_TIME);
     sfit_emit_end(e);
     sfit_emit_end_sweep(e);
-    if (e->training && e->target->own_loss) {
-        ask_caller(e);
-    }
 }
 
 void sfit_emit_loss_backward(sfit_emitter *e, int32_t unit) {
-    if (e->target->own_loss) {
-        import_callers_gradient(e, unit);
-        return;
-    }
     sfit_loss_args *loss = begin_loss(e, SFIT_OP_LOSS_BACKWARD, SFIT_READ);
     if (loss->over_time == SFIT_OVER_EACH) {
         sfit_emit_use(e, &loss->x, e->units[input_of(e, unit)].value, SFIT_READ);

@@ -130,6 +130,13 @@ static void backward_block(sfit_emitter *e, int32_t block) {
     }
 }
 
+/* The last ops of the forward pass, on samples that have seen the whole of time. */
+static void finish_loss(sfit_emitter *e) {
+    if (!sfit_step_is_split(e->target)) {
+        sfit_emit_loss(e, e->program->units.count - 1);
+    }
+}
+
 void sfit_emit_training(sfit_emitter *e) {
     const int32_t blocks = e->program->blocks.count;
     sfit_emit_persistent_buffers(e);
@@ -142,8 +149,13 @@ void sfit_emit_training(sfit_emitter *e) {
         }
     }
     if (!e->windows) {
-        sfit_emit_loss(e, e->program->units.count - 1);
+        finish_loss(e);
     }
+    sfit_emit_firing_rates(e);
+    if (sfit_loss_is_callers(e->target)) {
+        sfit_emit_callers_loss(e);
+    }
+    sfit_emit_before_backward(e);
     e->backward = true;
     for (int32_t block = blocks - 1; block >= 0; block--) {
         backward_block(e, block);
@@ -154,6 +166,8 @@ void sfit_emit_training(sfit_emitter *e) {
 void sfit_emit_inference(sfit_emitter *e) {
     const int64_t tile = e->out->blocks.at[0].tile_samples;
     sfit_emit_persistent_buffers(e);
+    enter_block(e, 0);
+    sfit_emit_before_step(e);
     sfit_emit_open_loop(e, SFIT_AXIS_SAMPLES, e->target->batch, tile);
     for (int32_t block = 0; block < e->program->blocks.count; block++) {
         forward_block(e, block);
@@ -161,6 +175,7 @@ void sfit_emit_inference(sfit_emitter *e) {
     if (e->chunked) {
         sfit_emit_close_loop(e);
     }
-    sfit_emit_loss(e, e->program->units.count - 1);
+    finish_loss(e);
     sfit_emit_close_loop(e);
+    sfit_emit_firing_rates(e);
 }

@@ -30,13 +30,14 @@ static void declare_parcel(sfit_emitter *e, int32_t parcel) {
     const sfit_target *target = e->target;
     const bool trained = sfit_parcel_at(target, parcel)->trained;
     const int moments =
-        trained && target->trains ? sfit_optimizer_moments(&target->model->optimizer) : 0;
-    sfit_parcel_buffers buffers = {
-        .values = sfit_emit_flat_buffer(
+        trained && sfit_optimizes(target) ? sfit_optimizer_moments(&target->model->optimizer) : 0;
+    sfit_parcel_buffers buffers = {.values = SFIT_NONE, .accumulated = SFIT_NONE};
+    if (!sfit_tensors_are_callers(target)) {
+        buffers.values = sfit_emit_flat_buffer(
             e, parcel, sfit_values_are_sharded(target, parcel), SFIT_MEMORY_WEIGHTS,
             sfit_parcel_at(target, parcel)->running ? "running statistics" : "weights",
-            SFIT_PERSISTENT),
-        .accumulated = SFIT_NONE};
+            SFIT_PERSISTENT);
+    }
     if (trained && sfit_accumulates(target)) {
         buffers.accumulated =
             sfit_emit_flat_buffer(e, parcel, target->zero_stage >= 1, SFIT_MEMORY_WEIGHT_GRADIENTS,
@@ -56,14 +57,23 @@ static int32_t batch_buffer(sfit_emitter *e, sfit_tensor shape, int32_t copies, 
     return sfit_emit_buffer(e, sfit_note(shape, SFIT_MEMORY_BATCH, "batch", role), layout);
 }
 
-static int32_t callers_buffer(sfit_emitter *e, int64_t steps, sfit_frame frame, int32_t copies,
-                              const char *role) {
-    const int32_t buffer =
-        batch_buffer(e, sfit_fp32_shape(e->target->batch, steps, frame), copies, role);
-    if (buffer != SFIT_NONE && e->target->costs->on_host) {
-        e->out->schedule.buffers.at[buffer].unit_bytes = 0;
+/* Makes a buffer the caller's array itself or, on a device that cannot reach that, its copy. */
+static int32_t as_port(sfit_emitter *e, int32_t buffer, sfit_port port, int32_t entry) {
+    if (buffer != SFIT_NONE) {
+        sfit_buffer_note *note = &e->out->notes.at[buffer];
+        note->port = port;
+        note->entry = entry;
+        note->in_place = e->target->arrays_in_place;
+        if (note->in_place) {
+            e->out->schedule.buffers.at[buffer].unit_bytes = 0;
+        }
     }
     return buffer;
+}
+
+static int32_t frames_buffer(sfit_emitter *e, int64_t steps, sfit_frame frame, int32_t copies,
+                             const char *role) {
+    return batch_buffer(e, sfit_fp32_shape(e->target->batch, steps, frame), copies, role);
 }
 
 static int32_t whole_buffer(sfit_emitter *e, sfit_tensor shape, int32_t copies, const char *role) {
@@ -77,10 +87,11 @@ static void declare_extras(sfit_emitter *e, int32_t depth) {
     const sfit_model *model = target->model;
     sfit_executable *out = e->out;
     out->targets = out->lengths = out->alive = out->observations = SFIT_NONE;
-    if (!model->loss.targets_input) {
-        out->targets =
-            callers_buffer(e, sfit_takes_step_targets(model) ? target->timesteps : 1,
-                           model->layers[model->layer_count - 1].output, depth, "targets");
+    if (!model->loss.targets_input && !sfit_step_is_split(target)) {
+        const int32_t targets =
+            frames_buffer(e, sfit_takes_step_targets(model) ? target->timesteps : 1,
+                          model->layers[model->layer_count - 1].output, depth, "targets");
+        out->targets = as_port(e, targets, SFIT_PORT_TARGETS, 0);
     }
     if (sfit_takes_lengths(target)) {
         out->lengths = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, 1), depth, "lengths");
@@ -90,24 +101,54 @@ static void declare_extras(sfit_emitter *e, int32_t depth) {
         out->alive = whole_buffer(e, sfit_raw_shape(1, 1, words, target->timesteps + 1), depth,
                                   "samples at each step");
     }
-    if (target->trains) {
+    if (sfit_step_is_split(target) ? target->firing_rates : target->trains) {
         const int32_t words = sizeof(sfit_observation) / sizeof(float);
         out->observations = whole_buffer(
             e, sfit_raw_shape(1, 1, words, (int64_t)model->layer_count), 1, "rates and norms");
     }
 }
 
-static void declare_outputs(sfit_emitter *e) {
+/* Returns the first. A loss callback works on the arena's own buffers, which are then no ports. */
+static int32_t export_buffers(sfit_emitter *e, sfit_port port, const char *role) {
     const sfit_target *target = e->target;
-    const sfit_frame frame = sfit_output_frame(target);
-    e->out->outputs = e->out->output_gradients = SFIT_NONE;
-    if (target->own_loss) {
-        const sfit_tensor shape = sfit_fp32_shape(target->batch, target->timesteps, frame);
-        e->out->outputs = batch_buffer(e, shape, 1, "outputs");
-        e->out->output_gradients = batch_buffer(e, shape, 1, "outputs' gradient");
-    } else if (target->outputs) {
-        e->out->outputs = callers_buffer(e, target->timesteps, frame, 1, "outputs");
+    const int32_t first = sfit_export_count(target) ? e->out->notes.count : SFIT_NONE;
+    for (int32_t entry = 0; entry < sfit_export_count(target); entry++) {
+        const bool each_step = sfit_export_at(target, entry).over_time == SFIT_OVER_EACH;
+        const int32_t buffer = frames_buffer(e, each_step ? target->timesteps : 1,
+                                             sfit_export_frame(target, entry), 1, role);
+        as_port(e, target->own_loss ? SFIT_NONE : buffer, port, entry);
     }
+    return e->status == SFIT_OK ? first : SFIT_NONE;
+}
+
+/* A buffer of `floats` that has no axis of samples, if it is `wanted`. */
+static int32_t plain_port(sfit_emitter *e, bool wanted, int64_t floats, sfit_port port,
+                          const char *role) {
+    return wanted ? as_port(e, whole_buffer(e, sfit_raw_shape(1, 1, 1, floats), 1, role), port, 0)
+                  : SFIT_NONE;
+}
+
+static void declare_results(sfit_emitter *e, int64_t input_steps) {
+    const sfit_target *target = e->target;
+    const int64_t layers = (int64_t)target->model->layer_count;
+    const bool callers = sfit_tensors_are_callers(target);
+    sfit_executable *out = e->out;
+    out->outputs = export_buffers(e, SFIT_PORT_OUTPUT, "outputs");
+    out->output_gradients = out->input_gradient = SFIT_NONE;
+    if (target->trains && sfit_loss_is_callers(target)) {
+        out->output_gradients = export_buffers(e, SFIT_PORT_OUTPUT_GRADIENT, "outputs' gradient");
+    }
+    if (target->input_gradient) {
+        const int32_t gradient =
+            frames_buffer(e, input_steps, target->model->input.frame, 1, "inputs' gradient");
+        out->input_gradient = as_port(e, gradient, SFIT_PORT_INPUT_GRADIENT, 0);
+    }
+    out->rates = plain_port(e, target->firing_rates, layers, SFIT_PORT_RATES, "firing rates");
+    out->rate_gradients = plain_port(e, target->firing_rates && target->trains, layers,
+                                     SFIT_PORT_RATE_GRADIENTS, "firing rates' gradients");
+    out->tensors = plain_port(e, callers, 1, SFIT_PORT_TENSORS, "tensors");
+    out->tensor_gradients =
+        plain_port(e, callers, 1, SFIT_PORT_TENSOR_GRADIENTS, "tensors' gradients");
 }
 
 static void declare_batch(sfit_emitter *e) {
@@ -117,11 +158,11 @@ static void declare_batch(sfit_emitter *e) {
     const int64_t input_steps =
         model->input.encoding == SFIT_ENCODING_SEQUENCE ? target->timesteps : 1;
     const int32_t result_words = sizeof(sfit_sample_result) / sizeof(float);
-    e->out->inputs = callers_buffer(e, input_steps, model->input.frame, depth, "inputs");
+    e->out->inputs = as_port(e, frames_buffer(e, input_steps, model->input.frame, depth, "inputs"), SFIT_PORT_INPUTS, 0);
     e->out->labels = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, 1), depth, "labels");
     e->out->results =
         batch_buffer(e, sfit_raw_shape(target->batch, 1, result_words, 1), 1, "results");
-    declare_outputs(e);
+    declare_results(e, input_steps);
     declare_extras(e, depth);
 }
 

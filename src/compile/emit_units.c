@@ -37,25 +37,6 @@ static sfit_map_args *map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t u
     return map;
 }
 
-static void input_forward(sfit_emitter *e, int32_t unit) {
-    const bool spikes = e->target->model->input.encoding == SFIT_ENCODING_RATE;
-    sfit_map_args *map = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->map;
-    sfit_emit_use(e, &map->x, e->out->inputs, SFIT_READ);
-    sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
-    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
-    map->x_is_whole = !spikes;
-    sfit_emit_end(e);
-}
-
-static void output_forward(sfit_emitter *e, int32_t unit) {
-    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_EXPORT)->map;
-    sfit_emit_use(e, &map->x, e->units[input_of(e, unit)].value, SFIT_READ);
-    sfit_emit_use(e, &map->y, e->out->outputs, SFIT_MODIFY);
-    map->y_is_whole = true;
-    e->scheduled.once = true;
-    sfit_emit_end(e);
-}
-
 static sfit_pool_args *begin_pool(sfit_emitter *e, sfit_op_kind kind, int32_t unit) {
     sfit_pool_args *pool = &sfit_emit_tiled(e, kind)->pool;
     pool->pooling = layer_of(e, unit)->pool.pooling;
@@ -230,7 +211,7 @@ static const struct {
     void (*forward)(sfit_emitter *e, int32_t unit);
     void (*backward)(sfit_emitter *e, int32_t unit);
 } EMIT[SFIT_UNIT_KINDS] = {
-    [SFIT_UNIT_INPUT] = {input_forward, NULL},
+    [SFIT_UNIT_INPUT] = {sfit_emit_input, sfit_emit_input_gradient},
     [SFIT_UNIT_FUSED] = {sfit_emit_fused_forward, sfit_emit_fused_backward},
     [SFIT_UNIT_POOL] = {pool_forward, pool_backward},
     [SFIT_UNIT_ADD] = {join_forward, add_backward},
@@ -243,7 +224,7 @@ static const struct {
     [SFIT_UNIT_REPEAT] = {repeat_forward, repeat_backward},
     [SFIT_UNIT_ENTER] = {enter_forward, enter_backward},
     [SFIT_UNIT_LEAVE] = {leave_forward, leave_backward},
-    [SFIT_UNIT_OUTPUT] = {output_forward, NULL},
+    [SFIT_UNIT_OUTPUT] = {sfit_emit_output, sfit_emit_output_gradient},
     [SFIT_UNIT_LOSS] = {sfit_emit_loss_gather, sfit_emit_loss_backward},
 };
 

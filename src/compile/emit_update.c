@@ -6,11 +6,12 @@
  * parcel's arithmetic. A gradient is applied at once, and so lives for a moment, unless a time loop
  * is still adding to it or the updates must wait for all gradients. That is where the stages
  * differ: up to stage 1 it is then held whole, and from stage 2 on only as a shard. Gradients that
- * are accumulated over batches join a lasting sum, which is sharded like the moments. */
+ * are accumulated over batches join a lasting sum, which is sharded like the moments. A caller who owns
+ * the tensors is handed each gradient at once, and does the summing over chunks in its memory. */
 #include "compile/emit.h"
 
 static bool sums_whole_over_chunks(const sfit_emitter *e) {
-    return e->chunked && e->target->zero_stage <= 1;
+    return e->chunked && e->target->zero_stage <= 1 && sfit_optimizes(e->target);
 }
 
 static int32_t gradient_buffer(sfit_emitter *e, int32_t parcel, bool shard) {
@@ -20,6 +21,9 @@ static int32_t gradient_buffer(sfit_emitter *e, int32_t parcel, bool shard) {
 }
 
 void sfit_emit_gradient_accumulator(sfit_emitter *e, int32_t parcel) {
+    if (!sfit_optimizes(e->target)) {
+        return;
+    }
     const bool whole = sums_whole_over_chunks(e);
     int32_t *sum = whole ? &e->parcels[parcel].gradient : &e->parcels[parcel].total;
     *sum = gradient_buffer(e, parcel, !whole);
@@ -130,8 +134,11 @@ static void update(sfit_emitter *e, int32_t parcel) {
     const sfit_target *target = e->target;
     const sfit_parcel_buffers buffers = e->out->parcels.at[parcel];
     const bool spreads = target->zero_stage == 1 || target->zero_stage == 2;
-    observe_gradient(e, parcel);
+    if (!sfit_step_is_split(target)) {
+        observe_gradient(e, parcel);
+    }
     sfit_update_args *args = begin_optimizer(e, SFIT_OP_UPDATE, parcel);
+    e->call.parcel = parcel;
     if (spreads) {
         sfit_emit_use_own_shard(e, &args->weight, parcel, buffers.values);
     } else {
@@ -163,7 +170,9 @@ static void add_to(sfit_emitter *e, int32_t sum, int32_t term, bool over_batches
 
 static void take_total(sfit_emitter *e, int32_t parcel, int32_t total) {
     sfit_parcel_state *state = &e->parcels[parcel];
-    if (e->chunked) {
+    if (!sfit_optimizes(e->target)) {
+        sfit_emit_deliver(e, parcel, total);
+    } else if (e->chunked) {
         add_to(e, state->total, total, false);
     } else if (sfit_accumulates(e->target) && e->status == SFIT_OK) {
         const int32_t accumulated = e->out->parcels.at[parcel].accumulated;
@@ -253,11 +262,21 @@ static void sum_squares(sfit_emitter *e) {
 }
 
 void sfit_emit_before_step(sfit_emitter *e) {
+    const bool split = sfit_step_is_split(e->target);
     e->label = "optimizer";
-    e->occasion = SFIT_ON_OBSERVING;
-    sfit_emit_zero(e, e->out->observations);
-    e->occasion = SFIT_ALWAYS;
-    if (!sfit_updates_wait(e->target)) {
+    if (split ? e->target->firing_rates : e->training) {
+        e->occasion = SFIT_ON_OBSERVING;
+        sfit_emit_zero(e, e->out->observations);
+        e->occasion = SFIT_ALWAYS;
+    }
+    if (e->training && !split && !sfit_updates_wait(e->target)) {
+        control(e);
+    }
+}
+
+/* A forward pass that no backward pass follows must not count as a step of the optimizer. */
+void sfit_emit_before_backward(sfit_emitter *e) {
+    if (e->target->step == SFIT_STEP_SPLIT && !sfit_updates_wait(e->target)) {
         control(e);
     }
 }

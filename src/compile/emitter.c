@@ -231,7 +231,7 @@ void sfit_emit_end(sfit_emitter *e) {
 }
 
 /* The estimate takes no credit for overlap with other ops. */
-void sfit_emit_end_exchange(sfit_emitter *e) {
+void sfit_emit_end_off_device(sfit_emitter *e) {
     const sfit_cost_model *costs = e->target->costs;
     const uint64_t bytes = sfit_exchanged_bytes(e->call.exchange.kind, &e->call.op.map.x);
     if (bytes) {

@@ -10,7 +10,8 @@
 typedef struct sfit_unit_buffers {
     int32_t value, gradient;
     int32_t z, sums, statistics;
-    int32_t state, carry; /* a neuron's membranes between chunks, and their gradient */
+    int32_t state, carry;  /* a neuron's membranes between chunks, and their gradient */
+    int32_t rate_gradient; /* what the firing rate adds to each spike's gradient */
 } sfit_unit_buffers;
 
 /* An exchange that has been started and not yet waited for, with its operands. */
@@ -23,6 +24,7 @@ typedef struct sfit_flight {
 typedef struct sfit_parcel_state {
     int32_t gathered; /* its weights, whole, when the rank holds only a shard */
     sfit_flight gathering;
+    int32_t prepared; /* its first tensor in the layout that the products take */
     int32_t gradient; /* this rank's own, whole */
     int32_t total;    /* the gradient summed over the ranks: a shard from stage 1 on */
 } sfit_parcel_state;
@@ -71,7 +73,7 @@ int32_t sfit_emit_gradient_like(sfit_emitter *e, int32_t buffer);
 
 static inline sfit_buffer_note sfit_note(sfit_tensor shape, sfit_memory_kind kind,
                                          const char *owner, const char *role) {
-    const sfit_buffer_note note = {shape, kind, owner, role, false, 0};
+    const sfit_buffer_note note = {shape, kind, owner, role, false, 0, SFIT_PORT_NONE, 0, false};
     return note;
 }
 
@@ -101,8 +103,8 @@ void sfit_emit_use_observation(sfit_emitter *e, sfit_tensor *operand, int32_t la
 void sfit_emit_end(sfit_emitter *e);
 
 void sfit_emit_zero(sfit_emitter *e, int32_t buffer);
-/* Ends a call that has an `exchange`. */
-void sfit_emit_end_exchange(sfit_emitter *e);
+/* Ends a call that is no op of the device's: an exchange, or the caller's loss. */
+void sfit_emit_end_off_device(sfit_emitter *e);
 
 /* ---- Loops --------------------------------------------------------------------------------- */
 

@@ -17,6 +17,7 @@ typedef struct sfit_binding {
     /* If not 0, the operand is what the buffer holds of this many bytes from there, in whole
      * rows of one frame; the call is left out if that is nothing. */
     int64_t clipped_bytes;
+    int32_t tensor; /* of the model, in a buffer that stands for all of the caller's */
     bool shape_only;
     bool sums_tiles; /* written by the first tile of samples, and added to by the others */
 } sfit_binding;
@@ -45,12 +46,33 @@ typedef struct sfit_call {
     const char *label;
     sfit_occasion occasion;
     int32_t neuron_layer; /* whose spikes a cell counts */
+    int32_t parcel;       /* that an update changes */
     bool sums_batches;    /* writes in a step's first batch, and adds in the others */
-    bool asks_caller;     /* it is no op, but the caller's loss: from `op.map.x` to `op.map.y` */
+    bool delivers;        /* adds to the caller's gradient, unless it is the first to write it */
+    bool asks_caller;     /* it is no op, but the point at which the caller computes the loss */
+    /* What `op.map.gain` is also multiplied by: a power of the loss scale, and one over the steps
+     * of all this rank's samples. */
+    int8_t loss_scale_power;
+    bool per_sample_step;
     /* If it has a kind, the call is this and not an op: `op.map.x` is bound to the whole tensor and
      * `op.map.y` to the shard. */
     sfit_exchange exchange;
 } sfit_call;
+
+/* The caller's arrays. An operand that belongs to one is absent if the caller gave none, and a call
+ * that would write it is left out. */
+typedef enum sfit_port {
+    SFIT_PORT_NONE,
+    SFIT_PORT_INPUTS,
+    SFIT_PORT_TARGETS,
+    SFIT_PORT_OUTPUT,
+    SFIT_PORT_RATES,
+    SFIT_PORT_TENSORS,
+    SFIT_PORT_OUTPUT_GRADIENT,
+    SFIT_PORT_RATE_GRADIENTS,
+    SFIT_PORT_INPUT_GRADIENT,
+    SFIT_PORT_TENSOR_GRADIENTS
+} sfit_port;
 
 typedef struct sfit_buffer_note {
     sfit_tensor shape; /* whole */
@@ -58,6 +80,9 @@ typedef struct sfit_buffer_note {
     const char *owner, *role;
     bool pinned; /* it takes no room in the arena, and lies in pinned host memory at: */
     uint64_t pinned_offset;
+    sfit_port port;
+    int32_t entry; /* which of the outputs */
+    bool in_place; /* it takes no room in the arena, and stands for the caller's array */
 } sfit_buffer_note;
 
 /* What becomes of z, the output of a block's convolution, which its backward pass needs. */
@@ -90,12 +115,12 @@ typedef struct sfit_executable {
     SFIT_LIST(sfit_buffer_note) notes; /* one for each of its buffers */
     SFIT_LIST(sfit_binding) bindings;
     SFIT_LIST(sfit_block_plan) blocks;
-    /* Persistent buffers: the same in a net's training and inference executables. On a device
-     * that works in host memory, `inputs`, `targets` and `outputs` are empty and stand for the
-     * caller's. */
+    /* Persistent buffers: the same in a net's training and inference executables, and SFIT_NONE if
+     * the plan has no use for them. */
     SFIT_LIST(sfit_parcel_buffers) parcels;
-    int32_t control, inputs, labels, targets, lengths, alive, results, outputs, observations;
-    int32_t output_gradients; /* of the caller's own loss */
+    int32_t control, inputs, labels, targets, lengths, alive, results, observations;
+    int32_t outputs, output_gradients; /* the first of one for each export */
+    int32_t input_gradient, rates, rate_gradients, tensors, tensor_gradients;
     uint64_t pinned_bytes;
 } sfit_executable;
 

@@ -8,7 +8,9 @@
 typedef struct layer_facts {
     int32_t readers;
     bool hoisted;
-    int32_t unit; /* whose value is this layer's output */
+    bool value_is_read, membrane_is_read;
+    int32_t unit;     /* whose value is this layer's output */
+    int32_t other;    /* its membrane's or, if it is hoisted, its output's with a time axis */
 } layer_facts;
 
 typedef struct lowering {
@@ -184,10 +186,14 @@ static const sfit_layer *take(const lowering *l, int32_t *at, sfit_layer_kind ki
     return *at == l->next_layer || joins ? &l->layers[(*at)++] : NULL;
 }
 
-static bool cell_can_pool(const sfit_window *window) {
+/* A cell leaves out the neurons past its last window, which a firing rate must count. */
+static bool cell_can_pool(const lowering *l, const sfit_window *window, sfit_frame neurons) {
+    const bool leaves_none =
+        neurons.height % window->size[0] == 0 && neurons.width % window->size[1] == 0;
     return window->size[0] == window->stride[0] && window->size[1] == window->stride[1] &&
            window->padding[0] == 0 && window->padding[1] == 0 &&
-           (int64_t)window->size[0] * window->size[1] <= SFIT_CELL_MAX_WINDOW;
+           (int64_t)window->size[0] * window->size[1] <= SFIT_CELL_MAX_WINDOW &&
+           (leaves_none || !l->target->firing_rates);
 }
 
 /* Returns the index after the last layer taken. */
@@ -196,10 +202,10 @@ static int32_t take_run(const lowering *l, sfit_unit *unit) {
     unit->weighted = sfit_layer_is_weighted(&l->layers[at]) ? &l->layers[at++] : NULL;
     unit->norm = take(l, &at, SFIT_LAYER_NORM);
     unit->neuron = take(l, &at, SFIT_LAYER_NEURON);
-    const bool loss_reads_membrane = at == l->layer_count && l->target->model->loss.on_membrane;
-    unit->emit_membrane = unit->neuron && (loss_reads_membrane || !unit->neuron->spikes);
+    unit->emit_membrane =
+        unit->neuron && (!unit->neuron->spikes || !l->facts[at - 1].value_is_read);
     unit->pool = unit->neuron && !unit->emit_membrane ? take(l, &at, SFIT_LAYER_POOL) : NULL;
-    if (unit->pool && !cell_can_pool(&unit->pool->pool.window)) {
+    if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron->output)) {
         unit->pool = NULL;
         at--;
     }
@@ -241,10 +247,16 @@ static int32_t (*const LOWER[SFIT_LAYER_KINDS])(lowering *l, const sfit_layer *l
     [SFIT_LAYER_ACTIVATION] = lower_activation,
 };
 
-/* The loss reads the last neuron's membrane while the caller wants its spikes. */
-static bool needs_spiking_twin(const lowering *l) {
-    return l->target->outputs && l->target->model->loss.on_membrane &&
-           l->target->output_layer == l->layer_count - 1 && l->layers[l->layer_count - 1].spikes;
+/* A cell gives spikes or the membrane. For both it runs twice, and the two gradients add up. */
+static bool needs_twin(const lowering *l, int32_t layer) {
+    return l->layers[layer].spikes && l->facts[layer].value_is_read &&
+           l->facts[layer].membrane_is_read;
+}
+
+static void note_reader(lowering *l, int32_t layer, bool of_membrane) {
+    l->facts[layer].readers++;
+    l->facts[layer].value_is_read |= !of_membrane;
+    l->facts[layer].membrane_is_read |= of_membrane;
 }
 
 static void gather_facts(lowering *l) {
@@ -256,54 +268,81 @@ static void gather_facts(lowering *l) {
         l->facts[at].hoisted =
             layer->kind != SFIT_LAYER_NEURON && !(drops(l, layer) && layer->dropout.per_step);
         for (int32_t index = 0; index < layer->input_count; index++) {
-            l->facts[layer->inputs[index]].readers++;
+            note_reader(l, layer->inputs[index], false);
             l->facts[at].hoisted &= l->facts[layer->inputs[index]].hoisted;
         }
     }
-    if (needs_spiking_twin(l)) {
-        l->facts[l->layers[l->layer_count - 1].inputs[0]].readers++;
-    } else if (target->outputs && target->output_layer != SFIT_NONE) {
-        l->facts[target->output_layer].readers++;
+    for (int32_t entry = 0; entry < sfit_export_count(target); entry++) {
+        note_reader(l, sfit_export_at(target, entry).layer, sfit_export_at(target, entry).membrane);
     }
+    if (!sfit_step_is_split(target)) {
+        note_reader(l, l->layer_count - 1, target->model->loss.on_membrane);
+    }
+    for (int32_t at = 0; at < l->layer_count; at++) {
+        l->facts[l->layers[at].inputs[0]].readers += needs_twin(l, at);
+    }
+}
+
+static int32_t add_twin(lowering *l, int32_t unit) {
+    sfit_unit twin = l->program->units.at[unit];
+    twin.first_layer = twin.end_layer;
+    twin.twin = twin.emit_membrane = true;
+    twin.value = as_real(l, twin.value);
+    return add_unit(l, twin);
+}
+
+/* Returns the sink. All the sinks of a hoisted layer share one value with a time axis. */
+static sfit_unit *add_sink(lowering *l, sfit_unit_kind kind, sfit_output_spec what) {
+    layer_facts *facts = &l->facts[what.layer];
+    if (facts->hoisted) {
+        facts->other = with_time_axis(l, facts->other);
+    }
+    sfit_unit sink =
+        unit_after(l, kind, what.membrane || facts->hoisted ? facts->other : facts->unit);
+    sink.name = kind == SFIT_UNIT_LOSS ? "loss" : "output";
+    sink.value.needs_gradient &= (kind == SFIT_UNIT_OUTPUT) == sfit_loss_is_callers(l->target);
+    const int32_t added = add_unit(l, sink);
+    return &l->program->units.at[added];
+}
+
+/* A value is exported as soon as it is made, so that it need not be held for that. */
+static void export_layer(lowering *l, int32_t layer) {
+    for (int32_t entry = 0; entry < sfit_export_count(l->target); entry++) {
+        const sfit_output_spec what = sfit_export_at(l->target, entry);
+        if (what.layer == layer) {
+            add_sink(l, SFIT_UNIT_OUTPUT, what)->entry = entry;
+        }
+    }
+}
+
+/* Lowers the layer at `next_layer` and those that fuse with it. */
+static void lower_next(lowering *l) {
+    const int32_t first = l->next_layer;
+    const int32_t unit = LOWER[l->layers[first].kind](l, &l->layers[first]);
+    /* A layer that needed no unit of its own is counted with the one before. */
+    sfit_unit *newest = &l->program->units.at[l->program->units.count - 1];
+    newest->end_layer = newest->end_layer == first ? l->next_layer + 1 : newest->end_layer;
+    l->facts[l->next_layer].unit = unit;
+    l->facts[l->next_layer].other = needs_twin(l, l->next_layer) ? add_twin(l, unit) : unit;
 }
 
 static void lower_layers(lowering *l, bool hoisted) {
-    for (l->next_layer = 0; l->next_layer < l->layer_count; l->next_layer++) {
-        const int32_t first = l->next_layer;
-        if (l->facts[first].hoisted != hoisted) {
-            continue;
+    for (l->next_layer = 0; l->next_layer < l->layer_count;) {
+        if (l->facts[l->next_layer].hoisted == hoisted) {
+            lower_next(l);
         }
-        const int32_t unit = LOWER[l->layers[first].kind](l, &l->layers[first]);
-        l->facts[l->next_layer].unit = unit;
-        /* A layer that needed no unit of its own is counted with the one before. */
-        sfit_unit *newest = &l->program->units.at[l->program->units.count - 1];
-        newest->end_layer = newest->end_layer == first ? l->next_layer + 1 : newest->end_layer;
+        const int32_t last = l->next_layer++;
+        if (!hoisted) {
+            export_layer(l, last);
+        }
     }
-}
-
-static void add_sink(lowering *l, sfit_unit_kind kind, const char *name, int32_t input) {
-    sfit_unit sink = unit_after(l, kind, input);
-    sink.name = name;
-    sink.value.needs_gradient &= kind == SFIT_UNIT_LOSS;
-    add_unit(l, sink);
-}
-
-static int32_t exported_unit(lowering *l, int32_t last_unit) {
-    if (!needs_spiking_twin(l)) {
-        const int32_t layer = l->target->output_layer;
-        return layer == SFIT_NONE ? last_unit : with_time_axis(l, l->facts[layer].unit);
-    }
-    sfit_unit twin = l->program->units.at[last_unit];
-    twin.first_layer = twin.end_layer;
-    twin.emit_membrane = false;
-    twin.value = as_counts(l, twin.value, 1, 1);
-    return add_unit(l, twin);
 }
 
 static void lower_model(lowering *l) {
     gather_facts(l);
     const sfit_value_type input = {.frame = l->target->model->input.frame,
-                                   .hoisted = l->facts[SFIT_NETWORK_INPUT].hoisted};
+                                   .hoisted = l->facts[SFIT_NETWORK_INPUT].hoisted,
+                                   .needs_gradient = l->target->input_gradient};
     const bool spikes = l->target->model->input.encoding == SFIT_ENCODING_RATE;
     add_unit(l, (sfit_unit){.kind = SFIT_UNIT_INPUT,
                             .name = "input",
@@ -314,11 +353,9 @@ static void lower_model(lowering *l) {
     }
     lower_layers(l, true);
     lower_layers(l, false);
-    const int32_t last_unit = with_time_axis(l, l->facts[l->layer_count - 1].unit);
-    if (l->target->outputs) {
-        add_sink(l, SFIT_UNIT_OUTPUT, "output", exported_unit(l, last_unit));
+    if (!sfit_step_is_split(l->target)) {
+        add_sink(l, SFIT_UNIT_LOSS, sfit_loss_output(l->target->model));
     }
-    add_sink(l, SFIT_UNIT_LOSS, "loss", last_unit);
 }
 
 sfit_status sfit_program_lower(const sfit_target *target, bool training, sfit_program *program,

@@ -70,14 +70,7 @@ static bool joins_previous(const sfit_model *model, const sfit_parcels *parcels,
         parcels->of_layer[at - 1].count != 1) {
         return false;
     }
-    for (size_t later = (size_t)at + 1; later < model->layer_count; later++) {
-        for (int32_t index = 0; index < layers[later].input_count; index++) {
-            if (layers[later].inputs[index] == at - 1) {
-                return false;
-            }
-        }
-    }
-    return true;
+    return !sfit_layer_is_read_after(model, at - 1, at) && !sfit_layer_is_output(model, at - 1);
 }
 
 static bool add_parameters(const sfit_model *model, int32_t at, uint64_t tile_bytes,

@@ -7,6 +7,8 @@
 #include <math.h>
 
 #define ROW_TILE_BYTES (UINT64_C(32) << 20U)
+/* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs. */
+#define SHARE_OF_CONTEXT 4
 
 /* Everything that lives only while planning. */
 typedef struct workshop {
@@ -78,7 +80,8 @@ static uint64_t reserve_bytes(const sfit_plan *plan) {
     if (costs->on_host) {
         return host_reserve_bytes(plan);
     }
-    return costs->context_bytes + (plan->target.ranks > 1 ? costs->link_context_bytes : 0);
+    const uint64_t own = costs->context_bytes / (plan->shares_context ? SHARE_OF_CONTEXT : 1);
+    return own + (plan->target.ranks > 1 ? costs->link_context_bytes : 0);
 }
 
 static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
@@ -155,7 +158,7 @@ static void summarise(sfit_plan *plan) {
     info->ops = (size_t)schedule->ops.count;
     info->buffers = (size_t)schedule->buffers.count;
     info->peak_op = (size_t)schedule->peak_op;
-    info->output = sfit_frame_shape(sfit_output_frame(&plan->target));
+    info->output = sfit_frame_shape(sfit_export_frame(&plan->target, 0));
     for (int32_t at = 0; at < schedule->loops.count; at++) {
         if (schedule->loops.at[at].axis == SFIT_AXIS_TIME) {
             info->chunk_steps = schedule->loops.at[at].tile;

@@ -21,6 +21,7 @@ struct sfit_plan {
      * executable that shares its arena. */
     sfit_executable step, validation;
     uint64_t least_arena_bytes, process_bytes;
+    bool shares_context;
     double one_pass_work;
     double *block_pass_work; /* of each block, when nothing is recomputed */
     sfit_plan_info info;

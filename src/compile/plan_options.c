@@ -27,9 +27,35 @@ static sfit_status check_purpose(const sfit_plan_options *options, sfit_error *e
         return SFIT_FAIL(error, SFIT_INVALID,
                          "`own_loss` is for training; leave out `inference` and `streaming`");
     }
+    if (options->own_loss && options->device_arrays) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a `loss` callback works in host memory; for `device_arrays` use `step`");
+    }
     if (options->streaming && options->timesteps > 1) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "`streaming` takes one timestep at a time; leave out `timesteps`");
+    }
+    return SFIT_OK;
+}
+
+static sfit_status check_step(const sfit_plan_options *options, sfit_error *error) {
+    if (options->step == SFIT_STEP_WHOLE) {
+        return options->input_gradient || options->firing_rates
+                   ? SFIT_FAIL(error, SFIT_INVALID,
+                               "`input_gradient` and `firing_rates` are for a step in two calls; "
+                               "set `step`, or leave them out")
+                   : SFIT_OK;
+    }
+    if (options->own_loss || options->streaming || options->output_layer) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "`own_loss`, `streaming` and `output_layer` are for whole steps; with "
+                         "`step`, the model's \"outputs\" say what the caller gets");
+    }
+    if (options->step == SFIT_STEP_GRADIENTS &&
+        (options->ranks > 1 || options->offload == SFIT_OFFLOAD_ALWAYS)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a net on the caller's tensors has nothing to shard or offload; plan for "
+                         "one rank and sum the gradients yourself, or use SFIT_STEP_SPLIT");
     }
     return SFIT_OK;
 }
@@ -40,9 +66,10 @@ sfit_status sfit_plan_check_options(const sfit_plan_options *options, sfit_error
     SFIT_TRY(check_range("the number of threads", options->threads, MOST_THREADS, error));
     SFIT_TRY(check_range("the number of ranks", options->ranks, MOST_RANKS, error));
     if (!sfit_backend_for(options->device) || (unsigned)options->precision > SFIT_PRECISION_FP16 ||
-        (unsigned)options->zero > SFIT_ZERO_3 || (unsigned)options->offload > SFIT_OFFLOAD_NEVER) {
+        (unsigned)options->zero > SFIT_ZERO_3 || (unsigned)options->offload > SFIT_OFFLOAD_NEVER ||
+        (unsigned)options->step > SFIT_STEP_GRADIENTS) {
         return SFIT_FAIL(error, SFIT_INVALID,
-                         "the device, precision, stage or offloading is none of those known");
+                         "the device, precision, stage, offloading or step is none of those known");
     }
     if (options->offload == SFIT_OFFLOAD_ALWAYS &&
         sfit_backend_for(options->device)->costs->on_host) {
@@ -50,6 +77,7 @@ sfit_status sfit_plan_check_options(const sfit_plan_options *options, sfit_error
                          "offloading moves moments from a GPU to the host, so it means nothing on "
                          "a CPU; leave it out");
     }
+    SFIT_TRY(check_step(options, error));
     return check_purpose(options, error);
 }
 
@@ -62,6 +90,29 @@ static sfit_status check_tensor_sizes(const sfit_target *target, sfit_error *err
                              "a batch of %lld with %lld timesteps is too large to address; lower "
                              "one of them",
                              (long long)target->batch, (long long)target->timesteps);
+        }
+    }
+    return SFIT_OK;
+}
+
+static sfit_status check_gradients(const sfit_target *target, sfit_error *error) {
+    const sfit_model *model = target->model;
+    if (target->input_gradient && model->input.encoding == SFIT_ENCODING_RATE) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "rate encoding draws its spikes, so the input has no gradient; leave out "
+                         "`input_gradient`, or draw them yourself and give a sequence");
+    }
+    if (!target->trains || sfit_step_is_split(target)) {
+        return SFIT_OK;
+    }
+    for (size_t at = 0; at < model->output_count; at++) {
+        const int32_t layer = model->outputs[at].layer;
+        if ((size_t)layer + 1 < model->layer_count &&
+            !sfit_layer_is_read_after(model, layer, layer)) {
+            return SFIT_FAIL(error, SFIT_INVALID,
+                             "layer \"%s\" is an output that the model's loss does not read, so it "
+                             "would never learn; remove it, or train with a loss of your own",
+                             model->layers[layer].name);
         }
     }
     return SFIT_OK;
@@ -102,14 +153,22 @@ sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
         .real = REAL[options->precision],
         .trains = !options->inference && !options->streaming,
         .outputs = options->outputs || options->own_loss || options->streaming,
-        .output_layer = SFIT_NONE,
+        .output = sfit_loss_output(model),
         .ranks = ranks,
         .own_loss = options->own_loss,
         .streaming = options->streaming,
+        .step = options->step,
+        .input_gradient = options->input_gradient && !options->inference,
+        .firing_rates = options->firing_rates,
+        .arrays_in_place = plan->backend->costs->on_host || options->device_arrays ||
+                           options->step == SFIT_STEP_GRADIENTS,
     };
+    plan->shares_context = options->shared_context;
     if (options->output_layer) {
+        plan->target.output.membrane = false;
         SFIT_TRY(
-            sfit_model_find_layer(model, options->output_layer, &plan->target.output_layer, error));
+            sfit_model_find_layer(model, options->output_layer, &plan->target.output.layer, error));
     }
+    SFIT_TRY(check_gradients(&plan->target, error));
     return check_tensor_sizes(&plan->target, error);
 }

@@ -49,6 +49,7 @@ static bool offload_is_allowed(const sfit_model *model, const sfit_plan_options 
     }
     return options->offload == SFIT_OFFLOAD_ALWAYS ||
            (options->offload == SFIT_OFFLOAD_AUTO && !options->inference &&
+            options->step != SFIT_STEP_GRADIENTS &&
             !sfit_backend_for(options->device)->costs->on_host &&
             sfit_optimizer_moments(&model->optimizer) > 0);
 }

@@ -41,6 +41,8 @@ typedef struct sfit_unit {
     /* A fused unit's parts. Any other unit's layer is `layers[first_layer]`. */
     const sfit_layer *weighted, *norm, *neuron, *pool;
     bool emit_membrane;
+    bool twin;     /* runs the neuron of the unit before it again, for its membrane */
+    int32_t entry; /* which of the exports an output is */
 } sfit_unit;
 
 /* Light units followed by at most one that has weights. A block's backward pass runs in one loop

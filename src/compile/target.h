@@ -13,19 +13,41 @@ typedef struct sfit_target {
     int64_t batch; /* one rank's share */
     int64_t timesteps;
     sfit_storage real;    /* of activations that are not spikes, and of their gradients */
-    bool trains;          /* the net holds optimizer state, whichever schedule runs */
-    bool outputs;         /* a value is exported: */
-    int32_t output_layer; /* this layer's or, with SFIT_NONE, the one that the loss reads */
+    bool trains;          /* the net can train, whichever schedule runs */
+    bool outputs;         /* a whole step exports one value: */
+    sfit_output_spec output;
     int32_t ranks;
     int32_t zero_stage; /* 0 on one rank */
     bool offload;
-    bool own_loss, streaming; /* as in sfit_plan_options */
+    sfit_step step;
+    bool own_loss, streaming, input_gradient, firing_rates; /* as in sfit_plan_options */
+    bool arrays_in_place; /* ops use the caller's float arrays where they lie */
 } sfit_target;
 
-static inline sfit_frame sfit_output_frame(const sfit_target *target) {
-    const int32_t last = (int32_t)target->model->layer_count - 1;
-    return target->model->layers[target->output_layer == SFIT_NONE ? last : target->output_layer]
-        .output;
+static inline bool sfit_step_is_split(const sfit_target *target) {
+    return target->step != SFIT_STEP_WHOLE;
+}
+
+static inline bool sfit_tensors_are_callers(const sfit_target *target) {
+    return target->step == SFIT_STEP_GRADIENTS;
+}
+
+/* Whether the backward pass starts from gradients that the caller gives. */
+static inline bool sfit_loss_is_callers(const sfit_target *target) {
+    return target->own_loss || sfit_step_is_split(target);
+}
+
+static inline int32_t sfit_export_count(const sfit_target *target) {
+    return sfit_step_is_split(target) ? (int32_t)target->model->output_count : target->outputs;
+}
+
+/* Entry 0 is defined even if nothing is exported. */
+static inline sfit_output_spec sfit_export_at(const sfit_target *target, int32_t entry) {
+    return sfit_step_is_split(target) ? target->model->outputs[entry] : target->output;
+}
+
+static inline sfit_frame sfit_export_frame(const sfit_target *target, int32_t entry) {
+    return target->model->layers[sfit_export_at(target, entry).layer].output;
 }
 
 static inline const sfit_parcel *sfit_parcel_at(const sfit_target *target, int32_t parcel) {
@@ -42,19 +64,18 @@ static inline bool sfit_values_are_sharded(const sfit_target *target, int32_t pa
     return target->zero_stage == 3 && !sfit_parcel_at(target, parcel)->running;
 }
 
+static inline bool sfit_optimizes(const sfit_target *target) {
+    return target->trains && !sfit_tensors_are_callers(target);
+}
+
 static inline bool sfit_accumulates(const sfit_target *target) {
-    return target->trains && target->model->accumulate > 1;
+    return sfit_optimizes(target) && target->model->accumulate > 1;
 }
 
 /* Whether no weight may change until all gradients are known. */
 static inline bool sfit_updates_wait(const sfit_target *target) {
-    return target->model->optimizer.clip_norm > 0 || target->real == SFIT_F16 ||
-           sfit_accumulates(target);
-}
-
-/* Whether ops write straight to the array of the caller's result. */
-static inline bool sfit_exports_in_place(const sfit_target *target) {
-    return target->costs->on_host && !target->own_loss;
+    return sfit_optimizes(target) && (target->model->optimizer.clip_norm > 0 ||
+                                      target->real == SFIT_F16 || sfit_accumulates(target));
 }
 
 static inline bool sfit_takes_lengths(const sfit_target *target) {

@@ -30,7 +30,7 @@ static sfit_status check_targets(const sfit_target *target, const sfit_run *run,
         return SFIT_FAIL(error, SFIT_INVALID, "a batch may have labels or targets, but not both");
     }
     if (run->training && !batch->labels && !batch->targets && !model->loss.targets_input &&
-        !target->own_loss) {
+        !sfit_loss_is_callers(target)) {
         return SFIT_FAIL(error, SFIT_INVALID, "training needs labels or targets");
     }
     if (batch->targets && batch->targets_per_step && !sfit_takes_step_targets(model)) {
@@ -46,6 +46,14 @@ static sfit_status check_lengths(const sfit_target *target, const sfit_batch *ba
     if (!sfit_takes_lengths(target)) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "lengths need an input that is a sequence, and no stream");
+    }
+    for (int32_t entry = 0; entry < sfit_export_count(target); entry++) {
+        if (sfit_export_at(target, entry).over_time != SFIT_OVER_EACH) {
+            return SFIT_FAIL(error, SFIT_INVALID,
+                             "with lengths every output must have \"over_time\": \"each\", and "
+                             "output %d has not; reduce it over each sample's steps yourself",
+                             entry);
+        }
     }
     for (int64_t sample = 0; sample < batch->samples; sample++) {
         if (batch->lengths[sample] < 1 || batch->lengths[sample] > target->timesteps) {
@@ -85,8 +93,8 @@ static sfit_status check_norms(const sfit_net *net, int64_t samples, sfit_error 
     const sfit_target *target = &net->plan->target;
     for (size_t at = 0; samples == 1 && at < target->model->layer_count; at++) {
         const sfit_layer *layer = &target->model->layers[at];
-        if (layer->kind == SFIT_LAYER_NORM && layer->output.height * layer->output.width == 1 &&
-            (layer->norm.per_step || target->timesteps == 1)) {
+        if (sfit_takes_batch_statistics(layer) && layer->output.height * layer->output.width == 1 &&
+            (layer->norm.per_step || layer->norm.once || target->timesteps == 1)) {
             return SFIT_FAIL(error, SFIT_INVALID,
                              "layer \"%s\" cannot take the statistics of a batch of one sample; "
                              "choose a batch size that leaves at least two in every batch",
@@ -97,22 +105,24 @@ static sfit_status check_norms(const sfit_net *net, int64_t samples, sfit_error 
 }
 
 /* Drops what does not apply, so that all that is left counts. */
-static void simplify(const sfit_model *model, sfit_run *run) {
-    if (model->loss.targets_input) {
+static void simplify(const sfit_target *target, sfit_run *run) {
+    if (target->model->loss.targets_input) {
         run->batch.labels = NULL;
         run->batch.targets = NULL;
     }
     run->batch.more_follow &= run->training;
-    run->batch.observe &= run->training;
+    run->batch.observe &= run->training || sfit_step_is_split(target);
 }
 
 /* Once any sample is short, every rank needs to know how many reach each step. */
 static sfit_status share_lengths(sfit_net *net, sfit_run *run, sfit_error *error) {
     const sfit_target *target = &net->plan->target;
     const int32_t *given = run->batch.lengths;
+    run->own_sample_steps = 0;
     for (int64_t at = 0; at < target->batch; at++) {
         const int32_t whole = at < run->batch.samples ? (int32_t)target->timesteps : 0;
         net->own_lengths[at] = given && whole ? given[at] : whole;
+        run->own_sample_steps += net->own_lengths[at];
     }
     run->batch.lengths = net->own_lengths;
     if (!run->training) {
@@ -144,14 +154,14 @@ sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error
         KIND
     };
     const sfit_target *target = &net->plan->target;
-    simplify(target->model, run);
+    simplify(target, run);
     SFIT_TRY(
         sfit_world_settle(net->world, check_batch(target, run, error), "checking a batch", error));
     const int64_t own[SFIT_RANK_WORDS] = {[SAMPLES] = run->batch.samples,
                                           [RAGGED] = run->batch.samples && run->batch.lengths,
                                           [CANCELLED] = sfit_net_take_cancellation(net),
                                           [KIND] = run->training + 2 * run->batch.more_follow +
-                                                   4 * run->batch.observe};
+                                                   4 * (run->batch.observe && !sfit_step_is_split(target))};
 
     SFIT_TRY(
         sfit_world_gather(net->world, own, sizeof own, net->rank_words, "counting a batch", error));
@@ -177,6 +187,7 @@ sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error
     }
     SFIT_TRY(run->training ? check_norms(net, run->all_samples, error) : SFIT_OK);
     run->sample_steps = (double)run->all_samples * (double)target->timesteps;
+    run->own_sample_steps = (double)run->batch.samples * (double)target->timesteps;
     run->batch.lengths = ragged ? run->batch.lengths : NULL;
     return ragged ? share_lengths(net, run, error) : SFIT_OK;
 }

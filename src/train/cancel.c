@@ -10,22 +10,40 @@ typedef enum direction {
     UNDO
 } direction;
 
-static size_t move(const sfit_net *net, int32_t buffer, size_t offset, direction way) {
-    const size_t bytes = sfit_net_bytes(net, buffer, 1);
+/* `data` is only used if there is something to copy. */
+static size_t move(const sfit_net *net, void *data, size_t bytes, size_t offset, direction way) {
     if (way == REMEMBER) {
-        memcpy(net->undo + offset, sfit_net_address(net, buffer, 0), bytes);
+        memcpy(net->undo + offset, data, bytes);
     } else if (way == UNDO) {
-        memcpy(sfit_net_address(net, buffer, 0), net->undo + offset, bytes);
+        memcpy(data, net->undo + offset, bytes);
     }
     return offset + bytes;
 }
 
+static size_t move_buffer(const sfit_net *net, int32_t buffer, size_t offset, direction way) {
+    void *data = way == MEASURE ? NULL : sfit_net_address(net, buffer, 0);
+    return move(net, data, sfit_net_bytes(net, buffer, 1), offset, way);
+}
+
+static size_t move_statistics(const sfit_net *net, int32_t index, size_t offset, direction way) {
+    const sfit_parcel *parcel = sfit_parcel_at(&net->plan->target, index);
+    if (!sfit_tensors_are_callers(&net->plan->target)) {
+        return move_buffer(net, net->plan->step.parcels.at[index].values, offset, way);
+    }
+    for (int32_t at = 0; at < parcel->piece_count; at++) {
+        const sfit_piece *piece = &parcel->pieces[at];
+        offset = move(net, net->tensors[piece->tensor], (size_t)sfit_tensor_bytes(&piece->shape),
+                      offset, way);
+    }
+    return offset;
+}
+
 static size_t move_all(const sfit_net *net, direction way) {
     const sfit_executable *step = &net->plan->step;
-    size_t bytes = move(net, step->control, 0, way);
+    size_t bytes = move_buffer(net, step->control, 0, way);
     for (int32_t parcel = 0; parcel < step->parcels.count; parcel++) {
         if (sfit_parcel_at(&net->plan->target, parcel)->running) {
-            bytes = move(net, step->parcels.at[parcel].values, bytes, way);
+            bytes = move_statistics(net, parcel, bytes, way);
         }
     }
     return bytes;

@@ -81,6 +81,21 @@ static bool allocate_for_own_loss(sfit_net *net) {
     return net->host_outputs && net->host_gradients;
 }
 
+/* A whole step's loss is always the same, so what it depends on is found once. */
+static bool allocate_for_tensors(sfit_net *net) {
+    const sfit_model *model = net->plan->target.model;
+    const size_t tensors = model->tensor_count;
+    net->reached = sfit_allocate(sfit_net_hooks(net),
+                                 2 * tensors + model->layer_count + model->output_count, 1);
+    net->tensors = sfit_allocate(sfit_net_hooks(net), tensors + 1, sizeof *net->tensors);
+    net->channels_last = sfit_allocate(sfit_net_hooks(net), tensors + 1, 1);
+    if (net->reached) {
+        const sfit_output_spec read = sfit_loss_output(model);
+        sfit_reach_from(model, &read, 1, NULL, net->reached + 2 * tensors, net->reached);
+    }
+    return net->reached && net->tensors && net->channels_last;
+}
+
 static sfit_status allocate_on_host(sfit_net *net, sfit_error *error) {
     const sfit_target *target = &net->plan->target;
     const size_t ranks = (size_t)target->ranks;
@@ -93,7 +108,7 @@ static sfit_status allocate_on_host(sfit_net *net, sfit_error *error) {
     bool made = net->rank_words && net->all_observations && (net->scratch || !needs_scratch) &&
                 (!sfit_takes_lengths(target) || allocate_lengths(net, target)) &&
                 (!target->own_loss || target->costs->on_host || allocate_for_own_loss(net)) &&
-                sfit_net_allocate_undo(net);
+                allocate_for_tensors(net) && sfit_net_allocate_undo(net);
     for (int32_t slot = 0; made && slot < target->costs->queue_depth; slot++) {
         made = allocate_outcome(&net->outcomes[slot], target);
     }
@@ -118,8 +133,9 @@ static sfit_status open_device(sfit_net *net, sfit_error *error) {
     config.local_size = sfit_world_local_size(net->world);
     config.stream = net->options.cuda_stream;
     config.communicator = net->options.nccl_communicator;
-    config.on_current_gpu = config.stream || config.communicator || net->options.arena;
     config.largest_exchange_bytes = largest_exchange_bytes(&plan->step);
+    config.on_current_gpu = config.stream || config.communicator || net->options.arena ||
+ (plan->target.arrays_in_place && !plan->target.costs->on_host);
     SFIT_TRY(require_runnable(plan, error));
     SFIT_TRY(check_options(plan, &net->options, error));
     SFIT_TRY(net->world ? sfit_collectives_for(plan->device, &net->collectives, error) : SFIT_OK);
@@ -133,7 +149,7 @@ static sfit_status allocate(sfit_net *net, sfit_error *error) {
     const sfit_executable *step = &net->plan->step;
     const sfit_memory_request request = {
         .arena_bytes = net->plan->info.arena_bytes,
-        .budget = net->plan->budget,
+        .budget = net->plan->shares_context ? 0 : net->plan->budget,
         .upload_bytes = one_copy(step, step->inputs) + one_copy(step, step->labels) +
                         one_copy(step, step->targets) + one_copy(step, step->lengths) +
                         one_copy(step, step->alive),
@@ -157,7 +173,7 @@ static sfit_status start(sfit_net *net, sfit_error *error) {
     SFIT_TRY(sfit_net_agree_on_plan(net, error));
     SFIT_TRY(sfit_world_settle(net->world, open_device(net, error), "opening the device", error));
     SFIT_TRY(sfit_world_settle(net->world, allocate(net, error), "allocating the arena", error));
-    SFIT_TRY(sfit_net_initialise(net, error));
+    SFIT_TRY(sfit_tensors_are_callers(&net->plan->target) ? SFIT_OK : sfit_net_initialise(net, error));
     return net->plan->target.streaming ? sfit_net_reset(net, SFIT_ALL_SAMPLES, error) : SFIT_OK;
 }
 
@@ -219,6 +235,9 @@ void sfit_net_destroy(sfit_net *net) {
     sfit_release(net->host_outputs);
     sfit_release(net->host_gradients);
     sfit_release(net->undo);
+    sfit_release(net->reached);
+    sfit_release((void *)net->tensors);
+    sfit_release(net->channels_last);
     sfit_class_names_free(net->classes);
     sfit_release(net);
 }

@@ -5,6 +5,7 @@
 #include "comm/comm.h"
 #include "compile/plan.h"
 #include "data/safetensors.h"
+#include "memplan/walk.h"
 
 /* What a step leaves on the host. */
 typedef struct sfit_outcome {
@@ -17,6 +18,39 @@ typedef struct sfit_outcome {
     sfit_sample_result *results;
     sfit_control control;
 } sfit_outcome;
+
+/* The caller's arrays beside the batch's, by sfit_port. Any may be NULL. */
+typedef struct sfit_arrays {
+    float *const *outputs;
+    const float *const *output_gradients;
+    float *rates;
+    const float *rate_gradients;
+    float *input_gradient;
+    float *const *gradients;
+} sfit_arrays;
+
+/* How much of an executable one run covers. The caller's loss divides it in two. */
+typedef enum sfit_stretch {
+    SFIT_RUN_ALL,
+    SFIT_RUN_FORWARD,
+    SFIT_RUN_BACKWARD
+} sfit_stretch;
+
+typedef struct sfit_run {
+    const sfit_executable *executable;
+    sfit_stretch stretch;
+    int32_t slot;
+    bool training;
+    sfit_batch batch; /* has lengths if any rank's has */
+    sfit_arrays arrays;
+    bool keeps_statistics, adds_to_gradients;
+    float loss_scale; /* that the caller's gradients are multiplied by; 0 counts as 1 */
+    uint64_t seed;    /* with these, a sample's random draws: */
+    int64_t draw_step, draw_offset;
+    double sample_steps, own_sample_steps;
+    /* The whole batch: the samples of the ranks before this one, of all, and of the fullest. */
+    int64_t samples_before, all_samples, most_samples;
+} sfit_run;
 
 #define SFIT_RANK_WORDS 4
 
@@ -43,6 +77,14 @@ struct sfit_net {
     int64_t submitted, collected; /* steps of either kind; each takes the next slot in turn */
     sfit_outcome outcomes[SFIT_MAX_QUEUE_DEPTH];
     bool broken; /* a step failed part-way, so the weights are in no known state */
+
+    /* For each of the model's tensors: whether this step's loss depends on it. After them is room
+     * for another such list, and for one of the layers and one of the outputs. */
+    bool *reached;
+    float **tensors; /* the caller's, as last given */
+    bool *channels_last;
+    sfit_run forward; /* which awaits its backward pass if `ticket` is not 0 */
+    uint64_t ticket, tickets_given;
 
     sfit_net_options options;
     float *host_outputs, *host_gradients; /* for the caller's loss, if the arena is out of reach */
@@ -77,33 +119,47 @@ static inline size_t sfit_net_bytes(const sfit_net *net, int32_t buffer, int64_t
     return (size_t)(net->plan->step.schedule.buffers.at[buffer].unit_bytes * (uint64_t)samples);
 }
 
+/* ---- step.c -------------------------------------------------------------------------------- */
+
 /* Fails unless the net is sound and has no step in flight. */
 sfit_status sfit_net_require_idle(const sfit_net *net, sfit_error *error);
 /* The same, and that no gradient is half accumulated. */
 sfit_status sfit_net_require_whole_step(const sfit_net *net, sfit_error *error);
 
-/* ---- executor.c ---------------------------------------------------------------------------- */
+sfit_status sfit_net_require_training(const sfit_net *net, sfit_error *error);
+/* Checks the run's batch with the other ranks, and gives the run its slot and its draws. */
+sfit_status sfit_net_start_run(sfit_net *net, sfit_run *run, sfit_error *error);
+/* Queues a run on the device. It leaves the net broken if the device fails, and as it was if the
+ * caller cancels. */
+sfit_status sfit_net_queue_run(sfit_net *net, const sfit_run *run, sfit_error *error);
+/* Counts a training batch, and the step if it was the last of one. */
+void sfit_net_count_batch(sfit_net *net, const sfit_run *run);
+/* Waits for the run in a slot, and reports it. */
+sfit_status sfit_net_finish_run(sfit_net *net, int32_t slot, sfit_result *result,
+                                sfit_error *error);
 
-typedef struct sfit_run {
-    const sfit_executable *executable;
-    int32_t slot;
-    bool training;
-    sfit_batch batch; /* has lengths if any rank's has */
-    float *outputs;   /* may be NULL */
-    double sample_steps;
-    /* The whole batch: the samples of the ranks before this one, of all, and of the fullest. */
-    int64_t samples_before, all_samples, most_samples;
-} sfit_run;
+/* ---- executor.c ---------------------------------------------------------------------------- */
 
 /* The gradients of a step's batches are each divided by the planned batch, and put right here. */
 static inline double sfit_gradient_correction(const sfit_net *net, const sfit_run *run) {
     const double samples = (double)(net->pending_samples + run->all_samples);
-    return sfit_accumulates(&net->plan->target) ? (double)net->plan->info.batch / samples - 1 : 0;
+    const sfit_target *target = &net->plan->target;
+    const bool averages = sfit_accumulates(target) && !sfit_step_is_split(target);
+    return averages ? (double)net->plan->info.batch / samples - 1 : 0;
 }
 
 sfit_status sfit_net_prepare(sfit_net *net, const sfit_executable *executable, sfit_error *error);
-/* Launches every op of one step. Allocates nothing. */
+/* Launches every op of the run. Allocates nothing. */
 sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *error);
+
+/* ---- operands.c ---------------------------------------------------------------------------- */
+
+/* The caller's array that a port's buffer stands for, or NULL. */
+char *sfit_callers_array(const sfit_net *net, const sfit_run *run, const sfit_buffer_note *note,
+                         int32_t tensor);
+/* Points a call's operands at the cursor's tile. Returns false if it has nothing to do there. */
+bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_call *call,
+                        const sfit_cursor *cursor, sfit_op *op);
 
 /* ---- batch.c ------------------------------------------------------------------------------- */
 

@@ -7,12 +7,13 @@
 typedef struct totals {
     int64_t samples, correct;
     double loss;
+    int64_t not_finite;
 } totals;
 
 _Static_assert(sizeof(totals) <= SFIT_RANK_WORDS * sizeof(int64_t), "they are gathered there");
 
 static totals own_totals(const sfit_outcome *outcome, const sfit_result *result) {
-    totals own = {.samples = outcome->samples};
+    totals own = {.samples = outcome->samples, .not_finite = outcome->control.not_finite};
     for (int64_t sample = 0; sample < outcome->samples; sample++) {
         const sfit_sample_result *one = &outcome->results[sample];
         own.loss += one->loss;
@@ -86,11 +87,12 @@ sfit_status sfit_net_report(sfit_net *net, const sfit_outcome *outcome, sfit_res
     for (int32_t rank = 0; rank < net->plan->target.ranks; rank++) {
         totals one;
         memcpy(&one, (const char *)net->rank_words + (size_t)rank * sizeof one, sizeof one);
-        all = (totals){all.samples + one.samples, all.correct + one.correct, all.loss + one.loss};
+        all = (totals){all.samples + one.samples, all.correct + one.correct, all.loss + one.loss, all.not_finite + one.not_finite};
     }
     result->samples = all.samples;
     result->correct = all.correct;
-    result->loss = all.loss / (double)all.samples;
+    result->loss = all.samples ? all.loss / (double)all.samples : 0;
+    result->weights_not_finite = all.not_finite > 0;
     result->update_skipped = outcome->updated && outcome->control.skip;
     if (result->update_skipped) {
         sfit_log(sfit_net_hooks(net), SFIT_LOG_WARNING,

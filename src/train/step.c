@@ -36,6 +36,14 @@ sfit_status sfit_net_require_whole_step(const sfit_net *net, sfit_error *error) 
     return SFIT_OK;
 }
 
+sfit_status sfit_net_require_training(const sfit_net *net, sfit_error *error) {
+    if (!net->plan->target.trains) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "this net was planned for inference and cannot train");
+    }
+    return SFIT_OK;
+}
+
 /* Often at first, when a fault of the set-up would show, and then at a cost too small to notice. */
 static bool replicas_are_due(int64_t step) {
     return step % REPLICA_CHECK_STEPS == 0 ||
@@ -49,14 +57,19 @@ static sfit_transfer fetch(const sfit_net *net, void *to, int32_t buffer, int64_
 
 static sfit_status download(sfit_net *net, const sfit_run *run, sfit_error *error) {
     const sfit_executable *buffers = run->executable;
+    const sfit_target *target = &net->plan->target;
     sfit_outcome *outcome = &net->outcomes[run->slot];
     sfit_transfer downloads[4] = {fetch(net, &outcome->control, buffers->control, 1)};
     size_t count = 1;
+    if (sfit_step_is_split(target)) {
+        count = run->stretch == SFIT_RUN_BACKWARD && sfit_optimizes(target);
+        return net->runtime->end(net->device, run->slot, downloads, count, error);
+    }
     if (outcome->samples) {
         downloads[count++] = fetch(net, outcome->results, buffers->results, outcome->samples);
     }
-    if (outcome->samples && run->outputs && !sfit_exports_in_place(&net->plan->target)) {
-        downloads[count++] = fetch(net, run->outputs, buffers->outputs, outcome->samples);
+    if (outcome->samples && run->arrays.outputs && !buffers->notes.at[buffers->outputs].in_place) {
+        downloads[count++] = fetch(net, run->arrays.outputs[0], buffers->outputs, outcome->samples);
     }
     if (outcome->observed) {
         downloads[count++] = fetch(net, outcome->observations, buffers->observations, 1);
@@ -66,10 +79,11 @@ static sfit_status download(sfit_net *net, const sfit_run *run, sfit_error *erro
 
 static void note_batch(sfit_net *net, const sfit_run *run) {
     sfit_outcome *outcome = &net->outcomes[run->slot];
-    outcome->samples = run->batch.samples;
+    const bool has_loss = !sfit_step_is_split(&net->plan->target);
+    outcome->samples = has_loss ? run->batch.samples : 0;
     outcome->sample_steps = run->sample_steps;
     outcome->updated = run->training && !run->batch.more_follow;
-    outcome->observed = run->batch.observe;
+    outcome->observed = has_loss && run->batch.observe;
     outcome->correction = sfit_gradient_correction(net, run);
     outcome->labelled = run->batch.labels != NULL;
     if (run->batch.labels) {
@@ -77,15 +91,35 @@ static void note_batch(sfit_net *net, const sfit_run *run) {
     }
 }
 
-/* Leaves the net broken if the device fails, and as it was if the caller cancels. */
-static sfit_status run_on_device(sfit_net *net, const sfit_run *run, sfit_error *error) {
+/* A step's batches draw as one batch would. Inference draws alike whatever has been trained. */
+sfit_status sfit_net_start_run(sfit_net *net, sfit_run *run, sfit_error *error) {
+    SFIT_TRY(sfit_net_place_batch(net, run, error));
+    if (run->training && net->pending_samples == 0 && replicas_are_due(net->training_steps)) {
+        SFIT_TRY(sfit_net_agree_on_replicas(net, error));
+    }
+    run->slot = slot_of(net, net->submitted);
+    run->seed = run->training ? net->seed : 0;
+    run->draw_step = run->training ? net->training_steps : 0;
+    run->draw_offset = run->training ? net->pending_samples : run->batch.position;
+    return SFIT_OK;
+}
+
+sfit_status sfit_net_queue_run(sfit_net *net, const sfit_run *run, sfit_error *error) {
+    const bool resumes = run->stretch == SFIT_RUN_BACKWARD;
+    note_batch(net, run);
     net->broken = true;
-    sfit_net_remember(net);
-    SFIT_TRY(sfit_net_upload(net, run, error));
+    if (!resumes) {
+        sfit_net_remember(net);
+    }
+    SFIT_TRY(resumes ? net->runtime->begin(net->device, run->slot, NULL, 0, error)
+                     : sfit_net_upload(net, run, error));
     const sfit_status status = sfit_net_execute(net, run, error);
     if (status == SFIT_CANCELLED) {
-        sfit_net_undo(net);
         net->broken = false;
+        /* The caller has seen its own statistics move, and they stay so. */
+        if (!resumes || sfit_optimizes(&net->plan->target)) {
+            sfit_net_undo(net);
+        }
     }
     SFIT_TRY(status);
     SFIT_TRY(download(net, run, error));
@@ -93,33 +127,41 @@ static sfit_status run_on_device(sfit_net *net, const sfit_run *run, sfit_error 
     return SFIT_OK;
 }
 
+void sfit_net_count_batch(sfit_net *net, const sfit_run *run) {
+    net->pending_samples = run->batch.more_follow ? net->pending_samples + run->all_samples : 0;
+    net->training_steps += !run->batch.more_follow;
+}
+
+sfit_status sfit_net_finish_run(sfit_net *net, int32_t slot, sfit_result *result,
+                                sfit_error *error) {
+    net->broken = true;
+    SFIT_TRY(net->runtime->finish(net->device, slot, error));
+    net->broken = false;
+    return sfit_net_report(net, &net->outcomes[slot], result, error);
+}
+
 static sfit_status submit(sfit_net *net, sfit_run *run, sfit_error *error) {
-    SFIT_TRY(sfit_net_place_batch(net, run, error));
-    if (run->training && net->pending_samples == 0 && replicas_are_due(net->training_steps)) {
-        SFIT_TRY(sfit_net_agree_on_replicas(net, error));
+    if (sfit_step_is_split(&net->plan->target)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "this net was planned for a loss of the caller's; call sfit_net_forward "
+                         "and sfit_net_backward, or plan without `step`");
     }
-    run->slot = slot_of(net, net->submitted);
-    note_batch(net, run);
-    SFIT_TRY(run_on_device(net, run, error));
+    SFIT_TRY(sfit_net_start_run(net, run, error));
+    SFIT_TRY(sfit_net_queue_run(net, run, error));
     net->submitted++;
     net->streamed_steps += net->plan->target.streaming;
     if (run->training) {
-        net->pending_samples = run->batch.more_follow ? net->pending_samples + run->all_samples : 0;
-        net->training_steps += !run->batch.more_follow;
+        sfit_net_count_batch(net, run);
     }
     return SFIT_OK;
 }
 
-static sfit_status submit_training(sfit_net *net, const sfit_batch *batch, float *outputs,
+static sfit_status submit_training(sfit_net *net, const sfit_batch *batch, float *const *outputs,
                                    sfit_error *error) {
-    sfit_run run = {.executable = &net->plan->step, .training = true};
-    run.outputs = outputs;
+    sfit_run run = {.executable = &net->plan->step, .training = true, .arrays.outputs = outputs};
     sfit_versioned_read(&run.batch, sizeof run.batch, batch);
     SFIT_TRY(require_sound(net, error));
-    if (!net->plan->target.trains) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "this net was planned for inference and cannot train");
-    }
+    SFIT_TRY(sfit_net_require_training(net, error));
     if (net->submitted - net->collected == net->plan->target.costs->queue_depth) {
         return SFIT_FAIL(error, SFIT_INVALID, "the queue is full; call sfit_net_collect first");
     }
@@ -135,13 +177,9 @@ sfit_status sfit_net_collect(sfit_net *net, sfit_result *result, sfit_error *err
     if (net->submitted == net->collected) {
         return SFIT_FAIL(error, SFIT_INVALID, "no step is in flight; call sfit_net_submit first");
     }
-    const int32_t slot = slot_of(net, net->collected++);
-    net->broken = true;
-    SFIT_TRY(net->runtime->finish(net->device, slot, error));
-    net->broken = false;
     sfit_result known;
     sfit_versioned_read(&known, sizeof known, result);
-    SFIT_TRY(sfit_net_report(net, &net->outcomes[slot], &known, error));
+    SFIT_TRY(sfit_net_finish_run(net, slot_of(net, net->collected++), &known, error));
     if (result) {
         sfit_versioned_write(result, &known, sizeof known);
     }
@@ -164,16 +202,18 @@ sfit_status sfit_net_train(sfit_net *net, const sfit_batch *batch, sfit_result *
     float *outputs = NULL;
     SFIT_TRY(sfit_net_require_idle(net, error));
     SFIT_TRY(wanted_outputs(net, result, &outputs, error));
-    SFIT_TRY(submit_training(net, batch, outputs, error));
+    SFIT_TRY(submit_training(net, batch, outputs ? &outputs : NULL, error));
     return sfit_net_collect(net, result, error);
 }
 
 sfit_status sfit_net_evaluate(sfit_net *net, const sfit_batch *batch, sfit_result *result,
                               sfit_error *error) {
+    float *outputs = NULL;
     sfit_run run = {.executable = sfit_plan_inference(net->plan)};
     sfit_versioned_read(&run.batch, sizeof run.batch, batch);
     SFIT_TRY(sfit_net_require_idle(net, error));
-    SFIT_TRY(wanted_outputs(net, result, &run.outputs, error));
+    SFIT_TRY(wanted_outputs(net, result, &outputs, error));
+    run.arrays.outputs = outputs ? &outputs : NULL;
     SFIT_TRY(submit(net, &run, error));
     return sfit_net_collect(net, result, error);
 }

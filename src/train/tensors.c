@@ -150,6 +150,11 @@ static sfit_status move_pieces(mover *m, sfit_tensor_part part, int64_t most,
 static sfit_status move(mover m, sfit_tensor_part part, stretch_mover move_stretch) {
     const sfit_model_tensor_spec *spec = &m.net->plan->target.model->tensors[part.tensor];
     const int64_t most = sfit_min(stretch_elements(&spec->shape), spec->elements);
+    if (sfit_tensors_are_callers(&m.net->plan->target)) {
+        return SFIT_FAIL(m.error, SFIT_INVALID,
+                         "this net works on the caller's tensors, so it has none of its own to "
+                         "read, write, save or load");
+    }
     m.theirs = sfit_allocate(sfit_net_hooks(m.net), (size_t)most, 2 * sizeof(float));
     sfit_status status = sfit_world_settle(
         m.net->world, m.theirs ? SFIT_OK : SFIT_FAIL_MEMORY(m.error), spec->name, m.error);
@@ -165,6 +170,7 @@ static sfit_status move(mover m, sfit_tensor_part part, stretch_mover move_stret
 sfit_status sfit_net_fill(sfit_net *net, sfit_tensor_part part, sfit_piece_callback supply,
                           void *context, sfit_error *error) {
     const mover m = {.net = net, .callback = supply, .context = context, .error = error};
+    net->ticket = 0; /* a forward pass on the old values is stale */
     return move(m, part, fill_stretch);
 }
 

@@ -34,6 +34,8 @@ parity::Plan plan_by(const sfit_model *model, const sfit_plan_options &options, 
     return {plan, sfit_plan_destroy};
 }
 
+} // namespace
+
 void poison_arena(sfit_net *net) {
     const sfit_schedule &schedule = net->plan->step.schedule;
     uint64_t lasting = 0;
@@ -47,8 +49,6 @@ void poison_arena(sfit_net *net) {
         net->runtime->write(net->device, {net->arena + lasting, nans.data(), nans.size()}, &error),
         error);
 }
-
-} // namespace
 
 Net make_net(const sfit_plan *plan, uint32_t seed, sfit_world *world) {
     sfit_net_options options = SFIT_INIT(sfit_net_options);
@@ -170,7 +170,7 @@ Samples::Samples(const sfit_target &target, int64_t count, std::mt19937 &random)
         value = normal(random);
     }
     for (int32_t &label : labels) {
-        label = static_cast<int32_t>(random() % sfit_output_frame(&target).channels);
+        label = static_cast<int32_t>(random() % sfit_export_frame(&target, 0).channels);
     }
     lengths.resize(sequence && random() % 2 ? count : 0);
     for (int32_t &length : lengths) {

@@ -63,6 +63,9 @@ struct Samples {
     std::vector<int32_t> labels, lengths;
 };
 
+// Fills all of the arena that need not last with NaN.
+void poison_arena(sfit_net *net);
+
 // Trains two batches, the second short, on data drawn from `seed`. With `poison`, all of the arena
 // that need not last is filled with NaN before each. Returns the losses, what the second
 // batch observed, and every tensor.

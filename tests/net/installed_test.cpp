@@ -52,7 +52,7 @@ class Halves {
     Halves(const sfit_target &target, std::mt19937 &random)
         : samples_(target, target.batch, random) {
         const sfit_frame input = target.model->input.frame;
-        const sfit_frame output = sfit_output_frame(&target);
+        const sfit_frame output = sfit_export_frame(&target, 0);
         const auto count = static_cast<size_t>(target.batch);
         for (size_t at = 0; at < count; at++) {
             samples_.labels[at] = static_cast<int32_t>(at % 2);

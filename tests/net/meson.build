@@ -3,6 +3,7 @@ choices_dep = declare_dependency(
   link_with: static_library(
     'choices',
     'choices.cpp',
+    'passes.cpp',
     'random_model.cpp',
     dependencies: test_dep,
     override_options: test_options,
@@ -16,6 +17,7 @@ net_test = executable(
   'embedding_test.cpp',
   'exactness_test.cpp',
   'installed_test.cpp',
+  'passes_test.cpp',
   'planning_test.cpp',
   'recipe_test.cpp',
   dependencies: [choices_dep, train_dep],

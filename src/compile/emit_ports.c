@@ -1,0 +1,130 @@
+/* What passes between a step and its caller: inputs, outputs and firing rates on the way forward,
+ * and their gradients on the way back. */
+#include "compile/emit.h"
+
+static const sfit_unit *unit_at(const sfit_emitter *e, int32_t unit) {
+    return &e->program->units.at[unit];
+}
+
+void sfit_emit_input(sfit_emitter *e, int32_t unit) {
+    const bool spikes = e->target->model->input.encoding == SFIT_ENCODING_RATE;
+    sfit_map_args *map = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->map;
+    sfit_emit_use(e, &map->x, e->out->inputs, SFIT_READ);
+    sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
+    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
+    map->x_is_whole = !spikes;
+    sfit_emit_end(e);
+}
+
+void sfit_emit_input_gradient(sfit_emitter *e, int32_t unit) {
+    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_EXPORT)->map;
+    sfit_emit_use(e, &map->x, e->units[unit].gradient, SFIT_READ);
+    sfit_emit_use(e, &map->y, e->out->input_gradient, SFIT_MODIFY);
+    map->y_is_whole = true;
+    map->gain = 1;
+    e->call.loss_scale_power = -1;
+    sfit_emit_end(e);
+}
+
+static sfit_map_args *begin_export(sfit_emitter *e, sfit_op_kind kind, int32_t entry) {
+    const sfit_over_time over_time = sfit_export_at(e->target, entry).over_time;
+    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
+    if (over_time != SFIT_OVER_EACH) {
+        map->fold = over_time == SFIT_OVER_LAST ? SFIT_FOLD_LAST : SFIT_FOLD_SUM;
+    }
+    map->gain = over_time == SFIT_OVER_MEAN ? 1 / (float)e->target->timesteps : 1;
+    return map;
+}
+
+void sfit_emit_output(sfit_emitter *e, int32_t unit) {
+    const int32_t entry = unit_at(e, unit)->entry;
+    sfit_map_args *map = begin_export(e, SFIT_OP_EXPORT, entry);
+    sfit_emit_use(e, &map->x, e->units[unit_at(e, unit)->inputs[0]].value, SFIT_READ);
+    sfit_emit_use(e, &map->y, e->out->outputs + entry, SFIT_MODIFY);
+    map->y_is_whole = map->fold == SFIT_FOLD_NONE;
+    e->scheduled.once = true;
+    sfit_emit_end(e);
+}
+
+void sfit_emit_output_gradient(sfit_emitter *e, int32_t unit) {
+    const int32_t entry = unit_at(e, unit)->entry;
+    sfit_map_args *map = begin_export(e, SFIT_OP_IMPORT, entry);
+    map->x_is_whole = map->fold == SFIT_FOLD_NONE;
+    sfit_emit_use(e, &map->x, e->out->output_gradients + entry, SFIT_READ);
+    sfit_emit_use(e, &map->lengths, map->x_is_whole ? e->out->lengths : SFIT_NONE, SFIT_READ);
+    sfit_emit_gradient_term(e, &map->y, unit_at(e, unit)->inputs[0]);
+    e->call.loss_scale_power = 1;
+    sfit_emit_end(e);
+}
+
+bool sfit_counts_spikes(const sfit_emitter *e, const sfit_unit *unit) {
+    const bool wanted = sfit_step_is_split(e->target) ? e->target->firing_rates : e->training;
+    return wanted && unit->neuron && unit->neuron->spikes && !unit->twin;
+}
+
+static int32_t layer_of_neuron(const sfit_emitter *e, const sfit_unit *unit) {
+    return (int32_t)(unit->neuron - e->target->model->layers);
+}
+
+/* Begins an op between a layer's float in `rates` and one that is about each of its spikes. */
+static sfit_map_args *begin_rate(sfit_emitter *e, sfit_op_kind kind, const sfit_unit *unit) {
+    e->label = unit->neuron->name;
+    sfit_map_args *map = &sfit_emit_whole(e, kind)->map;
+    map->gain = 1 / (float)sfit_frame_elements(unit->neuron->output);
+    e->call.per_sample_step = true;
+    return map;
+}
+
+static void use_rate(sfit_emitter *e, sfit_tensor *operand, const sfit_unit *unit, int32_t rates,
+                     sfit_access access) {
+    const sfit_binding binding = {.buffer = rates,
+                                  .access = access,
+                                  .offset = layer_of_neuron(e, unit) * (int64_t)sizeof(float)};
+    sfit_emit_use_part(e, operand, sfit_raw_shape(1, 1, 1, 1), binding);
+}
+
+void sfit_emit_firing_rates(sfit_emitter *e) {
+    if (!e->target->firing_rates) {
+        return;
+    }
+    e->label = "output";
+    sfit_emit_zero(e, e->out->rates);
+    for (int32_t at = 0; at < e->program->units.count; at++) {
+        const sfit_unit *unit = unit_at(e, at);
+        if (sfit_counts_spikes(e, unit)) {
+            sfit_map_args *map = begin_rate(e, SFIT_OP_RATE, unit);
+            sfit_emit_use_observation(e, &map->x, layer_of_neuron(e, unit),
+                                      offsetof(sfit_observation, fired));
+            use_rate(e, &map->y, unit, e->out->rates, SFIT_MODIFY);
+            sfit_emit_end(e);
+        }
+    }
+}
+
+int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit) {
+    if (!e->target->firing_rates || !sfit_counts_spikes(e, unit_at(e, unit))) {
+        return SFIT_NONE;
+    }
+    sfit_map_args *map = begin_rate(e, SFIT_OP_IMPORT, unit_at(e, unit));
+    sfit_buffer_note note = sfit_note(sfit_raw_shape(1, 1, 1, 1), SFIT_MEMORY_GRADIENTS, e->label,
+                                      "firing rate's gradient");
+    note.port = SFIT_PORT_RATE_GRADIENTS;
+    const int32_t buffer = sfit_emit_buffer(e, note, (sfit_buffer){0});
+    use_rate(e, &map->x, unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
+    sfit_emit_use(e, &map->y, buffer, SFIT_WRITE);
+    e->call.loss_scale_power = 1;
+    sfit_emit_end(e);
+    return buffer;
+}
+
+void sfit_emit_callers_loss(sfit_emitter *e) {
+    e->label = "loss";
+    sfit_map_args *map = &sfit_emit_whole(e, SFIT_OP_COPY)->map;
+    if (e->target->own_loss) {
+        sfit_emit_use(e, &map->x, e->out->outputs, SFIT_READ);
+        sfit_emit_use(e, &map->y, e->out->output_gradients, SFIT_MODIFY);
+    }
+    e->call.asks_caller = true;
+    e->scheduled.reduces = SFIT_AXIS_BIT(SFIT_AXIS_SAMPLES) | SFIT_AXIS_BIT(SFIT_AXIS_TIME);
+    sfit_emit_end_off_device(e);
+}
