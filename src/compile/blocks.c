@@ -27,7 +27,7 @@ sfit_status sfit_program_form_blocks(sfit_program *program, bool training, sfit_
         block->name = unit->name;
         block->end_unit = at + 1;
         block->end_layer = unit->end_layer;
-        block->reduces_time = 
+        block->reduces_time =
             training && sfit_takes_batch_statistics(unit->norm) && !unit->norm->norm.per_step;
     }
     return SFIT_OK;

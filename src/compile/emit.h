@@ -74,6 +74,8 @@ void sfit_emit_use_own_shard(sfit_emitter *e, sfit_tensor *operand, int32_t parc
 
 /* ---- emit_weights.c: wherever they lie ----------------------------------------------------- */
 
+/* Prepares all the weights at once, in a plan that has the room. */
+void sfit_emit_prepare_for_step(sfit_emitter *e);
 /* Weights may be used between acquire and release; a prefetch before that hides the wait. */
 void sfit_emit_prefetch(sfit_emitter *e, int32_t parcel);
 void sfit_emit_acquire(sfit_emitter *e, int32_t parcel);
@@ -91,8 +93,8 @@ void sfit_emit_gradient_accumulator(sfit_emitter *e, int32_t parcel);
 void sfit_emit_open_gradient(sfit_emitter *e, int32_t parcel);
 void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor);
 /* For an op that always adds. */
-void sfit_emit_use_scalar_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
-                                   int32_t tensor);
+void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
+                               int32_t tensor);
 void sfit_emit_close_gradient(sfit_emitter *e, int32_t parcel);
 /* Finishes every exchange of gradients and weights: none may cross the edge of a time loop. */
 void sfit_emit_drain(sfit_emitter *e);

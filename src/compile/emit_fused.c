@@ -37,6 +37,14 @@ static int32_t parcel_of(const fused *f, const sfit_layer *layer) {
     return sfit_parcels_of(f->e->target, layer).first;
 }
 
+static int32_t folded_bias(const fused *f) {
+    return f->unit->folds_bias ? f->unit->weighted->tensors[SFIT_ROLE_BIAS] : SFIT_NO_TENSOR;
+}
+
+static bool folded_bias_is_trained(const fused *f) {
+    return f->unit->folds_bias && !f->unit->weighted->frozen;
+}
+
 /* Calls `emit` for each parcel that the unit needs throughout: all but tiles of rows. A twin's is
  * seen to by the unit before it, which is in the same block. */
 static void for_lasting_parcels(const fused *f, void (*emit)(sfit_emitter *e, int32_t parcel)) {
@@ -55,9 +63,18 @@ static bool sums_the_batch(const fused *f) {
     return f->e->training && sfit_takes_batch_statistics(f->unit->norm);
 }
 
-/* Constant statistics need the backward sums only for the norm's own gradients. */
+/* A batch's mean takes a bias out again, so its gradient is the zero that it starts as. */
+static bool norm_trains_bias(const fused *f) {
+    return f->unit->norm && !sums_the_batch(f) && folded_bias_is_trained(f);
+}
+
+static bool norm_gives_gradients(const fused *f) {
+    return sfit_layer_is_trained(f->unit->norm) || norm_trains_bias(f);
+}
+
+/* Constant statistics need the backward sums only for those gradients. */
 static bool needs_sums(const fused *f) {
-    return sums_the_batch(f) || (f->e->backward && sfit_layer_is_trained(f->unit->norm));
+    return sums_the_batch(f) || (f->e->backward && norm_gives_gradients(f));
 }
 
 /* Zeroes the steps past each sample's length, so that they add nothing to a sum. */
@@ -155,16 +172,26 @@ static void norm_statistics(const fused *f) {
     sfit_emit_use(e, &args->alive, sums_the_batch(f) ? e->out->alive : SFIT_NONE, SFIT_READ);
     sfit_emit_use_weights(e, &args->running_mean, running, tensors[SFIT_ROLE_RUNNING_MEAN]);
     sfit_emit_use_weights(e, &args->running_var, running, tensors[SFIT_ROLE_RUNNING_VAR]);
+    sfit_emit_use_weights(e, &args->bias, parcel_of(f, f->unit->weighted), folded_bias(f));
     sfit_emit_end(e);
 }
 
 static void norm_gradients(const fused *f) {
+    sfit_emitter *e = f->e;
     const int32_t *tensors = f->unit->norm->tensors;
+    const int32_t parcel = parcel_of(f, f->unit->norm);
     sfit_norm_args *args = begin_barrier(f, SFIT_OP_NORM_GRADIENTS);
-    sfit_emit_use_gradient(f->e, &args->gamma, parcel_of(f, f->unit->norm),
-                           tensors[SFIT_ROLE_WEIGHT]);
-    sfit_emit_use_gradient(f->e, &args->beta, parcel_of(f, f->unit->norm), tensors[SFIT_ROLE_BIAS]);
-    sfit_emit_end(f->e);
+    if (!f->unit->norm->frozen) {
+        sfit_emit_use_gradient(e, &args->gamma, parcel, tensors[SFIT_ROLE_WEIGHT]);
+        sfit_emit_use_gradient(e, &args->beta, parcel, tensors[SFIT_ROLE_BIAS]);
+    }
+    if (norm_trains_bias(f)) {
+        sfit_emit_use(e, &args->statistics, f->buffers->statistics, SFIT_READ);
+        sfit_emit_use_weights(e, &args->gamma_value, parcel, tensors[SFIT_ROLE_WEIGHT]);
+        sfit_emit_use_gradient(e, &args->bias_gradient, parcel_of(f, f->unit->weighted),
+                               folded_bias(f));
+    }
+    sfit_emit_end(e);
 }
 
 /* ---- The cell ------------------------------------------------------------------------------ */
@@ -209,6 +236,8 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
                               unit->norm->tensors[SFIT_ROLE_WEIGHT]);
         sfit_emit_use_weights(f->e, &cell->beta, parcel_of(f, unit->norm),
                               unit->norm->tensors[SFIT_ROLE_BIAS]);
+    } else {
+        sfit_emit_use_weights(f->e, &cell->bias, parcel_of(f, unit->weighted), folded_bias(f));
     }
     if (unit->neuron) {
         describe_neuron(f, cell);
@@ -236,6 +265,9 @@ static void cell_forward(const fused *f) {
         sfit_emit_use_observation(e, &cell->fired, e->call.neuron_layer,
                                   offsetof(sfit_observation, fired));
         sfit_emit_use(e, &cell->lengths, e->out->lengths, SFIT_READ);
+    }
+    if (f->unit->wide) {
+        e->call.extra_bytes = (double)sfit_tensor_bytes(&cell->y);
     }
     e->scheduled.forward_work = (double)sfit_elements(&cell->y);
     sfit_emit_end(e);
@@ -269,8 +301,12 @@ static int32_t cell_backward(const fused *f) {
         sfit_emit_use(e, &cell->alive, e->out->alive, SFIT_READ);
     }
     for (int at = 0; sfit_layer_is_trained(neuron) && at < SFIT_LEARNED_KINDS; at++) {
-        sfit_emit_use_scalar_gradient(e, &cell->learned_gradient[at], parcel_of(f, neuron),
-                                      neuron->tensors[SFIT_ROLE_LEARNED + at]);
+        sfit_emit_add_to_gradient(e, &cell->learned_gradient[at], parcel_of(f, neuron),
+                                  neuron->tensors[SFIT_ROLE_LEARNED + at]);
+    }
+    if (!f->unit->norm && folded_bias_is_trained(f)) {
+        sfit_emit_add_to_gradient(e, &cell->bias_gradient, parcel_of(f, f->unit->weighted),
+                                  folded_bias(f));
     }
     int32_t dz = f->buffers->z;
     if (f->unit->weighted) {
@@ -370,7 +406,7 @@ void sfit_emit_fused_backward(sfit_emitter *e, int32_t unit) {
     remake_z(&f, has_cell(&f) && e->block->mode != SFIT_KEEP);
     if (needs_sums(&f)) {
         cell_sums(&f);
-        if (!f.unit->norm->frozen) {
+        if (norm_gives_gradients(&f)) {
             norm_gradients(&f); /* from this rank's own sums, like any other gradient */
         }
         sfit_emit_end_sweep(e);

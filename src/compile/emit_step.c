@@ -142,6 +142,7 @@ void sfit_emit_training(sfit_emitter *e) {
     sfit_emit_persistent_buffers(e);
     enter_block(e, 0);
     sfit_emit_before_step(e);
+    sfit_emit_prepare_for_step(e);
     for (int32_t block = 0; block < blocks; block++) {
         forward_block(e, block);
         if (ends_time_loop(e, block) && !e->windows) {
@@ -168,6 +169,7 @@ void sfit_emit_inference(sfit_emitter *e) {
     sfit_emit_persistent_buffers(e);
     enter_block(e, 0);
     sfit_emit_before_step(e);
+    sfit_emit_prepare_for_step(e);
     sfit_emit_open_loop(e, SFIT_AXIS_SAMPLES, e->target->batch, tile);
     for (int32_t block = 0; block < e->program->blocks.count; block++) {
         forward_block(e, block);

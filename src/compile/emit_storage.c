@@ -158,7 +158,8 @@ static void declare_batch(sfit_emitter *e) {
     const int64_t input_steps =
         model->input.encoding == SFIT_ENCODING_SEQUENCE ? target->timesteps : 1;
     const int32_t result_words = sizeof(sfit_sample_result) / sizeof(float);
-    e->out->inputs = as_port(e, frames_buffer(e, input_steps, model->input.frame, depth, "inputs"), SFIT_PORT_INPUTS, 0);
+    e->out->inputs = as_port(e, frames_buffer(e, input_steps, model->input.frame, depth, "inputs"),
+                             SFIT_PORT_INPUTS, 0);
     e->out->labels = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, 1), depth, "labels");
     e->out->results =
         batch_buffer(e, sfit_raw_shape(target->batch, 1, result_words, 1), 1, "results");

@@ -6,8 +6,9 @@
  * parcel's arithmetic. A gradient is applied at once, and so lives for a moment, unless a time loop
  * is still adding to it or the updates must wait for all gradients. That is where the stages
  * differ: up to stage 1 it is then held whole, and from stage 2 on only as a shard. Gradients that
- * are accumulated over batches join a lasting sum, which is sharded like the moments. A caller who owns
- * the tensors is handed each gradient at once, and does the summing over chunks in its memory. */
+ * are accumulated over batches join a lasting sum, which is sharded like the moments. A caller who
+ * owns the tensors is handed each gradient at once, and does the summing over chunks in its memory.
+ */
 #include "compile/emit.h"
 
 static bool sums_whole_over_chunks(const sfit_emitter *e) {
@@ -73,9 +74,9 @@ void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parce
     }
 }
 
-/* Scalars lie in their parcel's tail, which starts as zeros. */
-void sfit_emit_use_scalar_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
-                                   int32_t tensor) {
+/* Biases and scalars lie in their parcel's tail, which starts as zeros. */
+void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
+                               int32_t tensor) {
     const sfit_piece *piece = sfit_piece_of(sfit_parcel_at(e->target, parcel), tensor);
     if (piece) {
         use_piece(e, operand, parcel, piece, false);

@@ -11,12 +11,18 @@ typedef struct weighted {
     int32_t input; /* a unit */
     int32_t z;     /* the buffer of z, or of its gradient */
     sfit_layer_parcels own;
+    int32_t bias; /* a tensor, if there is one for these ops to see to */
 } weighted;
 
 static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
     const sfit_unit *unit = &e->program->units.at[index];
-    return (weighted){e, unit->weighted, unit->inputs[0], z,
-                      sfit_parcels_of(e->target, unit->weighted)};
+    return (weighted){.e = e,
+                      .layer = unit->weighted,
+                      .input = unit->inputs[0],
+                      .z = z,
+                      .own = sfit_parcels_of(e->target, unit->weighted),
+                      .bias = unit->folds_bias ? SFIT_NO_TENSOR
+                                               : unit->weighted->tensors[SFIT_ROLE_BIAS]};
 }
 
 static bool is_transposed(const weighted *w) {
@@ -69,7 +75,7 @@ static int32_t real_input(const weighted *w) {
     sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_RESHAPE)->map;
     sfit_emit_use(e, &map->x, e->units[w->input].value, SFIT_READ);
     sfit_emit_use(e, &map->y, real, SFIT_WRITE);
-    sfit_emit_end(e);
+    sfit_emit_end_extra(e);
     return real;
 }
 
@@ -83,7 +89,7 @@ static void forward(const weighted *w, int32_t parcel) {
     sfit_emitter *e = w->e;
     sfit_conv_args *args = begin_pass(w, parcel, SFIT_OP_CONV, SFIT_OP_LINEAR);
     sfit_emit_use(e, &args->x, e->units[w->input].value, SFIT_READ);
-    sfit_emit_use_weights(e, &args->bias, parcel, w->layer->tensors[SFIT_ROLE_BIAS]);
+    sfit_emit_use_weights(e, &args->bias, parcel, w->bias);
     sfit_emit_use(e, &args->y, w->z, e->call.op.at.first_row ? SFIT_MODIFY : SFIT_WRITE);
     end_forward(w, args, parcel);
 }
@@ -95,17 +101,17 @@ static void transposed_forward(const weighted *w, int32_t parcel) {
     sfit_emit_use(e, &args->y, input, SFIT_READ);
     sfit_emit_use(e, &args->x, w->z, SFIT_WRITE);
     end_forward(w, args, parcel);
-    if (w->layer->tensors[SFIT_ROLE_BIAS] != SFIT_NO_TENSOR) {
+    if (w->bias != SFIT_NO_TENSOR) {
         sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_BIAS)->map;
-        sfit_emit_use_weights(e, &map->x, parcel, w->layer->tensors[SFIT_ROLE_BIAS]);
+        sfit_emit_use_weights(e, &map->x, parcel, w->bias);
         sfit_emit_use(e, &map->y, w->z, SFIT_MODIFY);
-        sfit_emit_end(e);
+        sfit_emit_end_extra(e);
     }
 }
 
 static void weight_gradient(const weighted *w, int32_t parcel) {
     sfit_emitter *e = w->e;
-    const int32_t bias = w->layer->tensors[SFIT_ROLE_BIAS];
+    const int32_t bias = w->bias;
     const bool transposed = is_transposed(w);
     const int32_t input = transposed ? real_input(w) : e->units[w->input].value;
     sfit_conv_args *args =
@@ -119,7 +125,7 @@ static void weight_gradient(const weighted *w, int32_t parcel) {
         sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_BIAS_GRADIENT)->map;
         sfit_emit_use(e, &map->x, w->z, SFIT_READ);
         sfit_emit_use_gradient(e, &map->y, parcel, bias);
-        sfit_emit_end(e);
+        sfit_emit_end_extra(e);
     }
 }
 

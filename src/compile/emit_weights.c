@@ -1,5 +1,6 @@
 /* A parcel's weights as ops take them. They lie in the arena, in shards on the ranks, or in the
- * caller's memory, whose filters have PyTorch's layout and not ours. */
+ * caller's memory, whose filters have PyTorch's layout and not ours. Where a product wants them in
+ * another layout or in 16 bits, they are prepared once for all of its launches. */
 #include "compile/emit.h"
 
 #define FLOAT_BYTES ((int64_t)sizeof(float))
@@ -18,8 +19,7 @@ static sfit_binding in_callers(int32_t buffer, const sfit_piece *piece, sfit_acc
 
 static void use_stored(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
                        const sfit_piece *piece) {
-    const sfit_access access =
-        sfit_parcel_at(e->target, parcel)->running ? SFIT_MODIFY : SFIT_READ;
+    const sfit_access access = sfit_parcel_at(e->target, parcel)->running ? SFIT_MODIFY : SFIT_READ;
     if (sfit_tensors_are_callers(e->target)) {
         sfit_emit_use_part(e, operand, piece->shape, in_callers(e->out->tensors, piece, access));
         return;
@@ -32,20 +32,46 @@ static void use_stored(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
     sfit_emit_use_part(e, operand, piece->shape, binding);
 }
 
+/* A product can narrow its own weights, which is as good where a pass launches it only once. */
+static bool is_narrowed(const sfit_emitter *e, const sfit_piece *piece) {
+    const sfit_target *target = e->target;
+    const sfit_layer *layer = &target->model->layers[piece->layer];
+    const bool launched_again =
+        sfit_parcels_of(target, layer).count == 1 &&
+        (e->block->tile_samples < target->batch || e->block->mode != SFIT_KEEP);
+    return target->costs->dense_products && target->real != SFIT_F32 &&
+           sfit_layer_is_weighted(layer) && (target->roomy || launched_again);
+}
+
 static void prepare(sfit_emitter *e, int32_t parcel) {
     const sfit_parcel *p = sfit_parcel_at(e->target, parcel);
     const sfit_piece *piece = &p->pieces[0];
     sfit_parcel_state *state = &e->parcels[parcel];
-    if (e->status != SFIT_OK || state->prepared != SFIT_NONE || !layouts_differ(e->target, piece)) {
+    const bool reordered = layouts_differ(e->target, piece);
+    if (e->status != SFIT_OK || state->prepared != SFIT_NONE ||
+        !(reordered || is_narrowed(e, piece))) {
         return;
     }
-    const sfit_buffer_note note =
+    sfit_buffer_note note =
         sfit_note(piece->shape, SFIT_MEMORY_WEIGHTS, p->name, "prepared weights");
+    note.shape.storage = e->target->costs->dense_products ? e->target->real : SFIT_F32;
     state->prepared = sfit_emit_buffer(e, note, (sfit_buffer){0});
-    sfit_map_args *map = &sfit_emit_whole(e, SFIT_OP_IMPORT)->map;
+    e->label = p->name;
+    sfit_map_args *map = &sfit_emit_whole(e, reordered ? SFIT_OP_IMPORT : SFIT_OP_COPY)->map;
     use_stored(e, &map->x, parcel, piece);
     sfit_emit_use(e, &map->y, state->prepared, SFIT_WRITE);
-    sfit_emit_end(e);
+    sfit_emit_end_extra(e);
+}
+
+/* Holding whole weights would undo what sharding them saves. */
+static bool holds_prepared(const sfit_target *target) {
+    return target->roomy && target->zero_stage < 3;
+}
+
+void sfit_emit_prepare_for_step(sfit_emitter *e) {
+    for (int32_t at = 0; holds_prepared(e->target) && at < e->target->parcels.all.count; at++) {
+        prepare(e, at);
+    }
 }
 
 void sfit_emit_prefetch(sfit_emitter *e, int32_t parcel) {
@@ -67,10 +93,16 @@ void sfit_emit_acquire(sfit_emitter *e, int32_t parcel) {
 }
 
 void sfit_emit_release(sfit_emitter *e, int32_t parcel) {
-    e->parcels[parcel].gathered = e->parcels[parcel].prepared = SFIT_NONE;
+    e->parcels[parcel].gathered = SFIT_NONE;
+    if (!holds_prepared(e->target)) {
+        e->parcels[parcel].prepared = SFIT_NONE;
+    }
 }
 
 void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor) {
+    if (tensor == SFIT_NO_TENSOR) {
+        return;
+    }
     const sfit_parcel *p = sfit_parcel_at(e->target, parcel);
     const sfit_piece *piece = sfit_piece_of(p, tensor);
     if (e->status != SFIT_OK || !piece) {

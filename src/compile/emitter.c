@@ -227,7 +227,18 @@ void sfit_emit_end(sfit_emitter *e) {
         add_scratch(e, cost.scratch_bytes);
     }
     e->scheduled.seconds += e->call.occasion >= SFIT_ON_EMPTY_RANK ? 0 : cost.seconds;
+    e->call.launches = cost.launches;
+    e->call.moved_bytes = cost.moved_bytes;
+    e->call.extra_bytes += cost.extra_bytes;
     push_call(e);
+}
+
+void sfit_emit_end_extra(sfit_emitter *e) {
+    sfit_emit_end(e);
+    if (e->status == SFIT_OK) {
+        sfit_call *call = &e->out->calls.at[e->out->calls.count - 1];
+        call->extra_bytes = call->moved_bytes;
+    }
 }
 
 /* The estimate takes no credit for overlap with other ops. */

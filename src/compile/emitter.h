@@ -101,6 +101,8 @@ void sfit_emit_gradient_term(sfit_emitter *e, sfit_tensor *operand, int32_t unit
 /* One word of what is observed of a layer: `field` is its offset in sfit_observation. */
 void sfit_emit_use_observation(sfit_emitter *e, sfit_tensor *operand, int32_t layer, size_t field);
 void sfit_emit_end(sfit_emitter *e);
+/* For an op that only converts an operand or adds a bias. */
+void sfit_emit_end_extra(sfit_emitter *e);
 
 void sfit_emit_zero(sfit_emitter *e, int32_t buffer);
 /* Ends a call that is no op of the device's: an exchange, or the caller's loss. */

@@ -54,6 +54,7 @@ typedef struct sfit_call {
      * of all this rank's samples. */
     int8_t loss_scale_power;
     bool per_sample_step;
+    double launches, moved_bytes, extra_bytes; /* of one call: see sfit_plan_info */
     /* If it has a kind, the call is this and not an op: `op.map.x` is bound to the whole tensor and
      * `op.map.y` to the shard. */
     sfit_exchange exchange;

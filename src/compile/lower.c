@@ -6,11 +6,11 @@
 #define LARGEST_COUNT UINT8_MAX
 
 typedef struct layer_facts {
-    int32_t readers;
+    int32_t readers, weighted_readers;
     bool hoisted;
     bool value_is_read, membrane_is_read;
-    int32_t unit;     /* whose value is this layer's output */
-    int32_t other;    /* its membrane's or, if it is hoisted, its output's with a time axis */
+    int32_t unit;  /* whose value is this layer's output */
+    int32_t other; /* its membrane's or, if it is hoisted, its output's with a time axis */
 } layer_facts;
 
 typedef struct lowering {
@@ -212,6 +212,14 @@ static int32_t take_run(const lowering *l, sfit_unit *unit) {
     return at;
 }
 
+/* A GPU's libraries add no bias, so it would cost a pass over z. A layer that is cut into rows
+ * has its bias in pieces, and a z that is small beside its weights. */
+static bool can_fold_bias(const lowering *l, const sfit_unit *unit) {
+    return l->target->costs->dense_products && unit->weighted && (unit->norm || unit->neuron) &&
+           unit->weighted->tensors[SFIT_ROLE_BIAS] != SFIT_NO_TENSOR &&
+           sfit_parcels_of(l->target, unit->weighted).count == 1;
+}
+
 static int32_t lower_fused(lowering *l, const sfit_layer *layer) {
     const bool reads_spikes = sfit_layer_is_weighted(layer);
     const int32_t input = input_of(l, layer, 0);
@@ -221,6 +229,10 @@ static int32_t lower_fused(lowering *l, const sfit_layer *layer) {
     unit.value = unit.neuron && !unit.emit_membrane ? as_counts(l, unit.value, 1, 1)
                                                     : as_real(l, unit.value);
     unit.value = unit.pool ? pooled(l, unit.value, unit.pool) : unit.value;
+    unit.folds_bias = can_fold_bias(l, &unit);
+    unit.wide = l->target->roomy && sfit_is_packed(unit.value.storage) &&
+                l->facts[last].weighted_readers == l->facts[last].readers;
+    unit.value = unit.wide ? as_real(l, unit.value) : unit.value;
     unit.value.frame = l->layers[last].output;
     unit.value.hoisted = l->facts[last].hoisted;
     unit.value.needs_gradient |= sfit_layer_is_trained(unit.weighted) ||
@@ -269,6 +281,7 @@ static void gather_facts(lowering *l) {
             layer->kind != SFIT_LAYER_NEURON && !(drops(l, layer) && layer->dropout.per_step);
         for (int32_t index = 0; index < layer->input_count; index++) {
             note_reader(l, layer->inputs[index], false);
+            l->facts[layer->inputs[index]].weighted_readers += sfit_layer_is_weighted(layer);
             l->facts[at].hoisted &= l->facts[layer->inputs[index]].hoisted;
         }
     }

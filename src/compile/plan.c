@@ -7,7 +7,9 @@
 #include <math.h>
 
 #define ROW_TILE_BYTES (UINT64_C(32) << 20U)
-/* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs. */
+#define ROOMY_ROW_TILE_BYTES (UINT64_C(1) << 30U)
+/* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs.
+ */
 #define SHARE_OF_CONTEXT 4
 
 /* Everything that lives only while planning. */
@@ -27,9 +29,16 @@ static void close_planner(sfit_planner *planner) {
     sfit_compiler_close(&planner->compiler);
 }
 
-/* `w` must be zeroed, and be closed whatever the result. */
+static sfit_status make_parcels(const sfit_plan *plan, sfit_target *target, sfit_error *error) {
+    const uint64_t usual = target->roomy ? ROOMY_ROW_TILE_BYTES : ROW_TILE_BYTES;
+    target->parcels = (sfit_parcels){0};
+    return sfit_parcels_make(target->model, target->ranks,
+                             plan->row_tile_bytes ? plan->row_tile_bytes : usual, &target->parcels,
+                             error);
+}
+
+/* `w` must be zeroed but for its target, and be closed whatever the result. */
 static sfit_status open_workshop(workshop *w, const sfit_plan *plan, sfit_error *error) {
-    w->target = plan->target;
     SFIT_TRY(w->target.costs->open(&plan->config, &w->target.cost_state, error));
     SFIT_TRY(open_planner(&w->step, &w->target, w->target.trains, error));
     return w->target.trains ? open_planner(&w->validation, &w->target, false, error) : SFIT_OK;
@@ -88,13 +97,18 @@ static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
     return sfit_add(larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
 }
 
-/* Looks at the two ends of the range: the smallest plan, and the one that keeps everything. */
-static sfit_status find_extremes(sfit_plan *plan, workshop *w, sfit_error *error) {
+static sfit_status find_least(workshop *w, uint64_t *arena_bytes, sfit_error *error) {
     if (w->validation.search) {
         SFIT_TRY(sfit_search_fit(w->validation.search, 0, error));
     }
     SFIT_TRY(sfit_search_fit(w->step.search, 0, error));
-    plan->least_arena_bytes = larger(arena_of(&w->step), arena_of(&w->validation));
+    *arena_bytes = larger(arena_of(&w->step), arena_of(&w->validation));
+    return SFIT_OK;
+}
+
+/* Looks at the two ends of the range: the smallest plan, and the one that keeps everything. */
+static sfit_status find_extremes(sfit_plan *plan, workshop *w, sfit_error *error) {
+    SFIT_TRY(find_least(w, &plan->least_arena_bytes, error));
     plan->info.min_peak_bytes = peak_with(plan, 0);
 
     SFIT_TRY(sfit_search_plainest(w->step.search, error));
@@ -131,6 +145,19 @@ static uint64_t exchanged_bytes(const sfit_executable *step) {
     return bytes < (double)SFIT_TOO_BIG ? (uint64_t)round(bytes) : SFIT_TOO_BIG;
 }
 
+/* Of a step that updates, on samples of one length, unobserved. */
+static void count_traffic(const sfit_executable *step, sfit_plan_info *info) {
+    for (int32_t op = 0; op < step->calls.count; op++) {
+        const sfit_call *call = &step->calls.at[op];
+        if (call->occasion == SFIT_ALWAYS || call->occasion == SFIT_ON_UPDATE) {
+            const double calls = sfit_op_calls(&step->schedule, op).total;
+            info->launches += calls * call->launches;
+            info->moved_bytes += calls * call->moved_bytes;
+            info->extra_bytes += calls * call->extra_bytes;
+        }
+    }
+}
+
 static void summarise(sfit_plan *plan) {
     const sfit_schedule *schedule = &plan->step.schedule;
     const sfit_cost_model *costs = plan->target.costs;
@@ -141,6 +168,7 @@ static void summarise(sfit_plan *plan) {
     info->zero_stage = plan->target.zero_stage;
     info->offloaded_bytes = plan->step.pinned_bytes;
     info->exchanged_bytes = exchanged_bytes(&plan->step);
+    count_traffic(&plan->step, info);
     info->timesteps = info->chunk_steps = plan->target.timesteps;
     info->threads = plan->config.threads;
     info->reserve_bytes = reserve_bytes(plan);
@@ -189,22 +217,22 @@ static sfit_status choose(sfit_plan *plan, workshop *w, const sfit_plan_tuning *
 }
 
 sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *options,
-                              const sfit_plan_tuning *tuning, int32_t stage, bool offload,
+                              const sfit_plan_tuning *tuning, sfit_variant variant,
                               sfit_plan **plan, sfit_error *error) {
     sfit_plan *made = *plan = sfit_allocate(&model->hooks, 1, sizeof *made);
     if (!made) {
         return SFIT_FAIL_MEMORY(error);
     }
     SFIT_TRY(sfit_plan_read_options(made, model, options, error));
-    made->target.zero_stage = stage;
-    made->target.offload = offload;
-    SFIT_TRY(sfit_parcels_make(model, made->target.ranks,
-                               tuning->row_tile_bytes ? tuning->row_tile_bytes : ROW_TILE_BYTES,
-                               &made->target.parcels, error));
+    made->target.zero_stage = variant.zero_stage;
+    made->target.offload = variant.offload;
+    made->target.roomy = variant.roomy;
+    made->row_tile_bytes = tuning->row_tile_bytes;
+    SFIT_TRY(make_parcels(made, &made->target, error));
     /* Offloading as a last resort takes its smallest plan. A roomier one could beat the smallest
      * plan without offloading, and more budget would then make a step slower. */
-    const bool smallest = offload && options->offload == SFIT_OFFLOAD_AUTO;
-    workshop w = {0};
+    const bool smallest = variant.offload && options->offload == SFIT_OFFLOAD_AUTO;
+    workshop w = {.target = made->target};
     const sfit_status status = choose(made, &w, tuning, smallest, error);
     close_workshop(&w);
     return status;
@@ -220,24 +248,59 @@ void sfit_plan_destroy(sfit_plan *plan) {
     }
 }
 
-/* Budgets are spaced evenly in the logarithm; a point is kept if it buys time. */
-static sfit_status trace_curve(const sfit_plan *plan, workshop *w, sfit_tradeoff *points,
-                               size_t capacity, size_t *count, sfit_error *error) {
+/* One of a plan's variants, as the curve sees it. */
+typedef struct contender {
+    workshop shop;
+    uint64_t least, most; /* arenas: of its smallest plan and of its fastest */
+} contender;
+
+static sfit_status open_contender(contender *c, const sfit_plan *plan, bool roomy,
+                                  sfit_error *error) {
+    workshop *w = &c->shop;
+    w->target = plan->target;
+    w->target.roomy = roomy;
+    SFIT_TRY(make_parcels(plan, &w->target, error));
     SFIT_TRY(open_workshop(w, plan, error));
+    SFIT_TRY(find_least(w, &c->least, error));
     SFIT_TRY(sfit_search_fit(w->step.search, SFIT_TOO_BIG, error));
-    const double least = (double)plan->least_arena_bytes;
-    const double ratio = fmax(1, (double)arena_of(&w->step) / least);
+    c->most = larger(c->least, arena_of(&w->step));
+    return SFIT_OK;
+}
+
+/* Replaces `best` if the contender has a faster plan within the limit. */
+static sfit_status contend(contender *c, const sfit_plan *plan, uint64_t limit, sfit_tradeoff *best,
+                           sfit_error *error) {
+    SFIT_TRY(sfit_search_fit(c->shop.step.search, limit, error));
+    const sfit_effort effort = sfit_effort_of(&c->shop.step.compiler.executable, SFIT_NONE);
+    if (effort.seconds < best->seconds) {
+        const uint64_t arena = larger(arena_of(&c->shop.step), c->least);
+        *best = (sfit_tradeoff){sfit_add(arena, reserve_bytes(plan)), effort.seconds,
+                                sfit_forward_passes(effort.forward_work, plan->one_pass_work)};
+    }
+    return SFIT_OK;
+}
+
+/* Budgets are spaced evenly in the logarithm; a point is kept if it buys time. */
+static sfit_status trace_curve(const sfit_plan *plan, contender both[2], sfit_tradeoff *points,
+                               size_t capacity, size_t *count, sfit_error *error) {
+    const bool may_be_roomy = plan->target.costs->dense_products;
+    SFIT_TRY(open_contender(&both[0], plan, false, error));
+    SFIT_TRY(may_be_roomy ? open_contender(&both[1], plan, true, error) : SFIT_OK);
+    const double least = (double)both[0].least;
+    const double ratio = (double)larger(both[0].most, both[1].most) / least;
+    sfit_tradeoff best = {.seconds = INFINITY};
     for (size_t at = 0; at < capacity; at++) {
         const uint64_t limit =
             at > 0 && at + 1 == capacity
                 ? SFIT_TOO_BIG
                 : (uint64_t)(least * pow(ratio, at ? (double)at / (double)(capacity - 1) : 0));
-        SFIT_TRY(sfit_search_fit(w->step.search, limit, error));
-        const sfit_effort effort = sfit_effort_of(&w->step.compiler.executable, SFIT_NONE);
-        if (*count == 0 || effort.seconds < points[*count - 1].seconds) {
-            points[(*count)++] =
-                (sfit_tradeoff){peak_with(plan, arena_of(&w->step)), effort.seconds,
-                                sfit_forward_passes(effort.forward_work, plan->one_pass_work)};
+        const double before = best.seconds;
+        SFIT_TRY(contend(&both[0], plan, limit, &best, error));
+        if (may_be_roomy && both[1].least <= limit) {
+            SFIT_TRY(contend(&both[1], plan, limit, &best, error));
+        }
+        if (best.seconds < before) {
+            points[(*count)++] = best;
         }
     }
     return SFIT_OK;
@@ -245,9 +308,12 @@ static sfit_status trace_curve(const sfit_plan *plan, workshop *w, sfit_tradeoff
 
 sfit_status sfit_plan_curve(const sfit_plan *plan, sfit_tradeoff *points, size_t capacity,
                             size_t *count, sfit_error *error) {
-    workshop w = {0};
+    contender both[2] = {0};
     *count = 0;
-    const sfit_status status = trace_curve(plan, &w, points, capacity, count, error);
-    close_workshop(&w);
+    const sfit_status status = trace_curve(plan, both, points, capacity, count, error);
+    for (size_t at = 0; at < 2; at++) {
+        close_workshop(&both[at].shop);
+        sfit_parcels_free(&both[at].shop.target.parcels);
+    }
     return status;
 }

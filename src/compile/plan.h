@@ -20,7 +20,7 @@ struct sfit_plan {
     /* `step` is what was asked for. A plan for training also has `validation`, an inference
      * executable that shares its arena. */
     sfit_executable step, validation;
-    uint64_t least_arena_bytes, process_bytes;
+    uint64_t least_arena_bytes, process_bytes, row_tile_bytes;
     bool shares_context;
     double one_pass_work;
     double *block_pass_work; /* of each block, when nothing is recomputed */
@@ -38,7 +38,8 @@ sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
 
 /* What tests vary, so that small models take every path. */
 typedef struct sfit_plan_tuning {
-    uint64_t row_tile_bytes; /* 0: the default */
+    uint64_t row_tile_bytes;        /* 0: the default */
+    bool never_roomy, always_roomy; /* on a GPU: see sfit_target */
     /* If set, takes the search's place: it leaves a schedule built in the space's. */
     sfit_status (*choose)(void *context, const sfit_planner *planner, sfit_error *error);
     void *context;
@@ -48,9 +49,15 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
                                    const sfit_plan_tuning *tuning, sfit_plan **plan,
                                    sfit_error *error);
 
-/* Plans with one stage, offloaded or not. `*plan` is to be destroyed whatever the result. */
+/* What is settled before the search begins. */
+typedef struct sfit_variant {
+    int32_t zero_stage;
+    bool offload, roomy;
+} sfit_variant;
+
+/* `*plan` is to be destroyed whatever the result. */
 sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *options,
-                              const sfit_plan_tuning *tuning, int32_t stage, bool offload,
+                              const sfit_plan_tuning *tuning, sfit_variant variant,
                               sfit_plan **plan, sfit_error *error);
 
 /* The estimated seconds and the forward work of one block, or of all with SFIT_NONE. */

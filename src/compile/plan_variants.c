@@ -1,4 +1,4 @@
-/* Plans with each sharding stage and offloading that the options allow, and keeps the best. */
+/* Plans each variant that the options allow, and keeps the best. */
 #include "base/error.h"
 #include "base/versioned.h"
 #include "compile/plan.h"
@@ -54,6 +54,17 @@ static bool offload_is_allowed(const sfit_model *model, const sfit_plan_options 
             sfit_optimizer_moments(&model->optimizer) > 0);
 }
 
+/* A roomy plan is worth making only where the budget leaves room, and offloading leaves none. */
+static bool room_is_allowed(const sfit_plan_options *options, const sfit_plan_tuning *tuning,
+                            sfit_variant variant, const sfit_plan *best) {
+    const bool on_gpu = sfit_backend_for(options->device)->costs->dense_products;
+    if (!on_gpu || tuning->never_roomy || tuning->always_roomy) {
+        return variant.roomy == (on_gpu && tuning->always_roomy);
+    }
+    return !variant.roomy || (best && best->info.fits && options->budget != SFIT_BUDGET_MIN &&
+                              (!variant.offload || options->offload == SFIT_OFFLOAD_ALWAYS));
+}
+
 static void log_choice(const sfit_plan *plan) {
     const sfit_plan_info *info = &plan->info;
     sfit_log(plan->config.hooks, info->fits ? SFIT_LOG_INFO : SFIT_LOG_WARNING,
@@ -74,15 +85,15 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
     sfit_versioned_read(&known, sizeof known, options);
     *plan = NULL;
     SFIT_TRY(sfit_plan_check_options(&known, error));
-    for (int32_t variant = 0; variant < 8; variant++) {
-        const int32_t stage = variant % 4;
-        const bool offload = variant >= 4;
-        if (!stage_is_allowed(&known, stage) || !offload_is_allowed(model, &known, offload)) {
+    for (int32_t at = 0; at < 16; at++) {
+        const sfit_variant variant = {at % 4, at / 4 % 2 != 0, at >= 8};
+        if (!stage_is_allowed(&known, variant.zero_stage) ||
+            !offload_is_allowed(model, &known, variant.offload) ||
+            !room_is_allowed(&known, tuning, variant, *plan)) {
             continue;
         }
         sfit_plan *made = NULL;
-        const sfit_status status =
-            sfit_plan_variant(model, &known, tuning, stage, offload, &made, error);
+        const sfit_status status = sfit_plan_variant(model, &known, tuning, variant, &made, error);
         if (status != SFIT_OK) {
             sfit_plan_destroy(made);
             sfit_plan_destroy(*plan);

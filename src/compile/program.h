@@ -41,8 +41,10 @@ typedef struct sfit_unit {
     /* A fused unit's parts. Any other unit's layer is `layers[first_layer]`. */
     const sfit_layer *weighted, *norm, *neuron, *pool;
     bool emit_membrane;
-    bool twin;     /* runs the neuron of the unit before it again, for its membrane */
-    int32_t entry; /* which of the exports an output is */
+    bool folds_bias; /* the norm or the neuron sees to the first layer's bias */
+    bool wide;       /* its spikes could be packed, but are reals for the products that read them */
+    bool twin;       /* runs the neuron of the unit before it again, for its membrane */
+    int32_t entry;   /* which of the exports an output is */
 } sfit_unit;
 
 /* Light units followed by at most one that has weights. A block's backward pass runs in one loop

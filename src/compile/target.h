@@ -12,13 +12,16 @@ typedef struct sfit_target {
     void *cost_state;
     int64_t batch; /* one rank's share */
     int64_t timesteps;
-    sfit_storage real;    /* of activations that are not spikes, and of their gradients */
-    bool trains;          /* the net can train, whichever schedule runs */
-    bool outputs;         /* a whole step exports one value: */
+    sfit_storage real; /* of activations that are not spikes, and of their gradients */
+    bool trains;       /* the net can train, whichever schedule runs */
+    bool outputs;      /* a whole step exports one value: */
     sfit_output_spec output;
     int32_t ranks;
     int32_t zero_stage; /* 0 on one rank */
     bool offload;
+    /* Spends memory to save a GPU passes and launches: spikes that only products read are written
+     * as reals, 16-bit weights are made once a step, and linear layers are not cut into rows. */
+    bool roomy;
     sfit_step step;
     bool own_loss, streaming, input_gradient, firing_rates; /* as in sfit_plan_options */
     bool arrays_in_place; /* ops use the caller's float arrays where they lie */

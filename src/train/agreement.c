@@ -33,8 +33,8 @@ static sfit_status agree_on_text(const sfit_net *net, const char *text, const ch
 sfit_status sfit_net_agree_on_plan(const sfit_net *net, sfit_error *error) {
     const sfit_plan *plan = net->plan;
     const sfit_target *target = &plan->target;
-    const int64_t settings[] = {plan->info.batch, target->timesteps, target->real, plan->device,
-                                target->trains, target->step};
+    const int64_t settings[] = {plan->info.batch, target->timesteps, target->real,
+                                plan->device,     target->trains,    target->step};
     const int64_t schedule[] = {
         target->zero_stage, plan->info.chunk_steps, plan->info.checkpoints,
         (int64_t)exchanges_checksum(exchanges_checksum(0, &plan->step), &plan->validation)};

@@ -157,11 +157,12 @@ sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error
     simplify(target, run);
     SFIT_TRY(
         sfit_world_settle(net->world, check_batch(target, run, error), "checking a batch", error));
-    const int64_t own[SFIT_RANK_WORDS] = {[SAMPLES] = run->batch.samples,
-                                          [RAGGED] = run->batch.samples && run->batch.lengths,
-                                          [CANCELLED] = sfit_net_take_cancellation(net),
-                                          [KIND] = run->training + 2 * run->batch.more_follow +
-                                                   4 * (run->batch.observe && !sfit_step_is_split(target))};
+    const int64_t own[SFIT_RANK_WORDS] = {
+        [SAMPLES] = run->batch.samples,
+        [RAGGED] = run->batch.samples && run->batch.lengths,
+        [CANCELLED] = sfit_net_take_cancellation(net),
+        [KIND] = run->training + 2 * run->batch.more_follow +
+                 4 * (run->batch.observe && !sfit_step_is_split(target))};
 
     SFIT_TRY(
         sfit_world_gather(net->world, own, sizeof own, net->rank_words, "counting a batch", error));

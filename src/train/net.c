@@ -135,7 +135,7 @@ static sfit_status open_device(sfit_net *net, sfit_error *error) {
     config.communicator = net->options.nccl_communicator;
     config.largest_exchange_bytes = largest_exchange_bytes(&plan->step);
     config.on_current_gpu = config.stream || config.communicator || net->options.arena ||
- (plan->target.arrays_in_place && !plan->target.costs->on_host);
+                            (plan->target.arrays_in_place && !plan->target.costs->on_host);
     SFIT_TRY(require_runnable(plan, error));
     SFIT_TRY(check_options(plan, &net->options, error));
     SFIT_TRY(net->world ? sfit_collectives_for(plan->device, &net->collectives, error) : SFIT_OK);
@@ -173,7 +173,8 @@ static sfit_status start(sfit_net *net, sfit_error *error) {
     SFIT_TRY(sfit_net_agree_on_plan(net, error));
     SFIT_TRY(sfit_world_settle(net->world, open_device(net, error), "opening the device", error));
     SFIT_TRY(sfit_world_settle(net->world, allocate(net, error), "allocating the arena", error));
-    SFIT_TRY(sfit_tensors_are_callers(&net->plan->target) ? SFIT_OK : sfit_net_initialise(net, error));
+    SFIT_TRY(sfit_tensors_are_callers(&net->plan->target) ? SFIT_OK
+                                                          : sfit_net_initialise(net, error));
     return net->plan->target.streaming ? sfit_net_reset(net, SFIT_ALL_SAMPLES, error) : SFIT_OK;
 }
 

@@ -135,13 +135,15 @@ static sfit_status check_backward(const sfit_net *net, const sfit_backward *back
     SFIT_TRY(sfit_net_require_idle(net, error));
     SFIT_TRY(sfit_net_require_training(net, error));
     if (backward->ticket == 0 || backward->ticket > net->tickets_given) {
-        return SFIT_FAIL(error, SFIT_INVALID, "a backward pass needs a ticket from sfit_net_forward");
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a backward pass needs a ticket from sfit_net_forward");
     }
     if (backward->ticket != net->ticket) {
-        return SFIT_FAIL(error, SFIT_STALE,
-                         "the net does not hold this forward pass: it was an evaluation, it has had "
-                         "its backward pass, or another pass or new weights have come since; run "
-                         "the forward pass again");
+        return SFIT_FAIL(
+            error, SFIT_STALE,
+            "the net does not hold this forward pass: it was an evaluation, it has had "
+            "its backward pass, or another pass or new weights have come since; run "
+            "the forward pass again");
     }
     if ((backward->input_gradient && !target->input_gradient) ||
         (backward->rate_gradients && !target->firing_rates)) {

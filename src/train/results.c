@@ -87,7 +87,8 @@ sfit_status sfit_net_report(sfit_net *net, const sfit_outcome *outcome, sfit_res
     for (int32_t rank = 0; rank < net->plan->target.ranks; rank++) {
         totals one;
         memcpy(&one, (const char *)net->rank_words + (size_t)rank * sizeof one, sizeof one);
-        all = (totals){all.samples + one.samples, all.correct + one.correct, all.loss + one.loss, all.not_finite + one.not_finite};
+        all = (totals){all.samples + one.samples, all.correct + one.correct, all.loss + one.loss,
+                       all.not_finite + one.not_finite};
     }
     result->samples = all.samples;
     result->correct = all.correct;

@@ -119,7 +119,8 @@ Problem::Problem(const sfit_target &target, int64_t count, std::mt19937 &random)
     : samples(target, count, random) {
     for (int32_t entry = 0; entry < sfit_export_count(&target); entry++) {
         const size_t size = output_size(target, entry, count);
-        output_gradients.push_back(normal(size, 0.1F / std::sqrt(static_cast<float>(size)), random));
+        output_gradients.push_back(
+            normal(size, 0.1F / std::sqrt(static_cast<float>(size)), random));
         if (sfit_export_at(&target, entry).over_time != SFIT_OVER_EACH) {
             samples.lengths.clear();
         }

@@ -312,8 +312,9 @@ TEST_F(Heads, TheInputsGradientAgreesWithTheFirstWeights) {
     }
     const parity::Floats &given = problem.samples.inputs;
     EXPECT_GT(std::abs(by_weight), 1e-3);
-    EXPECT_NEAR(std::inner_product(given.begin(), given.end(), found.at("input gradient").begin(), 0.0),
-                by_weight, 1e-6);
+    EXPECT_NEAR(
+        std::inner_product(given.begin(), given.end(), found.at("input gradient").begin(), 0.0),
+        by_weight, 1e-6);
 }
 
 TEST_F(Heads, TheBatchesOfAStepAddUp) {
@@ -385,7 +386,8 @@ TEST_F(Heads, CallsAndOptionsThatDoNotGoTogetherAreRefused) {
 
     EXPECT_THAT(refusal(SFIT_STEP_WHOLE), HasSubstr("set `step`"));
     options.firing_rates = false;
-    EXPECT_THAT(refusal(SFIT_STEP_WHOLE), HasSubstr(R"("left" is an output that the model's loss)"));
+    EXPECT_THAT(refusal(SFIT_STEP_WHOLE),
+                HasSubstr(R"("left" is an output that the model's loss)"));
     options.ranks = 2;
     EXPECT_THAT(refusal(SFIT_STEP_GRADIENTS), HasSubstr("nothing to shard"));
     for (const auto &[outputs, complaint] : std::map<std::string, std::string>{
