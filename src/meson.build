@@ -6,6 +6,7 @@ subdir('compile')
 subdir('report')
 subdir('comm')
 subdir('data')
+subdir('weights')
 subdir('train')
 
 # The soname changes only if a program built against an earlier release would break.

@@ -59,7 +59,7 @@ TEST(Size, TextReadsBackAsAtLeastAndAtMostOnePercentMore) {
 TEST(Suggestion, FindsWhatWasMeant) {
     const std::pair<const char *, const char *> cases[] = {
         {"strdie", "stride"},         {"kernel", "kernel_size"}, {"BIAS", "bias"},
-        {"channels", "out_channels"}, {"pad", "padding"},        {"", "bias"}};
+        {"channels", "out_channels"}, {"pad", "padding"},        {"", nullptr}};
     for (const auto &[typed, meant] : cases) {
         sfit_suggestion suggestion{typed, nullptr, 0};
         for (const char *known : {"bias", "stride", "kernel_size", "out_channels", "padding"}) {
@@ -74,6 +74,14 @@ TEST(Checked, OverflowSticks) {
     EXPECT_EQ(sfit_add(sfit_mul(GiB * GiB, 16), 5), SFIT_TOO_BIG);
     EXPECT_EQ(sfit_round_up(257, 256), 512U);
     EXPECT_EQ(sfit_round_up(SFIT_TOO_BIG - 1, 256), SFIT_TOO_BIG);
+}
+
+TEST(Suggestion, OnlyANearNameIsOffered) {
+    EXPECT_EQ(sfit_name_distance("lr", "frozen"), SIZE_MAX);
+    EXPECT_EQ(sfit_name_distance("tet", "mse"), SIZE_MAX);
+    EXPECT_EQ(sfit_name_distance("--foo", "--out"), SIZE_MAX);
+    EXPECT_LT(sfit_name_distance("decay", "weight_decay"), SIZE_MAX);
+    EXPECT_LT(sfit_name_distance("--bugdet", "--budget"), SIZE_MAX);
 }
 
 TEST(Error, APrefixSurvivesAMessageThatIsTooLong) {

@@ -4,6 +4,7 @@ test(
     'graph_test',
     'graph_test.cpp',
     'neurons_test.cpp',
+    'remarks_test.cpp',
     dependencies: [test_dep, graph_dep],
     override_options: test_options,
   ),
