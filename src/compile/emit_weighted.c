@@ -12,7 +12,15 @@ typedef struct weighted {
     int32_t z;     /* the buffer of z, or of its gradient */
     sfit_layer_parcels own;
     int32_t bias; /* a tensor, if there is one for these ops to see to */
+    bool bias_cancels;
 } weighted;
+
+/* A batch's mean takes a bias out again, so its gradient is 0 and a sum would give only rounding.
+ * A whole step on a CPU sums it all the same, and so keeps the results of release 0.1.0. */
+static bool bias_cancels(const sfit_emitter *e, const sfit_unit *unit) {
+    return sfit_takes_batch_statistics(unit->norm) &&
+           (sfit_step_is_split(e->target) || e->target->costs->dense_products);
+}
 
 static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
     const sfit_unit *unit = &e->program->units.at[index];
@@ -20,6 +28,7 @@ static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
                       .layer = unit->weighted,
                       .input = unit->inputs[0],
                       .z = z,
+                      .bias_cancels = bias_cancels(e, unit),
                       .own = sfit_parcels_of(e->target, unit->weighted),
                       .bias = unit->folds_bias ? SFIT_NO_TENSOR
                                                : unit->weighted->tensors[SFIT_ROLE_BIAS]};
@@ -111,7 +120,7 @@ static void transposed_forward(const weighted *w, int32_t parcel) {
 
 static void weight_gradient(const weighted *w, int32_t parcel) {
     sfit_emitter *e = w->e;
-    const int32_t bias = w->bias;
+    const int32_t bias = w->bias_cancels ? SFIT_NO_TENSOR : w->bias;
     const bool transposed = is_transposed(w);
     const int32_t input = transposed ? real_input(w) : e->units[w->input].value;
     sfit_conv_args *args =

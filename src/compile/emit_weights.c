@@ -39,8 +39,8 @@ static bool is_narrowed(const sfit_emitter *e, const sfit_piece *piece) {
     const bool launched_again =
         sfit_parcels_of(target, layer).count == 1 &&
         (e->block->tile_samples < target->batch || e->block->mode != SFIT_KEEP);
-    return target->costs->dense_products && target->real != SFIT_F32 &&
-           sfit_layer_is_weighted(layer) && (target->roomy || launched_again);
+    return target->real != SFIT_F32 && sfit_layer_is_weighted(layer) &&
+           target->room >= (launched_again ? SFIT_ROOM_SOME : SFIT_ROOM_AMPLE);
 }
 
 static void prepare(sfit_emitter *e, int32_t parcel) {
@@ -65,7 +65,7 @@ static void prepare(sfit_emitter *e, int32_t parcel) {
 
 /* Holding whole weights would undo what sharding them saves. */
 static bool holds_prepared(const sfit_target *target) {
-    return target->roomy && target->zero_stage < 3;
+    return target->room == SFIT_ROOM_AMPLE && target->zero_stage < 3;
 }
 
 void sfit_emit_prepare_for_step(sfit_emitter *e) {

@@ -230,7 +230,7 @@ static int32_t lower_fused(lowering *l, const sfit_layer *layer) {
                                                     : as_real(l, unit.value);
     unit.value = unit.pool ? pooled(l, unit.value, unit.pool) : unit.value;
     unit.folds_bias = can_fold_bias(l, &unit);
-    unit.wide = l->target->roomy && sfit_is_packed(unit.value.storage) &&
+    unit.wide = l->target->room == SFIT_ROOM_AMPLE && sfit_is_packed(unit.value.storage) &&
                 l->facts[last].weighted_readers == l->facts[last].readers;
     unit.value = unit.wide ? as_real(l, unit.value) : unit.value;
     unit.value.frame = l->layers[last].output;

@@ -17,9 +17,11 @@ compile_library = static_library(
   'lower.c',
   'parcels.c',
   'plan.c',
+  'plan_curve.c',
   'plan_options.c',
   'plan_report.c',
   'plan_variants.c',
+  'workshop.c',
   dependencies: compile_dependencies,
 )
 compile_dep = declare_dependency(link_with: compile_library, dependencies: compile_dependencies)

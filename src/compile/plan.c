@@ -3,54 +3,13 @@
 
 #include "base/error.h"
 #include "base/hooks.h"
+#include "compile/workshop.h"
 
 #include <math.h>
 
-#define ROW_TILE_BYTES (UINT64_C(32) << 20U)
-#define ROOMY_ROW_TILE_BYTES (UINT64_C(1) << 30U)
 /* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs.
  */
 #define SHARE_OF_CONTEXT 4
-
-/* Everything that lives only while planning. */
-typedef struct workshop {
-    sfit_target target;
-    sfit_planner step, validation;
-} workshop;
-
-static sfit_status open_planner(sfit_planner *planner, const sfit_target *target, bool training,
-                                sfit_error *error) {
-    SFIT_TRY(sfit_compiler_open(&planner->compiler, target, training, error));
-    return sfit_search_create(&planner->compiler.space, &planner->search, error);
-}
-
-static void close_planner(sfit_planner *planner) {
-    sfit_search_destroy(planner->search);
-    sfit_compiler_close(&planner->compiler);
-}
-
-static sfit_status make_parcels(const sfit_plan *plan, sfit_target *target, sfit_error *error) {
-    const uint64_t usual = target->roomy ? ROOMY_ROW_TILE_BYTES : ROW_TILE_BYTES;
-    target->parcels = (sfit_parcels){0};
-    return sfit_parcels_make(target->model, target->ranks,
-                             plan->row_tile_bytes ? plan->row_tile_bytes : usual, &target->parcels,
-                             error);
-}
-
-/* `w` must be zeroed but for its target, and be closed whatever the result. */
-static sfit_status open_workshop(workshop *w, const sfit_plan *plan, sfit_error *error) {
-    SFIT_TRY(w->target.costs->open(&plan->config, &w->target.cost_state, error));
-    SFIT_TRY(open_planner(&w->step, &w->target, w->target.trains, error));
-    return w->target.trains ? open_planner(&w->validation, &w->target, false, error) : SFIT_OK;
-}
-
-static void close_workshop(workshop *w) {
-    close_planner(&w->step);
-    close_planner(&w->validation);
-    if (w->target.cost_state) {
-        w->target.costs->close(w->target.cost_state);
-    }
-}
 
 sfit_effort sfit_effort_of(const sfit_executable *executable, int32_t block) {
     const sfit_schedule *schedule = &executable->schedule;
@@ -70,14 +29,6 @@ double sfit_forward_passes(double work, double one_pass_work) {
     return one_pass_work > 0 ? round(work / one_pass_work * 1e6) / 1e6 : 1;
 }
 
-static uint64_t larger(uint64_t a, uint64_t b) {
-    return a > b ? a : b;
-}
-
-static uint64_t arena_of(const sfit_planner *planner) {
-    return planner->compiler.executable.schedule.arena_bytes;
-}
-
 static uint64_t host_reserve_bytes(const sfit_plan *plan) {
     const sfit_cost_model *costs = plan->target.costs;
     return sfit_add(plan->process_bytes,
@@ -94,27 +45,18 @@ static uint64_t reserve_bytes(const sfit_plan *plan) {
 }
 
 static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
-    return sfit_add(larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
-}
-
-static sfit_status find_least(workshop *w, uint64_t *arena_bytes, sfit_error *error) {
-    if (w->validation.search) {
-        SFIT_TRY(sfit_search_fit(w->validation.search, 0, error));
-    }
-    SFIT_TRY(sfit_search_fit(w->step.search, 0, error));
-    *arena_bytes = larger(arena_of(&w->step), arena_of(&w->validation));
-    return SFIT_OK;
+    return sfit_add(sfit_larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
 }
 
 /* Looks at the two ends of the range: the smallest plan, and the one that keeps everything. */
-static sfit_status find_extremes(sfit_plan *plan, workshop *w, sfit_error *error) {
-    SFIT_TRY(find_least(w, &plan->least_arena_bytes, error));
+static sfit_status find_extremes(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
+    SFIT_TRY(sfit_workshop_least(w, &plan->least_arena_bytes, error));
     plan->info.min_peak_bytes = peak_with(plan, 0);
 
     SFIT_TRY(sfit_search_plainest(w->step.search, error));
     const sfit_executable *plainest = &w->step.compiler.executable;
     const sfit_effort effort = sfit_effort_of(plainest, SFIT_NONE);
-    plan->info.keep_peak_bytes = peak_with(plan, arena_of(&w->step));
+    plan->info.keep_peak_bytes = peak_with(plan, sfit_planner_arena(&w->step));
     plan->info.keep_seconds = effort.seconds;
     plan->one_pass_work = effort.forward_work;
     plan->block_pass_work = sfit_allocate(plan->config.hooks, (size_t)plainest->blocks.count,
@@ -172,7 +114,10 @@ static void summarise(sfit_plan *plan) {
     info->timesteps = info->chunk_steps = plan->target.timesteps;
     info->threads = plan->config.threads;
     info->reserve_bytes = reserve_bytes(plan);
-    info->arena_bytes = larger(schedule->arena_bytes, plan->validation.schedule.arena_bytes);
+    info->arena_bytes = sfit_larger(schedule->arena_bytes, plan->validation.schedule.arena_bytes);
+    /* A schedule that happens to pack better than the smallest one still needs that one's budget.
+     */
+    info->arena_bytes = sfit_larger(info->arena_bytes, plan->least_arena_bytes);
     info->live_bytes = schedule->live_bytes;
     info->peak_bytes = sfit_add(info->arena_bytes, info->reserve_bytes);
     info->host_peak_bytes = sfit_add(host_reserve_bytes(plan), info->offloaded_bytes);
@@ -195,14 +140,14 @@ static void summarise(sfit_plan *plan) {
     }
 }
 
-static sfit_status choose(sfit_plan *plan, workshop *w, const sfit_plan_tuning *tuning,
+static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tuning *tuning,
                           bool smallest, sfit_error *error) {
-    SFIT_TRY(open_workshop(w, plan, error));
+    SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
     SFIT_TRY(find_extremes(plan, w, error));
     const uint64_t least = plan->info.min_peak_bytes;
     plan->budget = plan->budget == SFIT_BUDGET_MIN ? least : plan->budget;
     plan->info.fits = plan->budget == SFIT_BUDGET_NONE || plan->budget >= least;
-    const uint64_t budget = smallest ? least : larger(plan->budget, least);
+    const uint64_t budget = smallest ? least : sfit_larger(plan->budget, least);
     const uint64_t limit =
         plan->budget == SFIT_BUDGET_NONE && !smallest ? SFIT_TOO_BIG : budget - reserve_bytes(plan);
     SFIT_TRY(tuning->choose ? tuning->choose(tuning->context, &w->step, error)
@@ -226,15 +171,15 @@ sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *
     SFIT_TRY(sfit_plan_read_options(made, model, options, error));
     made->target.zero_stage = variant.zero_stage;
     made->target.offload = variant.offload;
-    made->target.roomy = variant.roomy;
+    made->target.room = variant.room;
     made->row_tile_bytes = tuning->row_tile_bytes;
-    SFIT_TRY(make_parcels(made, &made->target, error));
+    SFIT_TRY(sfit_target_make_parcels(&made->target, made->row_tile_bytes, error));
     /* Offloading as a last resort takes its smallest plan. A roomier one could beat the smallest
      * plan without offloading, and more budget would then make a step slower. */
     const bool smallest = variant.offload && options->offload == SFIT_OFFLOAD_AUTO;
-    workshop w = {.target = made->target};
+    sfit_workshop w = {.target = made->target};
     const sfit_status status = choose(made, &w, tuning, smallest, error);
-    close_workshop(&w);
+    sfit_workshop_close(&w);
     return status;
 }
 
@@ -246,74 +191,4 @@ void sfit_plan_destroy(sfit_plan *plan) {
         sfit_release(plan->block_pass_work);
         sfit_release(plan);
     }
-}
-
-/* One of a plan's variants, as the curve sees it. */
-typedef struct contender {
-    workshop shop;
-    uint64_t least, most; /* arenas: of its smallest plan and of its fastest */
-} contender;
-
-static sfit_status open_contender(contender *c, const sfit_plan *plan, bool roomy,
-                                  sfit_error *error) {
-    workshop *w = &c->shop;
-    w->target = plan->target;
-    w->target.roomy = roomy;
-    SFIT_TRY(make_parcels(plan, &w->target, error));
-    SFIT_TRY(open_workshop(w, plan, error));
-    SFIT_TRY(find_least(w, &c->least, error));
-    SFIT_TRY(sfit_search_fit(w->step.search, SFIT_TOO_BIG, error));
-    c->most = larger(c->least, arena_of(&w->step));
-    return SFIT_OK;
-}
-
-/* Replaces `best` if the contender has a faster plan within the limit. */
-static sfit_status contend(contender *c, const sfit_plan *plan, uint64_t limit, sfit_tradeoff *best,
-                           sfit_error *error) {
-    SFIT_TRY(sfit_search_fit(c->shop.step.search, limit, error));
-    const sfit_effort effort = sfit_effort_of(&c->shop.step.compiler.executable, SFIT_NONE);
-    if (effort.seconds < best->seconds) {
-        const uint64_t arena = larger(arena_of(&c->shop.step), c->least);
-        *best = (sfit_tradeoff){sfit_add(arena, reserve_bytes(plan)), effort.seconds,
-                                sfit_forward_passes(effort.forward_work, plan->one_pass_work)};
-    }
-    return SFIT_OK;
-}
-
-/* Budgets are spaced evenly in the logarithm; a point is kept if it buys time. */
-static sfit_status trace_curve(const sfit_plan *plan, contender both[2], sfit_tradeoff *points,
-                               size_t capacity, size_t *count, sfit_error *error) {
-    const bool may_be_roomy = plan->target.costs->dense_products;
-    SFIT_TRY(open_contender(&both[0], plan, false, error));
-    SFIT_TRY(may_be_roomy ? open_contender(&both[1], plan, true, error) : SFIT_OK);
-    const double least = (double)both[0].least;
-    const double ratio = (double)larger(both[0].most, both[1].most) / least;
-    sfit_tradeoff best = {.seconds = INFINITY};
-    for (size_t at = 0; at < capacity; at++) {
-        const uint64_t limit =
-            at > 0 && at + 1 == capacity
-                ? SFIT_TOO_BIG
-                : (uint64_t)(least * pow(ratio, at ? (double)at / (double)(capacity - 1) : 0));
-        const double before = best.seconds;
-        SFIT_TRY(contend(&both[0], plan, limit, &best, error));
-        if (may_be_roomy && both[1].least <= limit) {
-            SFIT_TRY(contend(&both[1], plan, limit, &best, error));
-        }
-        if (best.seconds < before) {
-            points[(*count)++] = best;
-        }
-    }
-    return SFIT_OK;
-}
-
-sfit_status sfit_plan_curve(const sfit_plan *plan, sfit_tradeoff *points, size_t capacity,
-                            size_t *count, sfit_error *error) {
-    contender both[2] = {0};
-    *count = 0;
-    const sfit_status status = trace_curve(plan, both, points, capacity, count, error);
-    for (size_t at = 0; at < 2; at++) {
-        close_workshop(&both[at].shop);
-        sfit_parcels_free(&both[at].shop.target.parcels);
-    }
-    return status;
 }

@@ -38,8 +38,8 @@ sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
 
 /* What tests vary, so that small models take every path. */
 typedef struct sfit_plan_tuning {
-    uint64_t row_tile_bytes;        /* 0: the default */
-    bool never_roomy, always_roomy; /* on a GPU: see sfit_target */
+    uint64_t row_tile_bytes; /* 0: the default */
+    const sfit_room *room;   /* NULL, or the only one to plan with on a GPU */
     /* If set, takes the search's place: it leaves a schedule built in the space's. */
     sfit_status (*choose)(void *context, const sfit_planner *planner, sfit_error *error);
     void *context;
@@ -52,7 +52,8 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
 /* What is settled before the search begins. */
 typedef struct sfit_variant {
     int32_t zero_stage;
-    bool offload, roomy;
+    bool offload;
+    sfit_room room;
 } sfit_variant;
 
 /* `*plan` is to be destroyed whatever the result. */

@@ -22,13 +22,15 @@ static bool is_better(const sfit_plan *a, const sfit_plan *b, uint64_t budget) {
     return gain > 1e-12 || (gain > -1e-12 && a->info.peak_bytes < b->info.peak_bytes);
 }
 
-/* Keeps the better of two plans in `*best`, and the lower of their floors. */
+/* Keeps the better of two plans in `*best`, and the lower floor of those that spend no room. */
 static void keep_better(sfit_plan **best, sfit_plan *other, uint64_t budget) {
     if (!*best) {
         *best = other;
         return;
     }
-    const uint64_t floor = smaller((*best)->info.min_peak_bytes, other->info.min_peak_bytes);
+    const uint64_t floor =
+        smaller((*best)->info.min_peak_bytes,
+                other->target.room == SFIT_ROOM_NONE ? other->info.min_peak_bytes : UINT64_MAX);
     const bool wins = is_better(other, *best, budget);
     sfit_plan_destroy(wins ? *best : other);
     *best = wins ? other : *best;
@@ -54,15 +56,17 @@ static bool offload_is_allowed(const sfit_model *model, const sfit_plan_options 
             sfit_optimizer_moments(&model->optimizer) > 0);
 }
 
-/* A roomy plan is worth making only where the budget leaves room, and offloading leaves none. */
+/* Room is only spent where the budget leaves some, and offloading as a last resort leaves none. */
 static bool room_is_allowed(const sfit_plan_options *options, const sfit_plan_tuning *tuning,
                             sfit_variant variant, const sfit_plan *best) {
-    const bool on_gpu = sfit_backend_for(options->device)->costs->dense_products;
-    if (!on_gpu || tuning->never_roomy || tuning->always_roomy) {
-        return variant.roomy == (on_gpu && tuning->always_roomy);
+    const sfit_cost_model *costs = sfit_backend_for(options->device)->costs;
+    if (tuning->room && costs->dense_products) {
+        return variant.room == *tuning->room;
     }
-    return !variant.roomy || (best && best->info.fits && options->budget != SFIT_BUDGET_MIN &&
-                              (!variant.offload || options->offload == SFIT_OFFLOAD_ALWAYS));
+    const bool has_room = best && best->info.fits && options->budget != SFIT_BUDGET_MIN &&
+                          (!variant.offload || options->offload == SFIT_OFFLOAD_ALWAYS);
+    return sfit_room_matters(costs, options->precision, variant.room) &&
+           (variant.room == SFIT_ROOM_NONE || has_room);
 }
 
 static void log_choice(const sfit_plan *plan) {
@@ -85,8 +89,8 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
     sfit_versioned_read(&known, sizeof known, options);
     *plan = NULL;
     SFIT_TRY(sfit_plan_check_options(&known, error));
-    for (int32_t at = 0; at < 16; at++) {
-        const sfit_variant variant = {at % 4, at / 4 % 2 != 0, at >= 8};
+    for (int32_t at = 0; at < 8 * SFIT_ROOMS; at++) {
+        const sfit_variant variant = {at % 4, at / 4 % 2 != 0, (sfit_room)(at / 8)};
         if (!stage_is_allowed(&known, variant.zero_stage) ||
             !offload_is_allowed(model, &known, variant.offload) ||
             !room_is_allowed(&known, tuning, variant, *plan)) {

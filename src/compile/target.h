@@ -5,6 +5,23 @@
 #include "compile/parcels.h"
 #include "device/backend.h"
 
+/* How much memory a GPU's plan spends to save passes and launches. Each is planned by itself. */
+typedef enum sfit_room {
+    SFIT_ROOM_NONE, /* a product converts its own operands, in its scratch */
+    SFIT_ROOM_SOME, /* 16-bit weights are made once for all of a block's launches in a pass */
+    /* They are made once a step, spikes that only products read are written as reals, and linear
+     * layers are not cut into rows. */
+    SFIT_ROOM_AMPLE,
+    SFIT_ROOMS
+} sfit_room;
+
+/* Whether the plans with this room differ from those with less. */
+static inline bool sfit_room_matters(const sfit_cost_model *costs, sfit_precision precision,
+                                     sfit_room room) {
+    return room == SFIT_ROOM_NONE ||
+           (costs->dense_products && (room == SFIT_ROOM_AMPLE || precision != SFIT_PRECISION_FP32));
+}
+
 typedef struct sfit_target {
     const sfit_model *model;
     sfit_parcels parcels;
@@ -19,9 +36,7 @@ typedef struct sfit_target {
     int32_t ranks;
     int32_t zero_stage; /* 0 on one rank */
     bool offload;
-    /* Spends memory to save a GPU passes and launches: spikes that only products read are written
-     * as reals, 16-bit weights are made once a step, and linear layers are not cut into rows. */
-    bool roomy;
+    sfit_room room;
     sfit_step step;
     bool own_loss, streaming, input_gradient, firing_rates; /* as in sfit_plan_options */
     bool arrays_in_place; /* ops use the caller's float arrays where they lie */

@@ -1,7 +1,8 @@
 /* Walks a schedule, and hands each op to the device.
  *
- * A step in two calls walks it twice. The walk is the same each time and costs next to nothing, so
- * the second simply passes over what the first has run, and no place in the loops need be kept. */
+ * A step with a loss of the caller's walks it twice. The walk is the same each time and costs next
+ * to nothing, so the second simply passes over what the first has run, and no place in the loops
+ * need be kept. */
 #include "base/error.h"
 #include "train/net.h"
 
@@ -13,7 +14,10 @@ typedef struct execution {
     double started;
     double work, work_done; /* in estimated seconds */
     bool can_be_undone;
-    bool past_loss; /* the caller's */
+    bool skipping;     /* up to the caller's loss */
+    int32_t loss_call; /* at which the walk has stopped, or SFIT_NONE */
+    sfit_cursor loss_cursor;
+    sfit_status status; /* of the last walk */
     sfit_error *error;
 } execution;
 
@@ -127,12 +131,14 @@ static sfit_status visit(void *context, int32_t index, const sfit_cursor *cursor
         return SFIT_OK;
     }
     x->work_done += x->run->executable->schedule.ops.at[index].seconds;
-    if (x->run->stretch != SFIT_RUN_ALL && call->asks_caller) {
-        x->past_loss = true;
-        return x->run->stretch == SFIT_RUN_FORWARD ? SFIT_CANCELLED : SFIT_OK; /* ends the walk */
-    }
-    if (x->run->stretch == SFIT_RUN_BACKWARD && !x->past_loss) {
+    if (x->skipping) {
+        x->skipping = !call->asks_caller;
         return SFIT_OK;
+    }
+    if (call->asks_caller) {
+        x->loss_call = index;
+        x->loss_cursor = *cursor;
+        return SFIT_CANCELLED; /* which only ends the walk */
     }
     if (x->can_be_undone && sfit_net_take_cancellation(net)) {
         return SFIT_FAIL_CANCELLED(x->error);
@@ -145,6 +151,29 @@ static sfit_status visit(void *context, int32_t index, const sfit_cursor *cursor
     return SFIT_OK;
 }
 
+static void walk_held(void *context) {
+    execution *x = context;
+    const sfit_walk walk = {.schedule = &x->run->executable->schedule,
+                            .samples = x->run->most_samples,
+                            .steps = x->net->plan->target.timesteps,
+                            .visit = visit,
+                            .context = x};
+    x->status = sfit_walk_run(&walk);
+}
+
+/* Runs up to the caller's loss or, with `after_loss`, from there on. */
+static sfit_status walk(execution *x, bool after_loss) {
+    x->skipping = after_loss;
+    x->loss_call = SFIT_NONE;
+    x->work_done = 0;
+    if (x->net->runtime->hold) {
+        x->net->runtime->hold(x->net->device, walk_held, x);
+    } else {
+        walk_held(x);
+    }
+    return x->loss_call == SFIT_NONE ? x->status : SFIT_OK;
+}
+
 sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *error) {
     execution x = {
         .net = net,
@@ -153,16 +182,15 @@ sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *err
         .work = net->options.on_progress ? sfit_effort_of(run->executable, SFIT_NONE).seconds : 0,
         .can_be_undone = net->undo != NULL,
         .error = error};
-    const sfit_walk walk = {.schedule = &run->executable->schedule,
-                            .samples = run->most_samples,
-                            .steps = net->plan->target.timesteps,
-                            .visit = visit,
-                            .context = &x};
-    const sfit_status status = sfit_walk_run(&walk);
-    if (run->stretch == SFIT_RUN_FORWARD && x.past_loss) {
+    SFIT_TRY(walk(&x, run->stretch == SFIT_RUN_BACKWARD));
+    if (run->stretch == SFIT_RUN_FORWARD) {
         return SFIT_OK;
     }
-    SFIT_TRY(status);
+    /* A loss callback runs between two walks, where the threads are free for it to use. */
+    if (x.loss_call != SFIT_NONE) {
+        SFIT_TRY(run_call(&x, x.loss_call, &x.loss_cursor));
+        SFIT_TRY(walk(&x, true));
+    }
     if (net->options.on_progress) { /* ops that were not due have left the estimate short */
         net->options.on_progress(net->options.context, 1);
     }

@@ -1,4 +1,4 @@
-train_dependencies = [compile_dep, comm_dep, data_dep, jansson_dep, dependency('zlib')]
+train_dependencies = [compile_dep, comm_dep, data_dep, weights_dep, jansson_dep, dependency('zlib')]
 train_library = static_library(
   'train',
   'agreement.c',

@@ -21,12 +21,11 @@ void require(sfit_status status, const sfit_error &error) {
 
 using Chooser = std::function<void(const sfit_planner &)>;
 
-parity::Plan plan_by(const sfit_model *model, const sfit_plan_options &options, bool roomy,
+parity::Plan plan_by(const sfit_model *model, const sfit_plan_options &options, sfit_room room,
                      Chooser chooser) {
     sfit_plan_tuning tuning{};
     tuning.row_tile_bytes = kRowTileBytes;
-    tuning.always_roomy = roomy;
-    tuning.never_roomy = !roomy;
+    tuning.room = &room;
     tuning.context = &chooser;
     tuning.choose = [](void *context, const sfit_planner *planner, sfit_error *error) {
         (*static_cast<Chooser *>(context))(*planner);
@@ -86,7 +85,7 @@ parity::Plan searched_plan(const parity::Model &model, const sfit_plan_options &
 
 std::string describe(const Choice &choice) {
     std::ostringstream text;
-    text << (choice.roomy ? "roomy, " : "") << "layout " << choice.layout << ", " << choice.slots
+    text << "room " << choice.room << ", layout " << choice.layout << ", " << choice.slots
          << " slots, options";
     for (const int32_t option : choice.options) {
         text << ' ' << option;
@@ -106,12 +105,12 @@ const sfit_schedule &build(const sfit_planner &planner, Choice choice) {
 
 parity::Plan plan_with(const sfit_model *model, const sfit_plan_options &options,
                        const Choice &choice) {
-    return plan_by(model, options, choice.roomy,
+    return plan_by(model, options, choice.room,
                    [&](const sfit_planner &planner) { build(planner, choice); });
 }
 
 void with_planner(const sfit_model *model, const sfit_plan_options &options, const Chooser &visit) {
-    plan_by(model, options, false, [&](const sfit_planner &planner) {
+    plan_by(model, options, SFIT_ROOM_NONE, [&](const sfit_planner &planner) {
         visit(planner);
         build(planner, {0, 1, std::vector<int32_t>(planner.compiler.space.stages)});
     });
@@ -133,7 +132,8 @@ Choice random_choice(const Space &space, std::mt19937 &random) {
     for (int32_t stage = 0; stage < space.stages; stage++) {
         choice.options.push_back(static_cast<int32_t>(random() % space.options));
     }
-    choice.roomy = std::accumulate(choice.options.begin(), choice.options.end(), 0) % 2 != 0;
+    const int32_t sum = std::accumulate(choice.options.begin(), choice.options.end(), 0);
+    choice.room = static_cast<sfit_room>(sum % SFIT_ROOMS);
     return choice;
 }
 

@@ -19,7 +19,7 @@ struct Choice {
     int32_t layout = 0;
     int32_t slots = 1;
     std::vector<int32_t> options;
-    bool roomy = false; // means something only on a GPU
+    sfit_room room = SFIT_ROOM_NONE; // means something only on a GPU
 };
 
 std::string describe(const Choice &choice);

@@ -127,6 +127,27 @@ std::vector<std::string> installed_names() {
     return names;
 }
 
+sfit_plan_info on_h100(const std::string &name, sfit_precision precision, uint64_t budget) {
+    sfit_plan_options options = SFIT_INIT(sfit_plan_options);
+    options.device = SFIT_DEVICE_CUDA;
+    options.card = "h100";
+    options.precision = precision;
+    options.budget = budget;
+    return choices::searched_plan(choices::installed(name), options)->info;
+}
+
+TEST(GpuPlan, OfTheVgg16MakesFewLaunchesAndExtraPassesWhenThereIsRoom) {
+    const sfit_plan_info ample = on_h100("vgg16", SFIT_PRECISION_FP16, uint64_t{12} << 30U);
+    EXPECT_LE(ample.launches, 400);
+    EXPECT_LE(ample.extra_bytes, 4e9);
+    const sfit_plan_info tight = on_h100("vgg16", SFIT_PRECISION_FP16, uint64_t{4} << 30U);
+    EXPECT_TRUE(tight.fits);
+    EXPECT_GT(tight.launches, 400);
+    EXPECT_GT(tight.extra_bytes, 4e9);
+    EXPECT_GT(tight.seconds, ample.seconds);
+    EXPECT_EQ(tight.min_peak_bytes, ample.min_peak_bytes);
+}
+
 INSTANTIATE_TEST_SUITE_P(Installed, SmallCopy, testing::ValuesIn(installed_names()),
                          [](const auto &test) {
                              return std::regex_replace(test.param, std::regex("-"), "_");

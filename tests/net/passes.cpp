@@ -179,6 +179,7 @@ parity::Weights weights_of(const parity::Model &model) {
 
 parity::Weights run(sfit_net *net, const Problem &problem, Memory &memory) {
     const sfit_target &target = net->plan->target;
+    choices::poison_arena(net);
     const choices::Samples &samples = problem.samples;
     const parity::Floats no_rates(target.firing_rates ? target.model->layer_count : 0, NAN);
     const parity::Floats no_gradient(target.input_gradient ? samples.inputs.size() : 0, NAN);
@@ -211,7 +212,6 @@ parity::Weights run(sfit_net *net, const Problem &problem, Memory &memory) {
     }
 
     sfit_error error{};
-    choices::poison_arena(net);
     require(sfit_net_forward(net, &forward, &backward.ticket, &error), error);
     require(sfit_net_backward(net, &backward, &error), error);
 

@@ -1,0 +1,49 @@
+#include "compile/workshop.h"
+
+#include "base/error.h"
+
+#define ROW_TILE_BYTES (UINT64_C(32) << 20U)
+#define AMPLE_ROW_TILE_BYTES (UINT64_C(1) << 30U)
+
+sfit_status sfit_target_make_parcels(sfit_target *target, uint64_t row_tile_bytes,
+                                     sfit_error *error) {
+    const uint64_t usual = target->room == SFIT_ROOM_AMPLE ? AMPLE_ROW_TILE_BYTES : ROW_TILE_BYTES;
+    target->parcels = (sfit_parcels){0};
+    return sfit_parcels_make(target->model, target->ranks, row_tile_bytes ? row_tile_bytes : usual,
+                             &target->parcels, error);
+}
+
+static sfit_status open_planner(sfit_planner *planner, const sfit_target *target, bool training,
+                                sfit_error *error) {
+    SFIT_TRY(sfit_compiler_open(&planner->compiler, target, training, error));
+    return sfit_search_create(&planner->compiler.space, &planner->search, error);
+}
+
+static void close_planner(sfit_planner *planner) {
+    sfit_search_destroy(planner->search);
+    sfit_compiler_close(&planner->compiler);
+}
+
+sfit_status sfit_workshop_open(sfit_workshop *w, const sfit_device_config *config,
+                               sfit_error *error) {
+    SFIT_TRY(w->target.costs->open(config, &w->target.cost_state, error));
+    SFIT_TRY(open_planner(&w->step, &w->target, w->target.trains, error));
+    return w->target.trains ? open_planner(&w->validation, &w->target, false, error) : SFIT_OK;
+}
+
+void sfit_workshop_close(sfit_workshop *w) {
+    close_planner(&w->step);
+    close_planner(&w->validation);
+    if (w->target.cost_state) {
+        w->target.costs->close(w->target.cost_state);
+    }
+}
+
+sfit_status sfit_workshop_least(sfit_workshop *w, uint64_t *arena_bytes, sfit_error *error) {
+    if (w->validation.search) {
+        SFIT_TRY(sfit_search_fit(w->validation.search, 0, error));
+    }
+    SFIT_TRY(sfit_search_fit(w->step.search, 0, error));
+    *arena_bytes = sfit_larger(sfit_planner_arena(&w->step), sfit_planner_arena(&w->validation));
+    return SFIT_OK;
+}
