@@ -4,7 +4,7 @@ import ctypes
 import json
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from numbers import Real
 from typing import Any, Literal
@@ -97,7 +97,7 @@ class Plan:
         firing_rates: bool = False,
         device_arrays: bool = False,
         shared_context: bool = False,
-        process_bytes: Size = 0,
+        process_bytes: Size | Callable[[int, int], int] = 0,
         spare_bytes: Size = 0,
         free_bytes: Size | None = None,
         sharers: int | None = None,
@@ -139,7 +139,7 @@ class Plan:
             firing_rates=firing_rates,
             device_arrays=device_arrays,
             shared_context=shared_context,
-            process_bytes=_bytes(process_bytes, "process_bytes"),
+            process_bytes=0 if callable(process_bytes) else _bytes(process_bytes, "process_bytes"),
         )
         self._fill_in(options)
         self._make(options)
@@ -177,6 +177,9 @@ class Plan:
             max_timesteps=given["timesteps"] == "max",
             fixed=strings(given["fixed"]),
         )
+        if callable(of_step := given["process_bytes"]):  # of the batch and timesteps that are tried
+            steps, kind = self.source.timesteps, dict(wording._fields_)["process_bytes"]
+            wording.process_bytes = kind(lambda _, at: of_step(at[0].batch, at[0].timesteps or steps))
         arguments = model, options, wording
         self._report = Handle("report", library.sfit_report_create, *arguments, needs=arguments)
         self._address = describe(
