@@ -19,10 +19,8 @@ static void cpu_close(void *device) {
     if (!cpu) {
         return;
     }
+    sfit_release(cpu->team);
     sfit_conv_destroy_all(cpu);
-    if (cpu->stream) {
-        dnnl_stream_destroy(cpu->stream);
-    }
     if (cpu->engine) {
         dnnl_engine_destroy(cpu->engine);
     }
@@ -30,11 +28,6 @@ static void cpu_close(void *device) {
         munmap(cpu->mapping, cpu->mapping_bytes);
     }
     sfit_release(cpu);
-}
-
-static dnnl_status_t start_onednn(sfit_cpu *cpu) {
-    DNNL_TRY(dnnl_engine_create(&cpu->engine, dnnl_cpu, 0));
-    return dnnl_stream_create(&cpu->stream, cpu->engine, dnnl_stream_default_flags);
 }
 
 static sfit_status cpu_open(const sfit_device_config *config, void **device, sfit_error *error) {
@@ -53,12 +46,26 @@ static sfit_status cpu_open(const sfit_device_config *config, void **device, sfi
     cpu->isa = isa;
     cpu->threads = config->threads;
     cpu->bf16_pairs = config->precision == SFIT_PRECISION_BF16 && sfit_cpu_has_bf16(isa);
-    const sfit_status status = sfit_dnnl_check(start_onednn(cpu), "start", error);
+    const sfit_status status =
+        sfit_dnnl_check(dnnl_engine_create(&cpu->engine, dnnl_cpu, 0), "start", error);
     if (status != SFIT_OK) {
         cpu_close(cpu);
         return status;
     }
     *device = cpu;
+    return SFIT_OK;
+}
+
+static sfit_status cpu_open_with_team(const sfit_device_config *config, void **device,
+                                      sfit_error *error) {
+    SFIT_TRY(cpu_open(config, device, error));
+    sfit_cpu *cpu = *device;
+    cpu->team = sfit_team_create(config);
+    if (!cpu->team) {
+        cpu_close(cpu);
+        *device = NULL;
+        return SFIT_FAIL_MEMORY(error);
+    }
     return SFIT_OK;
 }
 
@@ -75,13 +82,23 @@ static sfit_status cpu_prepare(void *device, const sfit_op *op, sfit_error *erro
     return SFIT_OK;
 }
 
-/* A first touch is slow, above all in a virtual machine, and should not fall in a step. */
-static void touch_pages(const sfit_cpu *cpu, char *arena) {
-    const size_t page = (size_t)getpagesize();
-#pragma omp parallel for schedule(static) num_threads(cpu->threads)
-    for (size_t offset = 0; offset < cpu->arena_bytes; offset += page) {
-        arena[offset] = 0;
+typedef struct pages {
+    char *start;
+    int64_t bytes;
+} pages;
+
+static void touch_share(void *context, sfit_cpu_part part) {
+    const pages *all = context;
+    const int64_t page = getpagesize();
+    const sfit_range share = sfit_share(all->bytes, page, part);
+    for (int64_t offset = share.begin; offset < share.end; offset += page) {
+        all->start[offset] = 0;
     }
+}
+
+/* A first touch is slow, above all in a virtual machine, and should not fall in a step. */
+static void touch_pages(const sfit_cpu *cpu, void *arena) {
+    sfit_team_run(cpu->team, cpu->threads, touch_share, &(pages){arena, (int64_t)cpu->arena_bytes});
 }
 
 static sfit_status cpu_allocate(void *device, const sfit_memory_request *request, void **arena,
@@ -104,7 +121,9 @@ static sfit_status cpu_allocate(void *device, const sfit_memory_request *request
     cpu->mapping = mapping;
     cpu->mapping_bytes = bytes;
     char *start = (char *)mapping + -(uintptr_t)mapping % HUGE_PAGE_BYTES;
-    /* Only advice: without huge pages the arena is slower and no less right. */
+    /* Only advice: without huge pages the arena is slower and no less right. Where they are always
+     * on, one under the arena's end would make the slack resident. */
+    (void)madvise(mapping, bytes, MADV_NOHUGEPAGE);
     (void)madvise(start, cpu->arena_bytes / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
     touch_pages(cpu, start);
     *arena = start;
@@ -119,7 +138,6 @@ static sfit_status cpu_launch(void *device, const sfit_op *op, const char *label
                               sfit_error *error) {
     (void)label;
     const sfit_cpu *cpu = device;
-    const sfit_openmp_settings callers = sfit_cpu_enter(cpu);
     sfit_status status = SFIT_OK;
     if (sfit_cpu_is_own_product(op)) {
         sfit_product_run(cpu, op);
@@ -128,8 +146,11 @@ static sfit_status cpu_launch(void *device, const sfit_op *op, const char *label
     } else {
         sfit_cpu_run(cpu, op);
     }
-    sfit_cpu_leave(callers);
     return status;
+}
+
+static void cpu_hold(void *device, void (*pass)(void *context), void *context) {
+    sfit_team_hold(((const sfit_cpu *)device)->team, pass, context);
 }
 
 static sfit_status cpu_wait(void *device, sfit_error *error) {
@@ -183,7 +204,7 @@ static const sfit_cost_model COSTS = {.open = cpu_open,
                                       .link_bytes_per_second = 1e9,
                                       .link_latency_seconds = 50e-6};
 
-static const sfit_runtime RUNTIME = {.open = cpu_open,
+static const sfit_runtime RUNTIME = {.open = cpu_open_with_team,
                                      .close = cpu_close,
                                      .prepare = cpu_prepare,
                                      .allocate = cpu_allocate,
@@ -194,6 +215,7 @@ static const sfit_runtime RUNTIME = {.open = cpu_open,
                                      .finish = cpu_finish,
                                      .wait = cpu_wait,
                                      .write = cpu_copy,
-                                     .read = cpu_copy};
+                                     .read = cpu_copy,
+                                     .hold = cpu_hold};
 
 const sfit_backend sfit_cpu_backend = {"cpu", &COSTS, &RUNTIME, cpu_describe, NULL};

@@ -1,121 +1,153 @@
 /* Running a convolution's prepared primitives. */
 #include "device/cpu/conv.h"
 
-typedef struct slab {
+#include <stdatomic.h>
+
+/* Slabs of one level that run side by side, one for each part. */
+typedef struct row {
     const sfit_cpu *cpu;
     const sfit_op *op;
     const sfit_conv_level *level;
-    int64_t first, frames;
+    int64_t first, slab_frames;
+    _Atomic dnnl_status_t status;
+} row;
+
+/* oneDNN's handles may not be shared between threads, and are cheap, so each call has its own. */
+static dnnl_status_t execute(const sfit_cpu *cpu, dnnl_primitive_t primitive, int count,
+                             const dnnl_exec_arg_t *arguments) {
+    dnnl_stream_t stream = NULL;
+    DNNL_TRY(dnnl_stream_create(&stream, cpu->engine, dnnl_stream_default_flags));
+    dnnl_status_t status = dnnl_primitive_execute(primitive, stream, count, arguments);
+    status = status == dnnl_success ? dnnl_stream_wait(stream) : status;
+    dnnl_stream_destroy(stream);
+    return status;
+}
+
+static void find_operands(const row *r, int32_t part, void *data[SFIT_CONV_OPERANDS]) {
+    int64_t offsets[SFIT_CONV_OPERANDS];
+    sfit_conv_place(r->op, r->level, r->op->accumulate, part, offsets);
+    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
+        data[i] = offsets[i] < 0 ? NULL : (char *)r->op->scratch.data + offsets[i];
+    }
+    if (r->op->kind == SFIT_OP_CONV) {
+        data[SFIT_CONV_BIAS] = r->op->conv.bias.data;
+    }
+}
+
+static dnnl_status_t convolve(const row *r, void *const data[SFIT_CONV_OPERANDS]) {
+    dnnl_exec_arg_t arguments[SFIT_CONV_OPERANDS] = {0};
+    dnnl_status_t status = dnnl_success;
+    int count = 0;
+    for (int i = 0; i < SFIT_CONV_OPERANDS && status == dnnl_success; i++) {
+        if (r->level->layouts[i]) {
+            dnnl_exec_arg_t *argument = &arguments[count++];
+            argument->arg = sfit_conv_argument(r->op->kind, (sfit_conv_operand)i);
+            status = dnnl_memory_create(&argument->memory, r->level->layouts[i], r->cpu->engine,
+                                        data[i]);
+        }
+    }
+    if (status == dnnl_success) {
+        status = execute(r->cpu, r->level->primitive, count, arguments);
+    }
+    for (int i = 0; i < count; i++) {
+        dnnl_memory_destroy(arguments[i].memory);
+    }
+    return status;
+}
+
+static void run_slab(void *context, sfit_cpu_part part) {
+    static const int OUTPUTS[] = {SFIT_CONV_Y, SFIT_CONV_X, SFIT_CONV_WEIGHT};
+    row *r = context;
+    const sfit_op *op = r->op;
+    const int output = OUTPUTS[op->kind - SFIT_OP_CONV];
+    const bool accumulate = op->kind == SFIT_OP_CONV_INPUT_GRADIENT && op->accumulate;
+    const sfit_cpu_part whole = {0, 1};
     void *data[SFIT_CONV_OPERANDS];
     sfit_staging staging[2]; /* of x and y; no image if oneDNN uses the tensor itself */
-} slab;
-
-static dnnl_status_t bind_operands(slab *s) {
-    const sfit_conv_args *a = &s->op->conv;
-    int64_t offsets[SFIT_CONV_OPERANDS];
-    sfit_conv_place(s->op, s->level, s->op->accumulate, offsets);
-    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
-        s->data[i] = offsets[i] < 0 ? NULL : (char *)s->op->scratch.data + offsets[i];
-    }
+    find_operands(r, part.index, data);
     for (int i = SFIT_CONV_X; i <= SFIT_CONV_Y; i++) {
         const sfit_tensor tensor =
-            sfit_slab_of(i == SFIT_CONV_X ? &a->x : &a->y, s->first, s->frames);
-        const bool accumulate = s->op->kind == SFIT_OP_CONV_INPUT_GRADIENT && s->op->accumulate;
-        s->staging[i] = (sfit_staging){tensor, s->data[i], s->level->block[i], accumulate};
-        s->data[i] = s->data[i] ? s->data[i] : tensor.data;
-    }
-    if (s->op->kind == SFIT_OP_CONV) {
-        s->data[SFIT_CONV_BIAS] = a->bias.data;
-    }
-    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
-        if (s->level->memory[i]) {
-            DNNL_TRY(dnnl_memory_set_data_handle(s->level->memory[i], s->data[i]));
+            sfit_slab_of(i == SFIT_CONV_X ? &op->conv.x : &op->conv.y,
+                         r->first + part.index * r->slab_frames, r->slab_frames);
+        staging[i] = (sfit_staging){tensor, data[i], r->level->block[i], accumulate};
+        data[i] = data[i] ? data[i] : tensor.data;
+        if (i != output && staging[i].image) {
+            r->cpu->isa->kernels->stage(&staging[i], whole);
         }
     }
-    return dnnl_memory_set_data_handle(s->level->plain_weight, a->weight.data);
+    const dnnl_status_t status = convolve(r, data);
+    if (status != dnnl_success) {
+        r->status = status;
+    } else if (output <= SFIT_CONV_Y && staging[output].image) {
+        r->cpu->isa->kernels->unstage(&staging[output], whole);
+    }
 }
 
-static dnnl_status_t execute(const slab *s, dnnl_primitive_t primitive, int count,
-                             const dnnl_exec_arg_t *arguments) {
-    DNNL_TRY(dnnl_primitive_execute(primitive, s->cpu->stream, count, arguments));
-    return dnnl_stream_wait(s->cpu->stream);
+/* Between the op's weights, or their gradient, and `blocked`, which is in oneDNN's layout. */
+static dnnl_status_t reorder(const row *r, dnnl_primitive_t primitive, void *blocked) {
+    const bool back = r->op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT;
+    dnnl_exec_arg_t arguments[] = {{back ? DNNL_ARG_FROM : DNNL_ARG_TO, NULL},
+                                   {back ? DNNL_ARG_TO : DNNL_ARG_FROM, r->level->plain_weight}};
+    DNNL_TRY(dnnl_memory_set_data_handle(r->level->plain_weight, r->op->conv.weight.data));
+    DNNL_TRY(dnnl_memory_create(&arguments[0].memory, r->level->layouts[SFIT_CONV_WEIGHT],
+                                r->cpu->engine, blocked));
+    const dnnl_status_t status = execute(r->cpu, primitive, 2, arguments);
+    dnnl_memory_destroy(arguments[0].memory);
+    return status;
 }
 
-static dnnl_status_t reorder(const slab *s, dnnl_primitive_t primitive, dnnl_memory_t from,
-                             dnnl_memory_t to) {
-    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}};
-    return execute(s, primitive, 2, arguments);
-}
-
-static dnnl_status_t convolve(const slab *s) {
-    const sfit_op_kind pass = s->op->kind;
-    const int outputs[] = {SFIT_CONV_Y, SFIT_CONV_X, SFIT_CONV_WEIGHT};
-    const int output = outputs[pass - SFIT_OP_CONV];
-    dnnl_exec_arg_t arguments[SFIT_CONV_OPERANDS];
-    int count = 0;
-    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
-        if (i <= SFIT_CONV_Y && i != output && s->staging[i].image) {
-            sfit_cpu_stage(s->cpu, &s->staging[i]);
-        }
-        if (s->level->memory[i]) {
-            arguments[count++] = (dnnl_exec_arg_t){sfit_conv_argument(pass, (sfit_conv_operand)i),
-                                                   s->level->memory[i]};
+static dnnl_status_t collect_gradients(const row *r, int32_t part) {
+    const bool accumulate = r->op->accumulate || r->first > 0 || part > 0;
+    void *data[SFIT_CONV_OPERANDS];
+    find_operands(r, part, data);
+    if (r->level->layouts[SFIT_CONV_BIAS]) {
+        const float *gradient = data[SFIT_CONV_BIAS];
+        float *total = r->op->conv.bias.data;
+        for (int32_t c = 0; c < r->op->conv.y.channels; c++) {
+            total[c] = accumulate ? total[c] + gradient[c] : gradient[c];
         }
     }
-    DNNL_TRY(execute(s, s->level->primitive, count, arguments));
-    if (output <= SFIT_CONV_Y && s->staging[output].image) {
-        sfit_cpu_unstage(s->cpu, &s->staging[output]);
+    return reorder(r, accumulate ? r->level->reorder_adding : r->level->reorder,
+                   data[SFIT_CONV_WEIGHT]);
+}
+
+/* The weights that the `previous` level left in the scratch often suit this one too. */
+static dnnl_status_t run_row(row *r, int32_t parts, const sfit_conv_level *previous) {
+    const bool gradient = r->op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT;
+    if (!gradient && !(previous && dnnl_memory_desc_equal(previous->layouts[SFIT_CONV_WEIGHT],
+                                                          r->level->layouts[SFIT_CONV_WEIGHT]))) {
+        DNNL_TRY(reorder(r, r->level->reorder, r->op->scratch.data));
+    }
+    sfit_team_run(r->cpu->team, parts, run_slab, r);
+    DNNL_TRY(r->status);
+    for (int32_t part = 0; gradient && part < parts; part++) {
+        DNNL_TRY(collect_gradients(r, part));
     }
     return dnnl_success;
 }
 
-static dnnl_status_t collect_gradients(const slab *s) {
-    const sfit_conv_level *level = s->level;
-    const bool accumulate = s->op->accumulate || s->first > 0;
-    if (level->memory[SFIT_CONV_BIAS]) {
-        const float *gradient = s->data[SFIT_CONV_BIAS];
-        float *total = s->op->conv.bias.data;
-        for (int32_t c = 0; c < s->op->conv.y.channels; c++) {
-            total[c] = accumulate ? total[c] + gradient[c] : gradient[c];
-        }
+static dnnl_status_t run_rows(const sfit_cpu *cpu, const sfit_op *op, const sfit_conv_plan *plan) {
+    const int64_t frames = sfit_frames(&op->conv.y);
+    for (row r = {.cpu = cpu, .op = op, .status = dnnl_success}; r.first < frames;) {
+        const sfit_conv_level *previous = r.level;
+        const int32_t parts = (int32_t)sfit_min(cpu->threads, frames - r.first);
+        const int32_t level = sfit_conv_level_for(plan, (frames - r.first) / parts);
+        r.level = &plan->levels[level];
+        r.slab_frames = INT64_C(1) << level;
+        DNNL_TRY(run_row(&r, parts, previous));
+        r.first += parts * r.slab_frames;
     }
-    return reorder(s, accumulate ? level->reorder_adding : level->reorder,
-                   level->memory[SFIT_CONV_WEIGHT], level->plain_weight);
-}
-
-/* Whether the weights that one level left in the scratch suit another. */
-static bool same_weight_layout(const sfit_conv_level *a, const sfit_conv_level *b) {
-    sfit_dnnl_layout_view layouts[2] = {NULL, NULL};
-    return dnnl_memory_get_memory_desc(a->memory[SFIT_CONV_WEIGHT], &layouts[0]) == dnnl_success &&
-           dnnl_memory_get_memory_desc(b->memory[SFIT_CONV_WEIGHT], &layouts[1]) == dnnl_success &&
-           dnnl_memory_desc_equal(layouts[0], layouts[1]);
-}
-
-static dnnl_status_t run_slab(slab *s, const sfit_conv_level *previous) {
-    const sfit_conv_level *level = s->level;
-    DNNL_TRY(bind_operands(s));
-    if (s->op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT) {
-        DNNL_TRY(convolve(s));
-        return collect_gradients(s);
-    }
-    if (!previous || !same_weight_layout(previous, level)) {
-        DNNL_TRY(reorder(s, level->reorder, level->plain_weight, level->memory[SFIT_CONV_WEIGHT]));
-    }
-    return convolve(s);
+    return dnnl_success;
 }
 
 sfit_status sfit_conv_run(const sfit_cpu *cpu, const sfit_op *op, sfit_error *error) {
     const sfit_conv_plan *plan = sfit_conv_find(cpu, op);
-    const int64_t frames = sfit_frames(&op->conv.y);
-    if (!plan || !plan->levels[sfit_conv_level_for(plan, frames)].prepared) {
+    const int64_t share = sfit_frames(&op->conv.y) / sfit_conv_parts(cpu, op);
+    if (!plan || !plan->levels[sfit_conv_level_for(plan, share)].prepared) {
         return SFIT_FAIL(error, SFIT_INTERNAL, "a convolution ran that was not prepared");
     }
-    for (slab s = {.cpu = cpu, .op = op}; s.first < frames; s.first += s.frames) {
-        const sfit_conv_level *previous = s.level;
-        const int32_t level = sfit_conv_level_for(plan, frames - s.first);
-        s.level = &plan->levels[level];
-        s.frames = INT64_C(1) << level;
-        SFIT_TRY(sfit_dnnl_check(run_slab(&s, previous), "run a convolution", error));
-    }
-    return SFIT_OK;
+    const int callers_threads = sfit_dnnl_enter();
+    const dnnl_status_t status = run_rows(cpu, op, plan);
+    sfit_dnnl_leave(callers_threads);
+    return sfit_dnnl_check(status, "run a convolution", error);
 }

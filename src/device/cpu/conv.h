@@ -1,8 +1,11 @@
-/* Convolutions through oneDNN, a slab of frames at a time.
+/* Convolutions through oneDNN, a slab of frames on each thread at a time.
  *
  * A slab has a power of two of frames, its level, so a few primitives made in advance serve every
  * number of samples and steps. Operands are staged in the scratch when they are packed or when
- * oneDNN is faster in another layout. */
+ * oneDNN is faster in another layout.
+ *
+ * Every primitive is for one thread. One that was made for an OpenMP team leaves out the shares of
+ * threads that OpenMP does not grant, as under OMP_THREAD_LIMIT or in a parallel region. */
 #ifndef SFIT_DEVICE_CPU_CONV_H
 #define SFIT_DEVICE_CPU_CONV_H
 
@@ -27,7 +30,8 @@ typedef struct sfit_conv_level {
     /* The rest is made when an op is prepared. */
     dnnl_primitive_t primitive;
     dnnl_primitive_t reorder, reorder_adding; /* weights from our layout; gradients to it */
-    dnnl_memory_t memory[SFIT_CONV_OPERANDS], plain_weight;
+    dnnl_memory_t plain_weight;
+    sfit_dnnl_layout_view layouts[SFIT_CONV_OPERANDS]; /* the primitive's */
     bool prepared;
 } sfit_conv_level;
 
@@ -48,13 +52,16 @@ typedef struct sfit_conv_plan {
 /* NULL if the op was never costed or prepared. */
 sfit_conv_plan *sfit_conv_find(const sfit_cpu *cpu, const sfit_op *op);
 
-/* The level of the next slab when `frames` are left. */
+/* The threads that share an op's frames. */
+int32_t sfit_conv_parts(const sfit_cpu *cpu, const sfit_op *op);
+
+/* The level of a thread's next slab when it has `frames` left. */
 int32_t sfit_conv_level_for(const sfit_conv_plan *plan, int64_t frames);
 
-/* Where a level's operands lie in the scratch; -1 for those used where they are. The weight always
- * comes first. Returns the bytes in all. */
+/* Where one part's operands lie in the scratch; -1 for those used where they are. Weights come
+ * first, and all parts read the same; each has its own gradient of them. Returns where they end. */
 int64_t sfit_conv_place(const sfit_op *op, const sfit_conv_level *level, bool accumulate,
-                        int64_t offsets[SFIT_CONV_OPERANDS]);
+                        int32_t part, int64_t offsets[SFIT_CONV_OPERANDS]);
 
 /* oneDNN is asked about each level only once. */
 sfit_status sfit_conv_scratch_bytes(sfit_cpu *cpu, const sfit_op *op, int64_t *bytes,

@@ -65,13 +65,17 @@ static sfit_conv_plan *find_or_add(sfit_cpu *cpu, const sfit_op *op) {
     }
     const sfit_conv_args *a = &op->conv;
     const int64_t floats = sfit_pixels(&a->x) * a->x.channels + sfit_pixels(&a->y) * a->y.channels;
-    const int64_t most_frames = SFIT_SLAB_BYTES / (int64_t)sizeof(float) / floats;
+    const int64_t most_frames = SFIT_SLAB_BYTES / (int64_t)sizeof(float) / floats / cpu->threads;
     plan->key = key_of(op);
     plan->top = SFIT_CONV_LEVELS - 1;
     plan->top = sfit_conv_level_for(plan, most_frames);
     plan->next = cpu->convs[bucket_of(&plan->key)];
     cpu->convs[bucket_of(&plan->key)] = plan;
     return plan;
+}
+
+int32_t sfit_conv_parts(const sfit_cpu *cpu, const sfit_op *op) {
+    return (int32_t)sfit_max(1, sfit_min(cpu->threads, sfit_frames(&op->conv.y)));
 }
 
 int32_t sfit_conv_level_for(const sfit_conv_plan *plan, int64_t frames) {
@@ -87,9 +91,6 @@ static void release_level(sfit_conv_level *level) {
     dnnl_primitive_destroy(level->reorder);
     dnnl_primitive_destroy(level->reorder_adding);
     dnnl_memory_destroy(level->plain_weight);
-    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
-        dnnl_memory_destroy(level->memory[i]);
-    }
     *level = (sfit_conv_level){0};
 }
 
@@ -264,12 +265,10 @@ static dnnl_status_t create_reorders(const request *r, sfit_dnnl_layout_view blo
 static dnnl_status_t create_primitives(const request *r, const_dnnl_primitive_desc_t description,
                                        sfit_conv_level *level) {
     DNNL_TRY(dnnl_primitive_create(&level->primitive, description));
+    const_dnnl_primitive_desc_t own = NULL;
+    DNNL_TRY(dnnl_primitive_get_primitive_desc(level->primitive, &own));
     for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
-        if (level->bytes[i] > 0) {
-            DNNL_TRY(dnnl_memory_create(&level->memory[i],
-                                        layout_in(r, description, (sfit_conv_operand)i),
-                                        r->cpu->engine, DNNL_MEMORY_NONE));
-        }
+        level->layouts[i] = level->bytes[i] > 0 ? layout_in(r, own, (sfit_conv_operand)i) : NULL;
     }
     reorder_tools tools = {0};
     const dnnl_status_t status =
@@ -283,14 +282,14 @@ static dnnl_status_t create_primitives(const request *r, const_dnnl_primitive_de
 
 static sfit_status set_up_level(const request *r, bool prepare, sfit_conv_level *level,
                                 sfit_error *error) {
-    const sfit_openmp_settings callers = sfit_cpu_enter(r->cpu);
+    const int callers_threads = sfit_dnnl_enter();
     dnnl_primitive_desc_t description = NULL;
     dnnl_status_t status = choose(r, level, &description);
     if (status == dnnl_success && prepare) {
         status = create_primitives(r, description, level);
     }
     dnnl_primitive_desc_destroy(description);
-    sfit_cpu_leave(callers);
+    sfit_dnnl_leave(callers_threads);
     if (status != dnnl_success) {
         release_level(level);
     }
@@ -314,14 +313,20 @@ static bool lies_in_scratch(const sfit_op *op, const sfit_conv_level *level, boo
 }
 
 int64_t sfit_conv_place(const sfit_op *op, const sfit_conv_level *level, bool accumulate,
-                        int64_t offsets[SFIT_CONV_OPERANDS]) {
-    uint64_t end = 0;
+                        int32_t part, int64_t offsets[SFIT_CONV_OPERANDS]) {
+    uint64_t sizes[SFIT_CONV_OPERANDS], all = 0;
+    for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
+        sizes[i] = sfit_round_up((uint64_t)level->bytes[i], 256);
+        all = sfit_add(all, lies_in_scratch(op, level, accumulate, i) ? sizes[i] : 0);
+    }
+    const uint64_t shared = op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT ? 0 : sizes[SFIT_CONV_WEIGHT];
+    uint64_t end = sfit_mul(all - shared, (uint64_t)part);
     for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
         const int operand = (SFIT_CONV_WEIGHT + i) % SFIT_CONV_OPERANDS;
         offsets[operand] = -1;
         if (lies_in_scratch(op, level, accumulate, operand)) {
-            offsets[operand] = (int64_t)end;
-            end = sfit_round_up(sfit_add(end, (uint64_t)level->bytes[operand]), 256);
+            offsets[operand] = operand == SFIT_CONV_WEIGHT && shared ? 0 : (int64_t)end;
+            end = sfit_add(end, sizes[operand]);
         }
     }
     return end > INT64_MAX ? INT64_MAX : (int64_t)end;
@@ -335,7 +340,8 @@ static sfit_status set_up(sfit_cpu *cpu, const sfit_op *op, bool prepare, int64_
         return SFIT_FAIL_MEMORY(error);
     }
     *bytes = 0;
-    for (int32_t i = sfit_conv_level_for(plan, sfit_frames(&op->conv.y)); i >= 0; i--) {
+    const int32_t parts = sfit_conv_parts(cpu, op);
+    for (int32_t i = sfit_conv_level_for(plan, sfit_frames(&op->conv.y) / parts); i >= 0; i--) {
         sfit_conv_level *level = &plan->levels[i];
         if (!(prepare ? level->prepared : level->described)) {
             const request r = {cpu, &plan->key, INT64_C(1) << i};
@@ -343,7 +349,7 @@ static sfit_status set_up(sfit_cpu *cpu, const sfit_op *op, bool prepare, int64_
         }
         int64_t offsets[SFIT_CONV_OPERANDS];
         /* Whether a call accumulates may be known only when it runs. */
-        *bytes = sfit_max(*bytes, sfit_conv_place(op, level, true, offsets));
+        *bytes = sfit_max(*bytes, sfit_conv_place(op, level, true, parts - 1, offsets));
     }
     return SFIT_OK;
 }

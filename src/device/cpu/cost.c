@@ -43,8 +43,9 @@ double sfit_cpu_bandwidth(int32_t threads) {
 static double library_seconds(const sfit_cpu *cpu, const sfit_op *op) {
     const double traffic =
         sfit_op_bytes_moved(op) + WEIGHT_PASSES * (double)sfit_tensor_bytes(&op->conv.weight);
-    return LIBRARY_CALL_SECONDS + traffic / sfit_cpu_bandwidth(cpu->threads) +
-           sfit_op_multiply_adds(op) / (cpu->isa->multiply_adds * cpu->threads);
+    const int32_t parts = sfit_conv_parts(cpu, op);
+    return LIBRARY_CALL_SECONDS + traffic / sfit_cpu_bandwidth(parts) +
+           sfit_op_multiply_adds(op) / (cpu->isa->multiply_adds * parts);
 }
 
 sfit_status sfit_cpu_cost(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error) {

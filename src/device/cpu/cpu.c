@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 
-#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,45 +58,21 @@ bool sfit_cpu_has_bf16(const sfit_cpu_isa *isa) {
 #endif
 }
 
-sfit_openmp_settings sfit_cpu_enter(const sfit_cpu *cpu) {
-    const sfit_openmp_settings callers = {omp_get_max_threads(), omp_get_dynamic()};
-    omp_set_num_threads(cpu->threads);
-    omp_set_dynamic(0);
-    return callers;
+typedef struct kernel_call {
+    const sfit_cpu_kernels *kernels;
+    const sfit_op *op;
+} kernel_call;
+
+static void run_part(void *context, sfit_cpu_part part) {
+    const kernel_call *call = context;
+    call->kernels->run[call->op->kind](call->op, part);
 }
 
-void sfit_cpu_leave(sfit_openmp_settings callers) {
-    omp_set_num_threads(callers.threads);
-    omp_set_dynamic(callers.dynamic);
-}
-
-/* The team is all the threads or none, because libgomp ends those that a smaller team leaves out.
- */
 void sfit_cpu_run(const sfit_cpu *cpu, const sfit_op *op) {
-    const sfit_cpu_kernels *kernels = cpu->isa->kernels;
+    kernel_call call = {cpu->isa->kernels, op};
     const int32_t parts = sfit_cpu_parts(sfit_cpu_work(op), cpu->threads);
-#pragma omp parallel for schedule(static) num_threads(cpu->threads) if (parts > 1)
-    for (int32_t i = 0; i < parts; i++) {
-        kernels->run[op->kind](op, (sfit_cpu_part){i, parts});
+    sfit_team_run(cpu->team, parts, run_part, &call);
+    if (call.kernels->join[op->kind]) {
+        call.kernels->join[op->kind](op, parts);
     }
-    if (kernels->join[op->kind]) {
-        kernels->join[op->kind](op, parts);
-    }
-}
-
-static void run_staging(const sfit_cpu *cpu, const sfit_staging *staging,
-                        void (*kernel)(const sfit_staging *staging, sfit_cpu_part part)) {
-    const int32_t parts = sfit_cpu_parts(sfit_elements(&staging->tensor), cpu->threads);
-#pragma omp parallel for schedule(static) num_threads(cpu->threads) if (parts > 1)
-    for (int32_t i = 0; i < parts; i++) {
-        kernel(staging, (sfit_cpu_part){i, parts});
-    }
-}
-
-void sfit_cpu_stage(const sfit_cpu *cpu, const sfit_staging *staging) {
-    run_staging(cpu, staging, cpu->isa->kernels->stage);
-}
-
-void sfit_cpu_unstage(const sfit_cpu *cpu, const sfit_staging *staging) {
-    run_staging(cpu, staging, cpu->isa->kernels->unstage);
 }

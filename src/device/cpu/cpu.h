@@ -3,6 +3,7 @@
 #define SFIT_DEVICE_CPU_CPU_H
 
 #include "device/backend.h"
+#include "device/cpu/team.h"
 #include "kernels/cpu/products/products.h"
 
 #include <oneapi/dnnl/dnnl.h>
@@ -27,28 +28,18 @@ typedef struct sfit_cpu {
     const sfit_cpu_isa *isa;
     int32_t threads;
     bool bf16_pairs; /* as in sfit_product */
+    sfit_team *team; /* NULL in a cost model */
     dnnl_engine_t engine;
-    dnnl_stream_t stream;
     struct sfit_conv_plan *convs[SFIT_CONV_BUCKETS]; /* a hash table, chained */
     void *mapping;                                   /* holds the arena */
     size_t mapping_bytes, arena_bytes;
 } sfit_cpu;
 
-/* oneDNN takes its threads from the calling thread's OpenMP settings, so those are set around
- * every call into it and then put back. */
-typedef struct sfit_openmp_settings {
-    int threads, dynamic;
-} sfit_openmp_settings;
-
-sfit_openmp_settings sfit_cpu_enter(const sfit_cpu *cpu);
-void sfit_cpu_leave(sfit_openmp_settings callers);
-
-/* These run a kernel on as many threads as pay. */
+/* Runs a kernel on as many threads as pay. */
 void sfit_cpu_run(const sfit_cpu *cpu, const sfit_op *op);
-void sfit_cpu_stage(const sfit_cpu *cpu, const sfit_staging *staging);
-void sfit_cpu_unstage(const sfit_cpu *cpu, const sfit_staging *staging);
 
-/* oneDNN's convolutions work on a slab of frames at a time, of about this many bytes. */
+/* oneDNN's convolutions work on slabs of frames, of about this many bytes on all threads together.
+ */
 #define SFIT_SLAB_BYTES (INT64_C(16) << 20)
 
 static inline sfit_tensor sfit_slab_of(const sfit_tensor *t, int64_t first, int64_t frames) {

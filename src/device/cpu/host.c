@@ -1,20 +1,25 @@
 #include "device/cpu/host.h"
 
 #include "base/checked.h"
+#include "device/cpu/cores.h"
 
 #include <ctype.h>
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define UNKNOWN UINT64_MAX
+/* Address space that a run maps and mostly leaves untouched: for the heap, and for each thread's
+ * stacks and share of the heap, the loader's thread included. */
+#define SPARE_ADDRESSES (UINT64_C(128) << 20)
+#define SPARE_THREAD_ADDRESSES (UINT64_C(32) << 20)
 
 enum {
     LINE_BYTES = PATH_MAX,
-    MOST_CORES = 16384
+    MOST_THREADS = 4096
 };
 
 static uint64_t least(uint64_t a, uint64_t b) {
@@ -63,16 +68,23 @@ static uint64_t or_zero(uint64_t number) {
     return number == UNKNOWN ? 0 : number;
 }
 
+static void grant(sfit_device_info *info, uint64_t limit, uint64_t held) {
+    info->total_bytes = least(info->total_bytes, limit);
+    info->available_bytes = least(info->available_bytes, limit - least(limit, held));
+}
+
 static void limit_memory(const char *group, bool v2, sfit_device_info *info) {
-    const uint64_t limit = find_number(group, v2 ? "memory.max" : "memory.limit_in_bytes", "");
+    /* Above memory.high a process is not killed, but all but stopped. */
+    const uint64_t limit =
+        v2 ? least(find_number(group, "memory.max", ""), find_number(group, "memory.high", ""))
+           : find_number(group, "memory.limit_in_bytes", "");
     const uint64_t used = find_number(group, v2 ? "memory.current" : "memory.usage_in_bytes", "");
     const uint64_t cache = sfit_add(
         or_zero(find_number(group, "memory.stat", v2 ? "active_file " : "total_active_file ")),
         or_zero(find_number(group, "memory.stat", v2 ? "inactive_file " : "total_inactive_file ")));
     /* The kernel drops cached files before it kills. */
     const uint64_t held = or_zero(used) - least(or_zero(used), cache);
-    info->total_bytes = least(info->total_bytes, limit);
-    info->available_bytes = least(info->available_bytes, limit - least(limit, held));
+    grant(info, limit, held);
 }
 
 static void limit_cores(const char *group, bool v2, sfit_device_info *info) {
@@ -142,11 +154,52 @@ static void apply_cgroups(const char *root, sfit_device_info *info) {
     fclose(file);
 }
 
-static int32_t allowed_cores(void) {
-    cpu_set_t sets[MOST_CORES / CPU_SETSIZE];
-    const long count = sched_getaffinity(0, sizeof sets, sets) == 0 ? CPU_COUNT_S(sizeof sets, sets)
-                                                                    : sysconf(_SC_NPROCESSORS_ONLN);
-    return count > 0 ? (int32_t)count : 1;
+/* Each core is counted at the first of its logical CPUs that is allowed. */
+static int32_t physical_cores(const char *root) {
+    sfit_cpu_set allowed, seen = {0};
+    int32_t left = sfit_cores_allowed(&allowed), cores = 0;
+    for (size_t cpu = 0; left > 0; cpu++) {
+        if (!CPU_ISSET_S(cpu, sizeof allowed, allowed.words)) {
+            continue;
+        }
+        char name[96];
+        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
+                 cpu);
+        const size_t first = least(find_number(root, name, ""), cpu);
+        cores += !CPU_ISSET_S(first, sizeof seen, seen.words);
+        CPU_SET_S(first, sizeof seen, seen.words);
+        left--;
+    }
+    return cores;
+}
+
+/* UNKNOWN unless it is set to a number above 0, or to a list that begins with one. */
+static uint64_t variable(const char *name) {
+    const char *text = getenv(name);
+    const uint64_t number = text ? number_in(text + strspn(text, " \t")) : UNKNOWN;
+    return number > 0 ? number : UNKNOWN;
+}
+
+/* A site without cgroups polls a job's size, and kills it above the grant, which is in MiB. */
+static void apply_slurm(const char *root, sfit_device_info *info) {
+    const uint64_t for_node = variable("SLURM_MEM_PER_NODE");
+    const uint64_t for_cpus =
+        sfit_mul(variable("SLURM_MEM_PER_CPU"), variable("SLURM_CPUS_ON_NODE"));
+    const uint64_t resident =
+        sfit_mul(or_zero(find_number(root, "proc/self/status", "VmRSS")), 1024);
+    grant(info, sfit_mul(least(for_node, for_cpus), 1 << 20), resident);
+}
+
+/* `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is used. */
+static void apply_address_limit(const char *root, int resource, const char *mapped_key,
+                                sfit_device_info *info) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+        const uint64_t mapped = or_zero(find_number(root, "proc/self/status", mapped_key));
+        grant(info, limit.rlim_cur,
+              sfit_add(sfit_mul(mapped, 1024),
+                       SPARE_ADDRESSES + SPARE_THREAD_ADDRESSES * (uint64_t)info->threads));
+    }
 }
 
 static uint64_t memory_figure(const char *root, const char *key, int pages_name) {
@@ -162,8 +215,15 @@ void sfit_host_describe(const char *root, sfit_device_info *info) {
     char line[LINE_BYTES];
     const char *name = find_text(root, "proc/cpuinfo", "model name", line);
     snprintf(info->name, sizeof info->name, "%.127s", *name ? name : "CPU");
-    info->count = allowed_cores();
+    info->count = physical_cores(root);
     info->total_bytes = memory_figure(root, "MemTotal", _SC_PHYS_PAGES);
     info->available_bytes = memory_figure(root, "MemAvailable", _SC_AVPHYS_PAGES);
     apply_cgroups(root, info);
+    /* Without cgroups or binding, a job sees the cores of the whole node. */
+    info->count = (int32_t)least((uint64_t)info->count, variable("SLURM_CPUS_ON_NODE"));
+    const uint64_t asked = variable("OMP_NUM_THREADS");
+    info->threads = (int32_t)least(asked != UNKNOWN ? asked : (uint64_t)info->count, MOST_THREADS);
+    apply_slurm(root, info);
+    apply_address_limit(root, RLIMIT_AS, "VmSize", info);
+    apply_address_limit(root, RLIMIT_DATA, "VmData", info);
 }

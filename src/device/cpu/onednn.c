@@ -1,5 +1,6 @@
 #include "device/cpu/onednn.h"
 
+#include <omp.h>
 #include <oneapi/dnnl/dnnl_debug.h>
 #include <stdlib.h>
 
@@ -80,6 +81,16 @@ dnnl_status_t sfit_dnnl_append_sum(dnnl_post_ops_t post_ops) {
 }
 
 #endif
+
+int sfit_dnnl_enter(void) {
+    const int callers_threads = omp_get_max_threads();
+    omp_set_num_threads(1);
+    return callers_threads;
+}
+
+void sfit_dnnl_leave(int callers_threads) {
+    omp_set_num_threads(callers_threads);
+}
 
 sfit_status sfit_dnnl_check(dnnl_status_t status, const char *doing, sfit_error *error) {
     if (status == dnnl_success) {

@@ -40,6 +40,11 @@ dnnl_status_t sfit_dnnl_conv_describe(dnnl_primitive_desc_t *description, dnnl_e
 /* Makes a primitive add to its destination. */
 dnnl_status_t sfit_dnnl_append_sum(dnnl_post_ops_t post_ops);
 
+/* oneDNN takes its threads from the calling thread's OpenMP settings, so those are set to one
+ * around every call into it, and then put back. */
+int sfit_dnnl_enter(void);
+void sfit_dnnl_leave(int callers_threads);
+
 sfit_status sfit_dnnl_check(dnnl_status_t status, const char *doing, sfit_error *error);
 
 #endif

@@ -44,17 +44,17 @@ typedef struct job {
     const sfit_product *product;
     sfit_division division;
     void *scratch;
-    int32_t workers;
+    int64_t end_panel;                      /* of the tasks that are to run now */
     atomic_int_fast64_t taken[MOST_QUEUES]; /* from each queue, over all panels so far */
 } job;
 
 /* A queue holds a contiguous share of the bands, for every panel. Its worker so gets the frames
  * that it had in the op before, which are still in its cache. */
-static void drain_queue(job *j, sfit_cpu_part queue, int64_t end_panel, int32_t worker) {
+static void drain_queue(job *j, sfit_cpu_part queue, int32_t worker) {
     const sfit_range bands = sfit_share(j->division.bands, 1, queue);
     const int64_t count = bands.end - bands.begin;
     int_fast64_t at = atomic_load(&j->taken[queue.index]);
-    while (at < end_panel * count) {
+    while (at < j->end_panel * count) {
         if (atomic_compare_exchange_weak(&j->taken[queue.index], &at, at + 1)) {
             const int64_t index = at / count * j->division.bands + bands.begin + at % count;
             const sfit_task task =
@@ -65,44 +65,26 @@ static void drain_queue(job *j, sfit_cpu_part queue, int64_t end_panel, int32_t 
     }
 }
 
-/* Every thread of the team calls these. A worker that has emptied its queue helps with the rest. */
-static void run_tasks(job *j, int64_t end_panel) {
-    const int32_t queues = (int32_t)sfit_min(j->workers, MOST_QUEUES);
-#pragma omp for schedule(static)
-    for (int32_t worker = 0; worker < j->workers; worker++) {
-        const int32_t own = (int32_t)((int64_t)worker * queues / j->workers);
-        for (int32_t i = 0; i < queues; i++) {
-            drain_queue(j, (sfit_cpu_part){(own + i) % queues, queues}, end_panel, worker);
-        }
+/* A worker that has emptied its queue helps with the rest. */
+static void run_tasks(void *context, sfit_cpu_part worker) {
+    job *j = context;
+    const int32_t queues = (int32_t)sfit_min(worker.count, MOST_QUEUES);
+    const int32_t own = (int32_t)((int64_t)worker.index * queues / worker.count);
+    for (int32_t i = 0; i < queues; i++) {
+        drain_queue(j, (sfit_cpu_part){(own + i) % queues, queues}, worker.index);
     }
 }
 
-static void run_panel_by_panel(job *j) {
-    const int64_t bands = j->division.bands;
-    for (int64_t panel = 0; panel < j->division.column_panels; panel++) {
-        const sfit_task task = sfit_task_at(j->product, &j->division, panel * bands, j->scratch, 0);
-#pragma omp for schedule(static)
-        for (int32_t i = 0; i < j->workers; i++) {
-            j->kernels->transform_filters(&task, (sfit_cpu_part){i, j->workers});
-        }
-        run_tasks(j, panel + 1);
-    }
+static void transform_filters(void *context, sfit_cpu_part part) {
+    const job *j = context;
+    const int64_t first = (j->end_panel - 1) * j->division.bands;
+    const sfit_task task = sfit_task_at(j->product, &j->division, first, j->scratch, 0);
+    j->kernels->transform_filters(&task, part);
 }
 
-static void run_job(job *j) {
-    const sfit_division *d = &j->division;
-    const bool gradient = j->product->pass == SFIT_WEIGHT_GRADIENT;
-    if (j->method == SFIT_BY_WINOGRAD && !gradient) {
-        run_panel_by_panel(j);
-        return;
-    }
-    run_tasks(j, d->column_panels * d->depth_panels);
-    if (gradient && d->bands > 1) {
-#pragma omp for schedule(static) nowait
-        for (int32_t i = 0; i < j->workers; i++) {
-            sfit_join_bands(j->product, d, j->scratch, (sfit_cpu_part){i, j->workers});
-        }
-    }
+static void join_bands(void *context, sfit_cpu_part part) {
+    const job *j = context;
+    sfit_join_bands(j->product, &j->division, j->scratch, part);
 }
 
 void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product *p,
@@ -111,9 +93,20 @@ void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product
         return;
     }
     const int32_t workers = sfit_product_workers(cpu, p);
-    job j = {cpu->isa->products, method, p, sfit_divide(method, p, workers), scratch, workers, {0}};
-#pragma omp parallel num_threads(cpu->threads) if (workers > 1)
-    run_job(&j);
+    job j = {cpu->isa->products, method, p, sfit_divide(method, p, workers), scratch, 0, {0}};
+    const bool gradient = p->pass == SFIT_WEIGHT_GRADIENT;
+    if (method == SFIT_BY_WINOGRAD && !gradient) {
+        for (j.end_panel = 1; j.end_panel <= j.division.column_panels; j.end_panel++) {
+            sfit_team_run(cpu->team, workers, transform_filters, &j);
+            sfit_team_run(cpu->team, workers, run_tasks, &j);
+        }
+        return;
+    }
+    j.end_panel = j.division.column_panels * j.division.depth_panels;
+    sfit_team_run(cpu->team, workers, run_tasks, &j);
+    if (gradient && j.division.bands > 1) {
+        sfit_team_run(cpu->team, workers, join_bands, &j);
+    }
 }
 
 /* Each frame's set bits, and then the frames that one method takes. */
@@ -121,13 +114,29 @@ int64_t sfit_frame_list_bytes(const sfit_product *p) {
     return sfit_whole_lines(4 * p->frames) * (int64_t)sizeof(float);
 }
 
+typedef struct census {
+    const sfit_product_kernels *kernels;
+    const sfit_product *product;
+    int64_t *counts;
+} census;
+
+static void count_share(void *context, sfit_cpu_part part) {
+    const census *c = context;
+    const sfit_tensor *x = &c->product->x;
+    const int64_t bytes = sfit_frame_bytes(x);
+    const sfit_range frames = sfit_share(c->product->frames, 1, part);
+    for (int64_t i = frames.begin; i < frames.end; i++) {
+        c->counts[i] = c->kernels->count_set_bits((const char *)x->data + i * bytes, bytes);
+    }
+}
+
 static int64_t count_set_bits(const sfit_cpu *cpu, const sfit_product *p, int64_t *counts) {
-    const int64_t bytes = sfit_frame_bytes(&p->x);
-    const bool alone = p->frames * bytes <= COUNTED_ALONE_BYTES;
+    const bool alone = p->frames * sfit_frame_bytes(&p->x) <= COUNTED_ALONE_BYTES;
+    census c = {cpu->isa->products, p, NULL};
+    c.counts = counts;
+    sfit_team_run(cpu->team, alone ? 1 : cpu->threads, count_share, &c);
     int64_t total = 0;
-#pragma omp parallel for schedule(static) num_threads(cpu->threads) if (!alone) reduction(+ : total)
     for (int64_t i = 0; i < p->frames; i++) {
-        counts[i] = cpu->isa->products->count_set_bits((const char *)p->x.data + i * bytes, bytes);
         total += counts[i];
     }
     return total;
