@@ -41,7 +41,8 @@ void sfit_link_describe(sfit_world_info *info) {
     char text[MPI_MAX_LIBRARY_VERSION_STRING];
     int length = 0;
     const char *name = MPI_Get_library_version(text, &length) == MPI_SUCCESS ? text : "MPI";
-    (void)snprintf(info->library, sizeof info->library, "%.*s", (int)strcspn(name, ",\n"), name);
+    (void)snprintf(info->library, sizeof info->library, "%.*s, for %s", (int)strcspn(name, ",\n"),
+                   name, SFIT_MPIRUN);
     info->built = true;
 }
 

@@ -36,7 +36,10 @@ endif
 comm_library = static_library(
   'comm',
   comm_sources,
-  c_args: '-DSFIT_HAVE_PMIX=@0@'.format(pmix_dep.found().to_int()),
+  c_args: [
+    '-DSFIT_HAVE_PMIX=@0@'.format(pmix_dep.found().to_int()),
+    '-DSFIT_MPIRUN="@0@"'.format(mpirun_path),
+  ],
   dependencies: comm_dependencies,
 )
 comm_dep = declare_dependency(link_with: comm_library, dependencies: device_dep)

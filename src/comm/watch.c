@@ -16,6 +16,7 @@
 #define LOOK_SECONDS 0.005
 /* Of a core. The housekeeping threads of drivers and allocators stay below it. */
 #define WORKING_SHARE 0.02
+#define FILE_PATIENCE_SECONDS 600 /* as the loader's */
 
 double sfit_seconds(clockid_t clock) {
     struct timespec time = {0};
@@ -213,7 +214,7 @@ static void take_note(sfit_watch *watch, int32_t from, const sfit_note *note) {
     }
 }
 
-/* A long op, a long listing and a slow disk all run the caller's thread or keep another busy. */
+/* A long op and a long listing run the caller's thread or keep another busy. */
 static bool has_run(sfit_watch *watch, double interval) {
     const double caller = sfit_seconds(watch->caller_clock);
     const double others = sfit_seconds(CLOCK_PROCESS_CPUTIME_ID) - sfit_seconds(watch->own_clock);
@@ -278,6 +279,9 @@ void sfit_watch_advance(sfit_watch *watch, const sfit_queue *queue, sfit_link *l
     const bool hurry = watch->own.report.leaving && watch->rank != HUB;
     const bool due = interval >= (hurry ? 4 * LOOK_SECONDS : fmin(0.5, watch->patience / 16));
     if (due && has_run(watch, interval)) {
+        watch->worked_at = watch->ran_at = watch->now;
+    }
+    if (watch->file_waits > 0 && watch->now - watch->worked_at < FILE_PATIENCE_SECONDS) {
         watch->ran_at = watch->now;
     }
     update_report(watch, queue);

@@ -54,13 +54,14 @@ typedef struct sfit_watch {
 
     /* Times are by `now`, which stands still while the process does: a job may be suspended. */
     double now, real_now, reported_at, looked_at;
-    double ran_at, moved_at;
+    double worked_at, ran_at, moved_at; /* waiting for files counts as running, but not as work */
     clockid_t caller_clock, own_clock;
     double caller_seconds, others_seconds;
     uint64_t rounds;
 
     bool called, waiting; /* set by the world: the caller has been by, or is waiting */
     sfit_report device;   /* likewise: exchanges that a GPU runs, which count as tasks */
+    int32_t file_waits;   /* likewise: see sfit_world_await_files */
     sfit_note own;
     int32_t failed_rank; /* on rank 0: the lowest that has left with a failure, or `size` */
     sfit_note outcome;   /* its kind is SFIT_NOTE_REPORT until the world has ended */

@@ -119,6 +119,14 @@ sfit_status sfit_world_progress(sfit_world *world, sfit_error *error) {
     return depart(world, error);
 }
 
+void sfit_world_await_files(sfit_world *world, bool waiting) {
+    if (world) {
+        enter(world);
+        world->watch.file_waits += waiting ? 1 : -(world->watch.file_waits > 0);
+        (void)depart(world, NULL);
+    }
+}
+
 sfit_status sfit_world_hear(sfit_world *world, const sfit_device_news *news, sfit_error *error) {
     if (!world) {
         return SFIT_OK;

@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define ACTS "compute|delegate|poll|hang|leave|fail|refuse|vanish"
+#define ACTS "compute|delegate|poll|hang|leave|fail|refuse|vanish|write"
 
 enum {
     COMPUTE,  /* for a long time, without calling the library */
@@ -19,7 +19,8 @@ enum {
     LEAVE,
     FAIL,   /* alone */
     REFUSE, /* all together */
-    VANISH
+    VANISH,
+    WRITE /* one long sleep, as in a slow fsync */
 };
 
 typedef struct part {
@@ -44,7 +45,7 @@ static void *take_time(void *argument) {
     return NULL;
 }
 
-static sfit_status act(part *self, sfit_error *error) {
+static sfit_status act(part *self, sfit_world *world, sfit_error *error) {
     pthread_t thread;
     switch (self->act) {
     case DELEGATE:
@@ -52,8 +53,15 @@ static sfit_status act(part *self, sfit_error *error) {
                        pthread_join(thread, NULL) == 0
                    ? SFIT_OK
                    : SFIT_TOOL_FAIL_MEMORY(error);
-    case HANG:
+    case HANG: /* after files that were waited for */
+        sfit_world_await_files(world, true);
+        sfit_world_await_files(world, false);
         (void)pause();
+        return SFIT_OK;
+    case WRITE:
+        sfit_world_await_files(world, true);
+        (void)usleep((useconds_t)(1e6 * self->seconds));
+        sfit_world_await_files(world, false);
         return SFIT_OK;
     case FAIL:
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "a bad file");
@@ -77,7 +85,7 @@ static sfit_status play(part *self, sfit_world *world, sfit_error *error) {
         return SFIT_OK;
     }
     if (info.rank == self->rank) {
-        SFIT_TOOL_TRY(act(self, error));
+        SFIT_TOOL_TRY(act(self, world, error));
     }
     return sfit_world_settle(world, SFIT_OK, "the second act", error);
 }

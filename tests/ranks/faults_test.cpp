@@ -4,6 +4,9 @@
 
 #include <gmock/gmock.h>
 
+#include <optional>
+#include <thread>
+
 namespace {
 
 using namespace cli;
@@ -104,13 +107,82 @@ TEST_F(Job, RefusesAWorldOfAnotherSizeWithBothNumbers) {
          "8 ranks were asked for, but mpirun started 1"},
         {string(MPIRUN) + "-n 2 " + train("--ranks 3"),
          "3 ranks were asked for, but mpirun started 2"},
-        {srun + "1 " + train("--ranks 8"), "8 ranks were asked for, but srun started 1"},
+        {srun + "2 PMIX_RANK=0 " + train("--ranks 8"),
+         "8 ranks were asked for, but srun started 2"},
+        {"WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x " + train(""), "torchrun started 2 .* --ranks 1"},
         {srun + "4 " + train(""), "srun started 4 processes, but MPI finds a world of 1"},
     };
     for (const auto &[command, message] : cases) {
         Process job(command);
         expect_failure(job, 2, message);
         EXPECT_FALSE(fs::exists("run"));
+    }
+}
+
+TEST_F(Job, AShellOrAOneTaskStepIsNoLaunchAndOneRankIsAlwaysAlone) {
+    const string srun = "SLURM_PROCID=0 PMIX_RANK=0 SLURM_STEP_NUM_TASKS=";
+    const string in_a_job = " SLURM_JOBID=7 SLURM_NODELIST=node7 SLURM_TASKS_PER_NODE=1 ";
+    const std::tuple<string, string, int> cases[] = {
+        {srun + "4 SLURM_PTY_PORT=1 ", "", 1},
+        {srun + "4 ", "--ranks 1", 1},
+        {"WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x ", "--ranks 1", 1},
+        {"OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1 ", "--ranks 1", 1},
+        {srun + "1" + in_a_job, "--ranks 2", 2},
+    };
+    for (const auto &[variables, flags, ranks] : cases) {
+        fs::remove_all("run");
+        const Outcome outcome = Process(variables + train("--steps 1 " + flags)).wait();
+        ASSERT_EQ(outcome.status, 0) << variables << outcome.err;
+        EXPECT_EQ(Json(read_file("run/run.json"))["ranks"].number(), ranks) << variables;
+    }
+}
+
+TEST_F(Job, OutlivesTheThreadThatStartedIt) {
+    for (const char *variables : {"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 ",
+                                  "OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=0 "}) {
+        fs::remove_all("run");
+        std::optional<Process> job;
+        std::thread([&] {
+            job.emplace(variables + endless(""));
+            EXPECT_TRUE(is_training());
+        }).join();
+        const size_t before = read_file("run/metrics.jsonl").size();
+        EXPECT_TRUE(
+            eventually([&] { return read_file("run/metrics.jsonl").size() > before + 999; }));
+        job->send(SIGTERM);
+        EXPECT_EQ(job->wait().status, 75) << variables;
+    }
+}
+
+TEST_F(Job, SavesOnAHangUpUnlessThatIsIgnored) {
+    for (const char *ranks : {"--ranks 1", "--ranks 2"}) {
+        fs::remove_all("run");
+        Process job("--default-signal=HUP " + endless(ranks));
+        ASSERT_TRUE(is_training());
+        job.send(SIGHUP);
+        EXPECT_EQ(job.wait().status, 75) << ranks;
+        EXPECT_TRUE(fs::exists("run/model.safetensors"));
+
+        fs::remove_all("run");
+        Process deaf("--ignore-signal=HUP " + endless(ranks));
+        ASSERT_TRUE(is_training());
+        deaf.send(SIGHUP);
+        const size_t before = read_file("run/metrics.jsonl").size();
+        EXPECT_TRUE(
+            eventually([&] { return read_file("run/metrics.jsonl").size() > before + 20000; }));
+    }
+}
+
+TEST_F(Job, RanksKeepAllOfOpenMpsPlaces) {
+    const auto cpus_of = [](const fs::path &process) {
+        const string status = read_file(process / "status");
+        const size_t at = status.find("Cpus_allowed:");
+        return status.substr(at, status.find('\n', at) - at);
+    };
+    const Process job("OMP_PROC_BIND=true " + endless("--ranks 2"));
+    ASSERT_TRUE(is_training());
+    for (const int rank : {0, 1}) {
+        EXPECT_EQ(cpus_of("/proc/" + std::to_string(process_of_rank(rank))), cpus_of("/proc/self"));
     }
 }
 
@@ -173,7 +245,8 @@ TEST_F(Job, NamesAHungOrAbsentRankAndSparesSlowOnes) {
 
     Process slow[] = {Process(actor + "--ranks 2 --for 6.5 --act compute --by 0"),
                       Process(actor + "--ranks 2 --for 6.5 --act delegate --by 1"),
-                      Process(actor + "--ranks 2 --for 6.5 --act poll --by 1")};
+                      Process(actor + "--ranks 2 --for 6.5 --act poll --by 1"),
+                      Process(actor + "--ranks 2 --for 6.5 --act write --by 0")};
     for (Process &job : slow) {
         const Outcome outcome = job.wait();
         EXPECT_EQ(outcome.status, 0) << outcome.err;

@@ -76,7 +76,7 @@ faults_test = executable(
     '-DSFIT_MPIRUN="@0@"'.format(mpirun_path),
     '-DSFIT_HAVE_PMIX=@0@'.format(pmix_dep.found().to_int()),
   ],
-  dependencies: [test_dep, jansson_dep],
+  dependencies: [test_dep, jansson_dep, threads_dep],
   override_options: test_options,
 )
 foreach name, run : {'faults': ['Job', []], 'two-machines': ['TwoMachines', 'slow']}

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static int64_t upper_limit(const sfit_flag *flag) {
     return flag->max != 0 ? flag->max : INT64_MAX;
@@ -53,7 +54,7 @@ static sfit_status store_choice(const sfit_flag *flag, const char *text, int *fi
     const char *word = flag->value;
     for (int index = 0; *word != '\0'; index++) {
         const size_t length = strcspn(word, "|");
-        if (strlen(text) == length && strncmp(text, word, length) == 0) {
+        if (strlen(text) == length && strncasecmp(text, word, length) == 0) {
             *field = index;
             return SFIT_OK;
         }
@@ -168,6 +169,9 @@ static sfit_status take_flag(const sfit_command *command, char *const **words, s
     const size_t length = strcspn(word, "=");
     char name[128];
     snprintf(name, sizeof name, "%.*s", (int)length, word);
+    for (char *mark = name; (mark = strchr(mark, '_')) != NULL;) {
+        *mark = '-'; /* as training scripts spell their flags */
+    }
     flag_cursor at = {0};
     SFIT_TOOL_TRY(find_flag(command, name, &at, error));
 

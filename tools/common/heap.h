@@ -13,4 +13,7 @@ typedef struct sfit_heap_usage {
 /* False in a build without jemalloc, or with a jemalloc that keeps no statistics. */
 bool sfit_heap_measure(sfit_heap_usage *usage);
 
+/* Whether the heap lies on huge pages. Ours does only if MALLOC_CONF says so. */
+bool sfit_heap_has_huge_pages(void);
+
 #endif

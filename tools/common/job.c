@@ -1,7 +1,9 @@
 #include "common/job.h"
 
+#include "common/heap.h"
 #include "common/models.h"
 #include "common/process.h"
+#include "common/share.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -53,9 +55,9 @@ static sfit_status choose_sharing(const sfit_settings *settings, sfit_job *job, 
         job->offload = settings->offload ? SFIT_OFFLOAD_ALWAYS : SFIT_OFFLOAD_NEVER;
     }
     if (job->threads == 0) {
-        const int32_t cores = settings->world != NULL ? (int32_t)settings->share.cores
-                                                      : job->device_info.count / job->ranks;
-        job->threads = cores > 1 ? cores : 1;
+        job->threads = settings->world != NULL ? (int32_t)settings->share.cores
+                                               : sfit_share_threads(&job->device_info, job->ranks);
+        job->default_threads = true;
     }
     return SFIT_OK;
 }
@@ -119,6 +121,8 @@ sfit_status sfit_job_open(const sfit_settings *settings, sfit_job_purpose purpos
                           sfit_error *error) {
     const sfit_device_info cpu = describe(settings, SFIT_DEVICE_CPU);
     *job = (sfit_job){
+        .world = settings->world,
+        .purpose = purpose,
         .device = SFIT_DEVICE_CPU,
         .device_info = cpu,
         .precision = (sfit_precision)settings->precision,
@@ -136,12 +140,25 @@ sfit_status sfit_job_open(const sfit_settings *settings, sfit_job_purpose purpos
 }
 
 void sfit_job_close(sfit_job *job) {
+    sfit_job_confess(job);
     sfit_model_destroy(job->model);
     job->model = NULL;
 }
 
+/* The fixed reserve has room for an ordinary model's tables and kernels. */
+static uint64_t large_model_bytes(const sfit_job *job) {
+    const uint64_t bytes = sfit_model_host_bytes(job->model, job->device);
+    return bytes > SFIT_RESERVE_MODEL_BYTES ? bytes - SFIT_RESERVE_MODEL_BYTES : 0;
+}
+
+/* Each thread has a part of the heap to itself, which is then rounded up to whole huge pages. */
+static uint64_t huge_page_bytes(const sfit_job *job) {
+    return sfit_heap_has_huge_pages() ? (UINT64_C(4) << 20) * (2 + (uint64_t)job->threads) : 0;
+}
+
 sfit_status sfit_job_options(const sfit_job *job, sfit_plan_options *options, sfit_error *error) {
-    uint64_t process_bytes = SFIT_RESERVE_BYTES + SFIT_RESERVE_THREAD_BYTES * job->threads;
+    uint64_t process_bytes = SFIT_RESERVE_BYTES + SFIT_RESERVE_THREAD_BYTES * job->threads +
+                             large_model_bytes(job) + huge_page_bytes(job) + job->unforeseen_bytes;
     const int64_t rank_batch = (job->batch + job->ranks - 1) / job->ranks;
     const uint64_t loader = sfit_loader_bytes(job->model, rank_batch, job->timesteps, job->threads);
     if (__builtin_add_overflow(process_bytes, loader, &process_bytes) ||
@@ -187,19 +204,4 @@ uint64_t sfit_job_process_bytes(void *job, const sfit_plan_options *options) {
     sfit_error error;
     return sfit_job_options(&changed, &result, &error) == SFIT_OK ? result.process_bytes
                                                                   : UINT64_MAX;
-}
-
-sfit_status sfit_job_check_fit(const sfit_job *job, const sfit_plan *plan, sfit_error *error) {
-    sfit_plan_info info = SFIT_INIT(sfit_plan_info);
-    sfit_plan_describe(plan, &info);
-    if (info.fits) {
-        return SFIT_OK;
-    }
-    static const char *const sources[] = {[SFIT_BUDGET_GIVEN] = "",
-                                          [SFIT_BUDGET_AVAILABLE] = ", all that is free",
-                                          [SFIT_BUDGET_CARD] = ", all that the card has"};
-    return SFIT_TOOL_FAIL(error, SFIT_DOES_NOT_FIT,
-                          "the step does not fit in %s%s; the smallest budget that fits is %s",
-                          sfit_size_format(job->budget).text, sources[job->budget_source],
-                          sfit_size_format(info.min_peak_bytes).text);
 }

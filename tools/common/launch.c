@@ -3,6 +3,7 @@
 #include "common/process.h"
 #include "common/share.h"
 #include "common/supervisor.h"
+#include "device/cpu/cores.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -78,7 +79,38 @@ static void end_process(void *context, sfit_status status, const char *message, 
     _exit(exit_status);
 }
 
+static _Atomic pid_t parent;
+
+/* The kernel also signals when only the thread that started this process ends. */
+static void follow_parent(int number) {
+    (void)number;
+    if (getppid() != parent) {
+        (void)raise(SIGKILL);
+    }
+}
+
+/* No rank outlives its launcher. */
+static void tie_to_parent(void) {
+    const struct sigaction action = {.sa_handler = follow_parent, .sa_flags = SA_RESTART};
+    parent = getppid();
+    if (sigaction(SIGRTMIN, &action, NULL) == 0) {
+        (void)prctl(PR_SET_PDEATHSIG, SIGRTMIN);
+    }
+}
+
+/* Under OMP_PROC_BIND, OpenMP binds this thread to one place as it loads, and the loader's threads
+ * and every rank would inherit that. */
+static void take_all_places(void) {
+    sfit_cpu_set allowed;
+    (void)sfit_cores_allowed(&allowed);
+    (void)sched_setaffinity(0, sizeof allowed, allowed.words);
+}
+
 sfit_status sfit_launch_begin(sfit_settings *settings, sfit_error *error) {
+    take_all_places();
+    if (settings->ranks == 1) {
+        return SFIT_OK;
+    }
     sfit_world_info info = SFIT_INIT(sfit_world_info);
     sfit_world_describe(NULL, &info);
     const sfit_world_options options = {
@@ -93,7 +125,7 @@ sfit_status sfit_launch_begin(sfit_settings *settings, sfit_error *error) {
                                            info.library);
     }
     if (info.launched) {
-        (void)prctl(PR_SET_PDEATHSIG, SIGKILL); /* no rank outlives its launcher */
+        tie_to_parent();
         SFIT_TOOL_TRY(sfit_supervisor_connect(error));
     }
     SFIT_TOOL_TRY(sfit_world_join(&options, &settings->world, error));

@@ -12,7 +12,7 @@
 #include "common/settings.h"
 
 /* Call it once the flags are parsed, before any thread is started or anything printed. It sets
- * `settings->world`, which stays NULL for a process on its own.
+ * `settings->world`, which stays NULL for a process on its own, and always with --ranks 1.
  *
  * With --ranks and no launcher it does not return: the process runs its own command line on that
  * many ranks, passes stop signals on to each, and exits as they do. From here on, a lost rank

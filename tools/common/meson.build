@@ -17,7 +17,9 @@ endforeach
 
 tool_common_library = static_library(
   'tool_common',
+  'fit.c',
   'flags.c',
+  'gpu_report.c',
   'heap.c',
   'help.c',
   'job.c',
@@ -33,10 +35,11 @@ tool_common_library = static_library(
   c_args: [
     '-DSFIT_INSTALLED_MODELS="@0@"'.format(from_bindir['datadir'] / 'spikefit' / 'models'),
     '-DSFIT_MPIRUN="@0@"'.format(mpirun_path),
+    '-DSFIT_SANITIZED=@0@'.format((get_option('b_sanitize') != 'none').to_int()),
     '-DSFIT_HAVE_JEMALLOC=@0@'.format(jemalloc_dep.found().to_int()),
   ],
   include_directories: '..',
-  dependencies: [spikefit_dep, jemalloc_dep, wording_dep],
+  dependencies: [spikefit_dep, cores_dep, jemalloc_dep, wording_dep],
 )
 
 # Whole, because only jemalloc refers to the settings in heap.c. Headers are "common/<name>.h".
@@ -44,5 +47,5 @@ tool_common_dep = declare_dependency(
   link_whole: tool_common_library,
   sources: model_files,
   include_directories: '..',
-  dependencies: [spikefit_dep, jemalloc_dep, wording_dep, math_dep],
+  dependencies: [spikefit_dep, cores_dep, jemalloc_dep, wording_dep, math_dep],
 )

@@ -3,6 +3,7 @@
 #include "common/text.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -51,9 +52,12 @@ int sfit_process_finish(sfit_status status, const sfit_error *error) {
     return sfit_process_exit_status(status);
 }
 
-/* Not getrusage: its figure outlives exec, so it may be that of whatever started this program. */
-uint64_t sfit_process_peak_bytes(void) {
-    static const char key[] = "VmHWM:";
+bool sfit_process_heeds_hangup(void) {
+    struct sigaction action;
+    return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
+}
+
+static uint64_t read_size(const char *key) {
     FILE *status = fopen("/proc/self/status", "re");
     if (status == NULL) {
         return 0;
@@ -67,4 +71,13 @@ uint64_t sfit_process_peak_bytes(void) {
     }
     fclose(status);
     return kibibytes * 1024;
+}
+
+/* Not getrusage: its figure outlives exec, so it may be that of whatever started this program. */
+uint64_t sfit_process_peak_bytes(void) {
+    return read_size("VmHWM:");
+}
+
+uint64_t sfit_process_resident_bytes(void) {
+    return read_size("VmRSS:");
 }

@@ -21,8 +21,12 @@ int sfit_process_finish(sfit_status status, const sfit_error *error);
 /* A line on standard error: "<program>: <message>", made safe for a terminal. */
 void sfit_process_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* The most memory that has been resident at once; 0 if the system does not say. */
+/* False if SIGHUP is ignored, as under nohup. */
+bool sfit_process_heeds_hangup(void);
+
+/* The most memory that has been resident at once, and what is now; 0 if the system does not say. */
 uint64_t sfit_process_peak_bytes(void);
+uint64_t sfit_process_resident_bytes(void);
 
 void sfit_tool_error(sfit_error *error, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

@@ -76,9 +76,13 @@ static const sfit_flag flags[] = {
     {"--precision", "fp32|bf16|fp16", "of activations and products (default: fp32)",
      SFIT_FLAG_CHOICE, FIELD(precision)},
     {"--tf32", NULL, "let a GPU round fp32 products to TF32", SFIT_FLAG_SWITCH, FIELD(tf32)},
-    {"--threads", "N", "CPU threads (default: this rank's share of the cores)", SFIT_FLAG_INTEGER,
-     FIELD(threads), .min = 1, .max = SFIT_MAX_THREADS},
-    {"--ranks", "N", "processes that share the batch (default: 1, or all that a launcher started)",
+    {"--threads", "N",
+     "CPU threads (default: OMP_NUM_THREADS, or this rank's share of the physical cores; fewer if "
+     "that makes the step fit)",
+     SFIT_FLAG_INTEGER, FIELD(threads), .min = 1, .max = SFIT_MAX_THREADS},
+    {"--ranks", "N",
+     "processes that share the batch; 1 runs alone under any launcher (default: 1, or all that a "
+     "launcher started)",
      SFIT_FLAG_INTEGER, FIELD(ranks), .min = 1, .max = SFIT_MAX_RANKS},
     {"--zero", "auto|0|1|2|3",
      "what the ranks share out: 1 moments, 2 gradients too, 3 weights too (default: the fastest "

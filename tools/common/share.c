@@ -18,14 +18,26 @@ static uint64_t least(uint64_t a, uint64_t b) {
 }
 
 /* A launcher may bind each rank to cores of its own, or several to one socket, or none at all. */
-static uint64_t count_sharers(const seat *own, const seat *all, int32_t size) {
-    uint64_t count = 0;
+static int32_t count_sharers(const seat *own, const seat *all, int32_t size) {
+    int32_t count = 0;
     for (int32_t rank = 0; rank < size; rank++) {
         cpu_set_t both;
         CPU_AND(&both, &own->cores, &all[rank].cores);
         count += strcmp(own->host, all[rank].host) == 0 && CPU_COUNT(&both) > 0;
     }
     return count > 0 ? count : 1;
+}
+
+bool sfit_share_threads_are_named(void) {
+    const char *asked = getenv("OMP_NUM_THREADS");
+    return asked != NULL && strtol(asked, NULL, 10) > 0;
+}
+
+int32_t sfit_share_threads(const sfit_device_info *cpu, int32_t sharers) {
+    if (sfit_share_threads_are_named()) {
+        return cpu->threads;
+    }
+    return cpu->threads > sharers ? cpu->threads / sharers : 1;
 }
 
 static sfit_status look_at_gpus(const sfit_settings *settings, const sfit_world_info *world,
@@ -59,7 +71,7 @@ static sfit_status find(sfit_settings *settings, const sfit_world_info *world, s
 
     sfit_device_info cpu = SFIT_INIT(sfit_device_info);
     sfit_device_describe(SFIT_DEVICE_CPU, &cpu);
-    own.share.cores = (uint64_t)cpu.count / count_sharers(&own, all, world->size);
+    own.share.cores = (uint64_t)sfit_share_threads(&cpu, count_sharers(&own, all, world->size));
     own.share.available_bytes[SFIT_DEVICE_CPU] = cpu.available_bytes / (uint64_t)world->local_size;
     SFIT_TOOL_TRY(sfit_world_gather(settings->world, &own, sizeof own, all, what, error));
 

@@ -74,6 +74,11 @@ static const char *const environment[][2] = {
     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
     /* One machine: no ssh, no probing of network cards, and no ptrace, which containers deny. */
     {"OMPI_MCA_plm_rsh_agent", ""},
+    /* Slurm's name for this node need not be one that mpirun knows as its own. */
+    {"OMPI_MCA_ras", "^slurm"},
+    {"OMPI_MCA_plm", "^slurm"},
+    {"PRTE_MCA_ras", "^slurm"},
+    {"PRTE_MCA_plm", "^slurm"},
     {"OMPI_MCA_pml", "ob1"},
     {"OMPI_MCA_btl", "self,vader"},
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
@@ -93,6 +98,19 @@ static char *read_arguments(size_t *bytes) {
     return file != NULL && copy != NULL && fclose(copy) == 0 && fclose(file) == 0 ? text : NULL;
 }
 
+/* A shell or a notebook under srun has the address of that step's PMIx server, which mpirun would
+ * take for its own. */
+static void forget_outer_launcher(void) {
+    for (char **entry = environ; *entry != NULL;) {
+        char name[128];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        const bool theirs =
+            (strncmp(name, "PMIX_", 5) == 0 && strncmp(name, "PMIX_MCA_", 9) != 0) ||
+            strncmp(name, "PMI_", 4) == 0;
+        entry = theirs && getenv(name) != NULL && unsetenv(name) == 0 ? environ : entry + 1;
+    }
+}
+
 /* Runs in the child, and returns only on failure. */
 static void exec_mpirun(int32_t ranks, const char *address) {
     char count[16], hosts[32], program[PATH_MAX] = "";
@@ -109,6 +127,7 @@ static void exec_mpirun(int32_t ranks, const char *address) {
         ready = ready && setenv(environment[i][0], environment[i][1], 0) == 0;
     }
     if (ready) {
+        forget_outer_launcher();
         memcpy(words, first, sizeof first);
         for (size_t at = strlen(text) + 1; at < bytes; at += strlen(text + at) + 1) {
             words[used++] = text + at;
@@ -349,6 +368,9 @@ static sfit_status start(job *self, sfit_error *error) {
     (void)sigemptyset(&signals);
     for (size_t i = 0; i < sizeof taken / sizeof *taken; i++) {
         (void)sigaddset(&signals, taken[i]);
+    }
+    if (sfit_process_heeds_hangup()) {
+        (void)sigaddset(&signals, SIGHUP);
     }
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     self->sockets[LISTENER] = (struct pollfd){listen_at(&address), POLLIN, 0};

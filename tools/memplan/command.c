@@ -1,5 +1,6 @@
 #include "command.h"
 
+#include "common/share.h"
 #include "common/text.h"
 
 #include <inttypes.h>
@@ -43,6 +44,16 @@ static void add_sharing(sfit_resolved_flags *flags, const sfit_job *job,
     }
 }
 
+static const char *why_threads(const sfit_job *job) {
+    if (job->lowered_threads) {
+        return "the most that fit in the budget";
+    }
+    if (sfit_share_threads_are_named()) {
+        return "as OMP_NUM_THREADS says";
+    }
+    return job->ranks > 1 ? "a rank's share of the cores here" : "the cores available here";
+}
+
 sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit_job *job,
                                        const sfit_plan_info *plan) {
     const bool gpu = job->device == SFIT_DEVICE_CUDA;
@@ -76,9 +87,7 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
     if (job->tf32) {
         add(&flags, true, NULL, "--tf32");
     }
-    add(&flags, settings->threads != 0,
-        job->ranks > 1 ? "a rank's share of the cores here" : "the cores available here",
-        "--threads %" PRId32, job->threads);
+    add(&flags, settings->threads != 0, why_threads(job), "--threads %" PRId32, job->threads);
     add_sharing(&flags, job, plan);
     return flags;
 }

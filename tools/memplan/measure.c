@@ -1,5 +1,6 @@
 #include "measure.h"
 
+#include "common/gpu_report.h"
 #include "common/json.h"
 #include "common/process.h"
 #include "common/text.h"
@@ -99,6 +100,36 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+/* Takes `lines`, as gpu_report.h gives them in words. */
+static sfit_status add_gpu_table(sfit_report *report, const char *heading, json_t *lines,
+                                 sfit_error *error) {
+    char *rows = NULL;
+    size_t length = 0;
+    FILE *stream = lines != NULL ? open_memstream(&rows, &length) : NULL;
+    for (size_t i = 0; stream != NULL && i < json_array_size(lines); i++) {
+        const json_t *line = json_array_get(lines, i);
+        fprintf(stream, "%s\t%s\n", json_string_value(json_object_get(line, "what")),
+                json_string_value(json_object_get(line, "how")));
+    }
+    json_decref(lines);
+    sfit_status status =
+        stream != NULL && fclose(stream) == 0 ? SFIT_OK : SFIT_TOOL_FAIL_MEMORY(error);
+    if (status == SFIT_OK && length > 0) {
+        status = sfit_report_add_table(report, heading, rows, "ll", error);
+    }
+    free(rows);
+    return status;
+}
+
+static sfit_status describe_gpu(const sfit_net *net, sfit_report *report,
+                                sfit_measurement *measurement, sfit_error *error) {
+    measurement->algorithms = sfit_algorithms_json(net, false);
+    measurement->memory_stages = sfit_memory_stages_json(net, false);
+    SFIT_TOOL_TRY(add_gpu_table(report, "Card memory, as it was taken",
+                                sfit_memory_stages_json(net, true), error));
+    return add_gpu_table(report, "cuDNN's algorithms", sfit_algorithms_json(net, true), error);
+}
+
 static sfit_status run_steps(sfit_net *net, const sfit_batch *batch, recorder *log,
                              sfit_measurement *measurement, sfit_error *error) {
     sfit_result result = SFIT_INIT(sfit_result);
@@ -131,6 +162,9 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
                                   .labels = data.labels,
                                   .targets = data.targets};
         status = run_steps(net, &batch, log, measurement, error);
+    }
+    if (status == SFIT_OK) {
+        status = describe_gpu(net, log->report, measurement, error);
     }
     sfit_net_destroy(net);
     free(data.inputs);
@@ -187,8 +221,9 @@ static json_t *heap_figure(const sfit_measurement *run, uint64_t bytes) {
 }
 
 json_t *sfit_measurement_json(const sfit_measurement *run) {
-    return json_pack("{sI sI so so sf}", "resident_bytes", (json_int_t)run->resident_bytes,
+    return json_pack("{sI sI so so sf sO sO}", "resident_bytes", (json_int_t)run->resident_bytes,
                      "device_bytes", (json_int_t)run->device_bytes, "heap_allocated_bytes",
                      heap_figure(run, run->heap.allocated_bytes), "heap_resident_bytes",
-                     heap_figure(run, run->heap.resident_bytes), "seconds", run->seconds);
+                     heap_figure(run, run->heap.resident_bytes), "seconds", run->seconds,
+                     "algorithms", run->algorithms, "memory_stages", run->memory_stages);
 }

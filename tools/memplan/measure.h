@@ -13,6 +13,7 @@ typedef struct sfit_measurement {
     bool has_heap;
     sfit_heap_usage heap; /* after the step, with the net still alive */
     double seconds;
+    json_t *algorithms, *memory_stages; /* a GPU's; the caller frees them, also after a failure */
 } sfit_measurement;
 
 /* Trains one step to warm up and times the next, for the report. `trace_path` is NULL, or where to

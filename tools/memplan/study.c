@@ -11,6 +11,9 @@
 static sfit_status make_report(const sfit_request *request, sfit_study *study, sfit_error *error) {
     sfit_settings *settings = &study->settings;
     sfit_job *job = &study->job;
+    if (job->device == SFIT_DEVICE_CPU && !request->max_batch && !request->max_timesteps) {
+        SFIT_TOOL_TRY(sfit_job_plan(job, (sfit_plan_options){0}, &study->jobs_plan, error));
+    }
     sfit_plan_options step;
     SFIT_TOOL_TRY(sfit_job_options(job, &step, error));
     const bool one_search = request->max_batch != request->max_timesteps;
@@ -21,6 +24,7 @@ static sfit_status make_report(const sfit_request *request, sfit_study *study, s
     const sfit_report_options options = {
         .struct_size = sizeof options,
         .name = settings->model,
+        .plan = study->jobs_plan,
         .for_card = settings->card != NULL && !request->measure,
         .max_batch = request->max_batch,
         .max_timesteps = request->max_timesteps,
@@ -69,7 +73,10 @@ sfit_status sfit_study_open(const sfit_request *request, sfit_study *study, sfit
 }
 
 void sfit_study_close(sfit_study *study) {
+    json_decref(study->measurement.algorithms);
+    json_decref(study->measurement.memory_stages);
     sfit_report_destroy(study->report);
+    sfit_plan_destroy(study->jobs_plan);
     sfit_job_close(&study->job);
 }
 

@@ -15,6 +15,7 @@ typedef struct sfit_request {
 typedef struct sfit_study {
     sfit_settings settings; /* with the value that a search settled on */
     sfit_job job;
+    sfit_plan *jobs_plan; /* NULL if the report made its own */
     sfit_report *report;
     const sfit_plan *plan;
     sfit_plan_info info;

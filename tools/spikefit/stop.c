@@ -32,7 +32,8 @@ sfit_status sfit_stop_listen(sfit_error *error) {
     const struct sigaction ignore = {.sa_handler = SIG_IGN};
     if (sigaction(SIGINT, &stop, NULL) != 0 || sigaction(SIGTERM, &stop, NULL) != 0 ||
         sigaction(SIGUSR1, &stop, NULL) != 0 || sigaction(SIGPIPE, &ignore, NULL) != 0 ||
-        sigaction(SIGXFSZ, &ignore, NULL) != 0) {
+        sigaction(SIGXFSZ, &ignore, NULL) != 0 ||
+        (sfit_process_heeds_hangup() && sigaction(SIGHUP, &stop, NULL) != 0)) {
         return SFIT_TOOL_FAIL(error, SFIT_INTERNAL, "cannot handle signals: %s", strerror(errno));
     }
     return SFIT_OK;

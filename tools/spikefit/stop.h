@@ -1,4 +1,4 @@
-/* SIGINT, SIGTERM and SIGUSR1 as a request to stop at the next step boundary. */
+/* SIGINT, SIGTERM, SIGUSR1 and SIGHUP as a request to stop at the next step boundary. */
 #ifndef SFIT_TOOL_STOP_H
 #define SFIT_TOOL_STOP_H
 
