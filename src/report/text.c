@@ -182,7 +182,8 @@ static const char *reserve_name(const sfit_report *report) {
     if (report->step.device == SFIT_DEVICE_CUDA && !report->step.shared_context) {
         return alone ? "reserve: CUDA context" : "reserve: CUDA context, NCCL";
     }
-    if (report->step.device == SFIT_DEVICE_CUDA || !report->options.process_bytes) {
+    if (report->step.device == SFIT_DEVICE_CUDA || !report->options.process_bytes ||
+        report->step.step != SFIT_STEP_WHOLE) {
         return "reserve";
     }
     return alone ? "reserve: code, loader" : "reserve: code, loader, MPI";
