@@ -206,6 +206,15 @@ TEST_F(Report, ABudgetAboveTheCardsMemoryIsLoweredToIt) {
     EXPECT_THAT(large.err, HasSubstr("all that the card has"));
 }
 
+TEST_F(Report, EveryStagesPeakIsABudgetThatFits) {
+    for (const string threads : {"1", "2"}) {
+        const Json report = plan("dvs-vgg --ranks 4 --batch 32 --budget min --threads " + threads);
+        for (const Json &stage : report["stages"].items()) {
+            EXPECT_EQ(stage["peak_bytes"].number(), stage["min_peak_bytes"].number());
+        }
+    }
+}
+
 TEST_F(Report, FewerThreadsAreARemedy) {
     const string step = "hostile.json --threads ";
     const Json report = plan(step + "96" + budget_between(step + "10", step + "11", 0.5), 3);
