@@ -92,7 +92,9 @@ sfit_status sfit_checkpoint_open(const char *path, const sfit_checkpoint_options
     sfit_world *world = known.world;
     sfit_checkpoint *self = NULL;
     sfit_status status = create(known.hooks, &self, error);
+    sfit_world_await_files(world, true);
     status = status == SFIT_OK ? load(self, path, world, error) : status;
+    sfit_world_await_files(world, false);
     status = sfit_world_settle(world, status, "opening a checkpoint", error);
     if (self && status == SFIT_OK) {
         status = sfit_world_agree(world, &self->crc, sizeof self->crc, "the checkpoint", error);
@@ -114,8 +116,11 @@ void sfit_checkpoint_destroy(sfit_checkpoint *checkpoint) {
 }
 
 void sfit_checkpoint_describe(const sfit_checkpoint *checkpoint, sfit_checkpoint_info *info) {
-    const sfit_checkpoint_info ours = {
-        .steps = checkpoint->steps, .seed = (uint64_t)checkpoint->seed, .state = checkpoint->state};
+    const sfit_checkpoint_info ours = {.steps = checkpoint->steps,
+                                       .seed = (uint64_t)checkpoint->seed,
+                                       .state = checkpoint->state,
+                                       .model =
+                                           sfit_safetensors_metadata(checkpoint->file, "model")};
     sfit_versioned_write(info, &ours, sizeof ours);
 }
 
@@ -196,7 +201,9 @@ sfit_status sfit_net_restore(sfit_net *net, const sfit_checkpoint *checkpoint, s
     sfit_status status = sfit_world_settle(net->world, find_parts(net, checkpoint, &list, error),
                                            "checking a checkpoint", error);
     if (status == SFIT_OK) {
+        sfit_world_await_files(net->world, true);
         status = restore(net, checkpoint, &list, error);
+        sfit_world_await_files(net->world, false);
         net->broken = status != SFIT_OK;
     }
     sfit_checkpoint_parts_free(&list);

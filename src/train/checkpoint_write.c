@@ -124,6 +124,7 @@ sfit_status sfit_net_checkpoint(sfit_net *net, const char *path, const char *pre
     }
     SFIT_TRY(sfit_net_agree_on_replicas(net, error));
     saving self = {0};
+    sfit_world_await_files(net->world, true);
     sfit_status status = sfit_world_settle(net->world, begin(net, path, state, &self, error),
                                            "beginning a checkpoint", error);
     for (size_t at = 0; status == SFIT_OK && at < self.list.count; at++) {
@@ -135,6 +136,7 @@ sfit_status sfit_net_checkpoint(sfit_net *net, const char *path, const char *pre
                                    "finishing a checkpoint", error);
     }
     sfit_safetensors_end(self.writer);
+    sfit_world_await_files(net->world, false);
     sfit_checkpoint_parts_free(&self.list);
     return status;
 }

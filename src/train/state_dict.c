@@ -1,9 +1,10 @@
-/* A state_dict holds more than weights, and wrappers add to its keys. snnTorch stores a neuron's
- * settings in it, which are not loaded but must be the model's. */
+/* A state_dict holds more than weights. snnTorch stores a neuron's settings in it, which are not
+ * loaded but must be the model's. */
 #include "train/state_dict.h"
 
 #include "base/error.h"
 #include "base/hooks.h"
+#include "weights/choice.h"
 
 #include <jansson.h>
 #include <math.h>
@@ -12,13 +13,11 @@
 #include <string.h>
 #include <strings.h>
 
-#define PARALLEL_PREFIX "module."     /* DataParallel's and DistributedDataParallel's */
-#define COMPILED_SEGMENT "_orig_mod." /* torch.compile's, wherever it was applied */
-
 /* ---- Findings ------------------------------------------------------------------------------ */
 
 typedef enum finding {
     MISSHAPEN,
+    UNREADABLE,
     MISSING,
     SURPLUS,
     CONTRADICTORY,
@@ -48,9 +47,19 @@ static void note(key_list *list, const char *name, const char *detail) {
     }
 }
 
+/* Of the keys that fit in `bytes`. */
+static size_t shown_within(const key_list *list, size_t bytes) {
+    size_t shown = list->shown;
+    while (list->ends[shown] > bytes) {
+        shown--;
+    }
+    return shown;
+}
+
 static sfit_status report(const key_list *lists, sfit_error *error) {
     static const char *const headings[FINDINGS] = {
-        "misshapen", "missing (partial loading allows that)", "surplus",
+        "misshapen", "of a type that cannot be read (save as dense float32)",
+        "missing (partial loading allows that)", "surplus",
         "at odds with a neuron (correct its settings in the model, or its name)"};
     size_t left = 0;
     for (int kind = 0; kind < FINDINGS; kind++) {
@@ -63,10 +72,7 @@ static sfit_status report(const key_list *lists, sfit_error *error) {
     sfit_error all = {{0}};
     for (int kind = 0; kind < FINDINGS; kind++) {
         const key_list *list = &lists[kind];
-        size_t shown = list->shown;
-        while (list->ends[shown] > share) {
-            shown--;
-        }
+        const size_t shown = shown_within(list, share);
         const size_t used = strlen(all.message);
         if (list->count) {
             (void)snprintf(all.message + used, sizeof all.message - used, "%s%zu %s: %.*s%s",
@@ -74,47 +80,32 @@ static sfit_status report(const key_list *lists, sfit_error *error) {
                            list->text, shown < list->count ? " ..." : "");
         }
     }
-    return SFIT_FAIL(error, SFIT_INVALID, "its tensors do not match the model's: %s", all.message);
+    return SFIT_FAIL(
+        error, SFIT_INVALID, "its tensors do not match the model's: %s%s", all.message,
+        lists[MISSHAPEN].count > 0 && left == 1 ? "; partial loading starts those afresh" : "");
 }
 
 /* ---- Keys ---------------------------------------------------------------------------------- */
 
 /* "layer1.0.weight" is the module "layer1.0" and the leaf "weight". */
 typedef struct key {
-    const sfit_stored_tensor *stored;
+    const sfit_weight *weight;
+    const sfit_stored_tensor *stored; /* the weight's */
     char *owned;
     const char *module, *leaf;
 } key;
 
 typedef struct matcher {
     const sfit_model *model;
-    const sfit_safetensors *file;
+    const sfit_weights *file;
+    const sfit_load_options *options;
+    sfit_choice choice;
     json_t *source; /* the model file */
     key *keys;
     size_t count;
     key_list lists[FINDINGS];
+    key_list unloaded, unused; /* the model's tensors and the file's, where that is allowed */
 } matcher;
-
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
-static bool read_key(const sfit_hooks *hooks, const sfit_stored_tensor *stored, key *result) {
-    char *name = sfit_text(hooks, "%s", stored->name);
-    if (!name) {
-        return false;
-    }
-    for (char *at = name; (at = strstr(at, COMPILED_SEGMENT)) != NULL;) {
-        if (at == name || at[-1] == '.') {
-            const char *rest = at + strlen(COMPILED_SEGMENT);
-            memmove(at, rest, strlen(rest) + 1);
-        } else {
-            at++;
-        }
-    }
-    *result = (key){.stored = stored, .owned = name, .module = name};
-    return true;
-}
 
 static int32_t tensor_named(const sfit_model *model, const char *name) {
     for (size_t at = 0; at < model->tensor_count; at++) {
@@ -125,71 +116,53 @@ static int32_t tensor_named(const sfit_model *model, const char *name) {
     return SFIT_NO_TENSOR;
 }
 
-/* The model's own names may begin with "module.", so take off as many as leave most keys known. */
-static size_t wrapper_length(const matcher *self) {
-    size_t best = 0;
-    size_t most_known = 0;
-    bool wrapped = self->count > 0;
-    for (size_t skip = 0; wrapped; skip += strlen(PARALLEL_PREFIX)) {
-        size_t known = 0;
-        for (size_t at = 0; at < self->count; at++) {
-            const char *name = self->keys[at].owned + skip;
-            known += tensor_named(self->model, name) != SFIT_NO_TENSOR;
-            wrapped = wrapped && starts_with(name, PARALLEL_PREFIX);
-        }
-        if (known >= most_known) {
-            best = skip;
-            most_known = known;
-        }
-    }
-    return best;
-}
-
 static sfit_status read_keys(matcher *self, sfit_error *error) {
-    size_t count = 0;
-    while (sfit_safetensors_tensor(self->file, count)) {
-        count++;
-    }
-    self->keys = sfit_allocate(&self->model->hooks, count + 1, sizeof *self->keys);
-    for (; self->keys && self->count < count; self->count++) {
-        if (!read_key(&self->model->hooks, sfit_safetensors_tensor(self->file, self->count),
-                      &self->keys[self->count])) {
+    const sfit_hooks *hooks = &self->model->hooks;
+    SFIT_TRY(
+        sfit_weights_choose(self->file, self->model, self->options->key, &self->choice, error));
+    self->keys = sfit_allocate(hooks, self->file->count + 1, sizeof *self->keys);
+    for (size_t at = 0; self->keys && at < self->file->count; at++) {
+        const sfit_weight *weight = &self->file->tensors[at];
+        if (!self->choice.names[at]) {
+            note(&self->unused, weight->stored.name, "");
+            continue;
+        }
+        char *name = sfit_text(hooks, "%s", self->choice.names[at]);
+        if (!name) {
             return SFIT_FAIL_MEMORY(error);
         }
+        self->keys[self->count++] = (key){weight, &weight->stored, name, name, NULL};
     }
     return self->keys ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
 /* ---- The model's tensors ------------------------------------------------------------------- */
 
-static void compare_shapes(const sfit_model_tensor_spec *spec, const sfit_stored_tensor *stored,
-                           key_list *misshapen) {
+static void compare_shapes(matcher *self, const sfit_model_tensor_spec *spec, sfit_match *match) {
+    const sfit_stored_tensor *stored = &match->weight->stored;
     const sfit_stored_shape wanted = sfit_stored_shape_of(&spec->shape);
-    const bool is_boxed_scalar =
-        wanted.rank == 0 && stored->shape.rank == 1 && stored->elements == 1;
-    if (!is_boxed_scalar && !sfit_stored_shape_equal(&wanted, &stored->shape)) {
+    if (stored->dtype == SFIT_DTYPE_OTHER) {
+        note(&self->lists[UNREADABLE], stored->name, "");
+    } else if (!sfit_weight_fits(match->weight, spec)) {
         char detail[2 * sizeof(sfit_shape_text) + 16];
         (void)snprintf(detail, sizeof detail, " is %s, not %s",
                        sfit_stored_shape_text(&stored->shape).text,
                        sfit_stored_shape_text(&wanted).text);
-        note(misshapen, stored->name, detail);
-    } else if (stored->dtype == SFIT_DTYPE_OTHER) {
-        note(misshapen, stored->name, " has a type that cannot be read");
+        note(self->options->partial ? &self->unloaded : &self->lists[MISSHAPEN], stored->name,
+             detail);
+        match->is_misshapen = true;
     }
 }
 
 /* Gives every key its module and leaf; one that is a tensor of the model's gets no leaf. */
-static void find_tensors(matcher *self, bool partial, const sfit_stored_tensor **found) {
-    const size_t skip = wrapper_length(self);
+static void find_tensors(matcher *self, sfit_match *found) {
     for (size_t at = 0; at < self->count; at++) {
         key *next = &self->keys[at];
-        char *name = next->owned + skip;
-        char *dot = strrchr(name, '.');
-        const int32_t tensor = tensor_named(self->model, name);
-        next->module = name;
-        if (tensor != SFIT_NO_TENSOR && !found[tensor]) {
-            found[tensor] = next->stored;
-            compare_shapes(&self->model->tensors[tensor], next->stored, &self->lists[MISSHAPEN]);
+        char *dot = strrchr(next->owned, '.');
+        const int32_t tensor = tensor_named(self->model, next->owned);
+        if (tensor != SFIT_NO_TENSOR && !found[tensor].weight) {
+            found[tensor].weight = next->weight;
+            compare_shapes(self, &self->model->tensors[tensor], &found[tensor]);
         } else {
             next->leaf = dot && tensor == SFIT_NO_TENSOR ? dot + 1 : "";
         }
@@ -197,9 +170,11 @@ static void find_tensors(matcher *self, bool partial, const sfit_stored_tensor *
             *dot = '\0';
         }
     }
-    for (size_t at = 0; !partial && at < self->model->tensor_count; at++) {
-        if (!found[at]) {
-            note(&self->lists[MISSING], self->model->tensors[at].name, "");
+    const bool partial = self->options->partial;
+    for (size_t at = 0; at < self->model->tensor_count; at++) {
+        if (!found[at].weight) {
+            note(partial ? &self->unloaded : &self->lists[MISSING], self->model->tensors[at].name,
+                 partial ? " is missing" : "");
         }
     }
 }
@@ -270,7 +245,7 @@ static sfit_status compare_setting(matcher *self, const key *buffer, size_t laye
     for (uint64_t first = 0; first < buffer->stored->elements; first += most) {
         const uint64_t left = buffer->stored->elements - first;
         const size_t count = left < most ? (size_t)left : most;
-        SFIT_TRY(sfit_safetensors_read(self->file, buffer->stored, first, count, values, error));
+        SFIT_TRY(sfit_weight_read(buffer->weight, first, count, values, error));
         for (size_t at = 0; at < count; at++) {
             if (!is_same_setting(buffer, values[at], wanted)) {
                 char ours[32] = "none";
@@ -372,10 +347,9 @@ static sfit_status check_other_keys(matcher *self, const size_t *unclaimed, size
 
 /* ---- All together -------------------------------------------------------------------------- */
 
-static sfit_status match(matcher *self, bool partial, const sfit_stored_tensor **found,
-                         sfit_error *error) {
+static sfit_status match(matcher *self, sfit_match *found, sfit_error *error) {
     SFIT_TRY(read_keys(self, error));
-    find_tensors(self, partial, found);
+    find_tensors(self, found);
     qsort(self->keys, self->count, sizeof *self->keys, by_module);
 
     self->source = json_loads(self->model->json, 0, NULL);
@@ -394,14 +368,31 @@ static sfit_status match(matcher *self, bool partial, const sfit_stored_tensor *
     return status == SFIT_OK ? report(self->lists, error) : status;
 }
 
-sfit_status sfit_match_state_dict(const sfit_model *model, const sfit_safetensors *file,
-                                  bool partial, const sfit_stored_tensor **found,
-                                  sfit_error *error) {
-    matcher self = {.model = model, .file = file};
-    for (size_t at = 0; at < model->tensor_count; at++) {
-        found[at] = NULL;
+static void tell(const matcher *self, sfit_log_level level, const char *what,
+                 const key_list *list) {
+    const size_t shown =
+        shown_within(list, level == SFIT_LOG_INFO ? LISTED_BYTES / 4 : LISTED_BYTES);
+    sfit_error line;
+    sfit_error_set(&line, "%zu %s: %.*s%s", list->count, what, (int)list->ends[shown], list->text,
+                   shown < list->count ? " ..." : "");
+    if (list->count > 0) {
+        self->options->remark(self->options->context, level, line.message);
     }
-    const sfit_status status = match(&self, partial, found, error);
+}
+
+sfit_status sfit_match_state_dict(const sfit_model *model, const sfit_weights *file,
+                                  const sfit_load_options *options, sfit_match *found,
+                                  sfit_error *error) {
+    matcher self = {.model = model, .file = file, .options = options};
+    const sfit_status status = match(&self, found, error);
+    if (status == SFIT_OK) {
+        sfit_error others;
+        sfit_error_set(&others, "not used, as the weights are those under \"%s\"",
+                       self.choice.prefix);
+        tell(&self, SFIT_LOG_INFO, others.message, &self.unused);
+        tell(&self, SFIT_LOG_WARNING, "not loaded, and so starting afresh", &self.unloaded);
+    }
+    sfit_release((const void *)self.choice.names);
     for (size_t at = 0; at < self.count; at++) {
         sfit_release(self.keys[at].owned);
     }

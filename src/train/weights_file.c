@@ -1,6 +1,8 @@
-/* Weights as a safetensors file, with the class names and the split as JSON in its metadata. */
+/* Saving and loading a net's weights. They are saved as a safetensors file, whose metadata has the
+ * model, the class names and the split as JSON, and the timesteps that the net ran for. */
 #include "base/error.h"
 #include "base/hooks.h"
+#include "base/versioned.h"
 #include "data/safetensors.h"
 #include "graph/source.h"
 #include "train/net.h"
@@ -15,6 +17,8 @@
 
 #define CLASSES_KEY "classes"
 #define SPLIT_KEY "split"
+#define MODEL_KEY "model"
+#define TIMESTEPS_KEY "timesteps"
 
 void sfit_class_names_free(char **classes) {
     for (size_t at = 0; classes && classes[at]; at++) {
@@ -75,9 +79,10 @@ static sfit_status encode_split(const sfit_hooks *hooks, sfit_split split, char 
 }
 
 /* `classes` and `split` may be NULL. */
-static sfit_status begin_file(const sfit_model *model, const char *path, const char *classes,
+static sfit_status begin_file(const sfit_plan *plan, const char *path, const char *classes,
                               const char *split, sfit_safetensors_writer **writer,
                               sfit_error *error) {
+    const sfit_model *model = plan->target.model;
     sfit_stored_tensor *list = sfit_allocate(&model->hooks, model->tensor_count + 1, sizeof *list);
     if (!list) {
         return SFIT_FAIL_MEMORY(error);
@@ -87,8 +92,11 @@ static sfit_status begin_file(const sfit_model *model, const char *path, const c
                                         .dtype = SFIT_DTYPE_F32,
                                         .shape = sfit_stored_shape_of(&model->tensors[at].shape)};
     }
-    const char *metadata[7] = {"format", "pt"};
-    size_t used = 2;
+    char timesteps[24];
+    (void)snprintf(timesteps, sizeof timesteps, "%" PRId64,
+                   plan->target.streaming ? model->timesteps : plan->info.timesteps);
+    const char *metadata[11] = {"format", "pt", MODEL_KEY, model->json, TIMESTEPS_KEY, timesteps};
+    size_t used = 6;
     if (classes) {
         metadata[used++] = CLASSES_KEY;
         metadata[used++] = classes;
@@ -142,14 +150,16 @@ sfit_status sfit_net_save(sfit_net *net, const char *path, const char *const *cl
     if (status == SFIT_OK && net->split.fraction != 0) {
         status = encode_split(sfit_net_hooks(net), net->split, &split, error);
     }
+    sfit_world_await_files(net->world, true);
     if (status == SFIT_OK && sfit_world_rank(net->world) == 0) {
-        status = begin_file(net->plan->target.model, path, text, split, &writer, error);
+        status = begin_file(net->plan, path, text, split, &writer, error);
     }
     status = sfit_world_settle(net->world, status, "creating the weights file", error);
     if (status == SFIT_OK) {
         status = write_tensors(net, writer, error);
     }
     sfit_safetensors_end(writer);
+    sfit_world_await_files(net->world, false);
     sfit_release(text);
     sfit_release(split);
     return status;
@@ -215,57 +225,176 @@ sfit_status sfit_net_fill_from(sfit_net *net, sfit_tensor_part part, const sfit_
     return from.tensor ? sfit_net_fill(net, part, fetch, &from, error) : SFIT_OK;
 }
 
-/* A file that has been found to match a model. */
-typedef struct weights {
-    sfit_safetensors *file;
-    const sfit_stored_tensor **tensors; /* by the model's index; NULL where the file has none */
-    char **classes;
-    sfit_split split;
-} weights;
-
-static sfit_status read_tensors(sfit_net *net, const weights *from, sfit_error *error) {
-    for (size_t at = 0; at < net->plan->target.model->tensor_count; at++) {
-        source next = {from->file, from->tensors[at]};
-        const sfit_tensor_part part = {(int32_t)at, SFIT_NONE};
-        SFIT_TRY(next.tensor ? sfit_net_fill(net, part, fetch, &next, error) : SFIT_OK);
+/* Other programs may use the same keys for other things, which are then no model of ours. */
+static sfit_status parse_model(const sfit_weights *file, const sfit_model_options *options,
+                               sfit_model **model, sfit_error *error) {
+    const char *json = sfit_weights_metadata(file, MODEL_KEY);
+    const char *timesteps = sfit_weights_metadata(file, TIMESTEPS_KEY);
+    if (!json || json[0] != '{' || !strstr(json, "\"layers\"") || !strstr(json, "\"input\"")) {
+        return SFIT_OK;
     }
-    return SFIT_OK;
-}
-
-static sfit_status match_file(const sfit_model *model, bool partial, weights *opened,
-                              sfit_error *error) {
-    opened->tensors = (const sfit_stored_tensor **)sfit_allocate(
-        &model->hooks, model->tensor_count + 1, sizeof(const sfit_stored_tensor *));
-    if (!opened->tensors) {
+    size_t count = 0;
+    while (options->overrides && options->overrides[count]) {
+        count++;
+    }
+    const char **overrides =
+        (const char **)sfit_allocate(file->hooks, count + 2, sizeof *overrides);
+    if (!overrides) {
         return SFIT_FAIL_MEMORY(error);
     }
-    SFIT_TRY(sfit_match_state_dict(model, opened->file, partial, opened->tensors, error));
-    const char *classes = sfit_safetensors_metadata(opened->file, CLASSES_KEY);
-    const char *split = sfit_safetensors_metadata(opened->file, SPLIT_KEY);
-    SFIT_TRY(classes ? decode_classes(model, classes, &opened->classes, error) : SFIT_OK);
-    return split ? decode_split(split, &opened->split, error) : SFIT_OK;
-}
-
-static sfit_status open_matching(const sfit_model *model, const char *path, bool partial,
-                                 weights *opened, sfit_error *error) {
-    SFIT_TRY(sfit_safetensors_open(&model->hooks, path, &opened->file, error));
-    const sfit_status status = match_file(model, partial, opened, error);
+    char first[48];
+    (void)snprintf(first, sizeof first, "timesteps=%s", timesteps ? timesteps : "");
+    overrides[0] = first;
+    for (size_t at = 0; at < count; at++) {
+        overrides[at + 1] = options->overrides[at];
+    }
+    const sfit_model_options all = {sizeof all, timesteps ? overrides : overrides + 1, file->hooks};
+    const sfit_status status = sfit_model_parse(json, strlen(json), &all, model, error);
+    sfit_release((const void *)overrides);
     if (status != SFIT_OK) {
-        sfit_error_prefix(error, "%s", path);
+        sfit_error_prefix(error, "the model in %s",
+                          file->tensors ? file->tensors->file->path : "the weights");
     }
     return status;
 }
 
+sfit_status sfit_model_of_weights(const char *path, const sfit_model_options *options,
+                                  sfit_model **model, sfit_error *error) {
+    if (!path || !model) {
+        return SFIT_FAIL(error, SFIT_INVALID, "sfit_model_of_weights needs a path and a result");
+    }
+    *model = NULL;
+    sfit_model_options known;
+    sfit_hooks hooks;
+    sfit_versioned_read(&known, sizeof known, options);
+    SFIT_TRY(sfit_hooks_read(known.hooks, &hooks, error));
+    sfit_weights file = {.hooks = &hooks};
+    sfit_status status = sfit_weights_open(&file, path, error);
+    status = status == SFIT_OK ? parse_model(&file, &known, model, error) : status;
+    sfit_weights_close(&file);
+    return status;
+}
+
+/* A file that has been found to match a model. */
+typedef struct weights {
+    const sfit_model *model;
+    sfit_load_options options;
+    sfit_weights file;
+    sfit_match *tensors; /* by the model's index */
+    char **classes;
+    sfit_split split;
+    const sfit_weight *current, *spoilt; /* being read; the first with a value that is not finite */
+} weights;
+
+static void log_remark(void *context, sfit_log_level level, const char *line) {
+    sfit_log(&((const weights *)context)->model->hooks, level, "%s", line);
+}
+
+static void log_difference(void *context, sfit_log_level level, const char *line) {
+    sfit_log(&((const weights *)context)->model->hooks, level,
+             "the weights are of another model: %s", line);
+}
+
+static sfit_status supply(void *context, int64_t first, size_t count, float *values,
+                          sfit_error *error) {
+    weights *from = context;
+    SFIT_TRY(sfit_weight_read(from->current, (uint64_t)first, count, values, error));
+    if (!from->spoilt && sfit_require_finite_weights(values, count, NULL) != SFIT_OK) {
+        from->spoilt = from->current;
+    }
+    return SFIT_OK;
+}
+
+static sfit_status read_tensors(sfit_net *net, weights *from, sfit_error *error) {
+    for (size_t at = 0; at < from->model->tensor_count; at++) {
+        const sfit_tensor_part part = {(int32_t)at, SFIT_NONE};
+        from->current = from->tensors[at].is_misshapen ? NULL : from->tensors[at].weight;
+        SFIT_TRY(from->current ? sfit_net_fill(net, part, supply, from, error) : SFIT_OK);
+    }
+    if (from->spoilt) { /* the loss need not show it: a neuron that is fed NaN stays silent */
+        sfit_error line;
+        sfit_error_set(&line, "\"%s\" has values that are not finite", from->spoilt->stored.name);
+        from->options.remark(from->options.context, SFIT_LOG_WARNING, line.message);
+    }
+    return SFIT_OK;
+}
+
+/* The file's class names are then not those of the net's outputs. */
+static bool has_new_head(const weights *opened) {
+    for (size_t at = opened->model->layer_count; at-- > 0;) {
+        const sfit_layer *layer = &opened->model->layers[at];
+        if (sfit_layer_is_weighted(layer)) {
+            return opened->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].is_misshapen;
+        }
+    }
+    return false;
+}
+
+static sfit_status match_file(weights *opened, sfit_error *error) {
+    const sfit_model *model = opened->model;
+    opened->tensors =
+        sfit_allocate(&model->hooks, model->tensor_count + 1, sizeof *opened->tensors);
+    if (!opened->tensors) {
+        return SFIT_FAIL_MEMORY(error);
+    }
+    SFIT_TRY(sfit_match_state_dict(model, &opened->file, &opened->options, opened->tensors, error));
+    const char *classes =
+        has_new_head(opened) ? NULL : sfit_weights_metadata(&opened->file, CLASSES_KEY);
+    const char *split = sfit_weights_metadata(&opened->file, SPLIT_KEY);
+    SFIT_TRY(classes ? decode_classes(model, classes, &opened->classes, error) : SFIT_OK);
+    return split ? decode_split(split, &opened->split, error) : SFIT_OK;
+}
+
+/* A model that cannot be read, such as a later release's, does not keep its weights out. */
+static sfit_status log_differences(const sfit_plan *plan, weights *opened, sfit_error *error) {
+    const sfit_model_options options = SFIT_INIT(sfit_model_options);
+    sfit_model *earlier = NULL;
+    sfit_status status = parse_model(&opened->file, &options, &earlier, error);
+    if (earlier) {
+        status = sfit_model_compare(earlier, opened->model,
+                                    plan->target.streaming ? 0 : plan->info.timesteps,
+                                    log_difference, opened, error);
+    }
+    sfit_model_destroy(earlier);
+    return status == SFIT_NO_MEMORY ? status : SFIT_OK;
+}
+
+static sfit_status open_matching(const sfit_plan *plan, const char *path, weights *opened,
+                                 sfit_error *error) {
+    SFIT_TRY(sfit_weights_open(&opened->file, path, error));
+    const bool is_logged = opened->model->hooks.log && opened->options.remark == log_remark;
+    SFIT_TRY(is_logged ? log_differences(plan, opened, error) : SFIT_OK);
+    const sfit_status status = match_file(opened, error);
+    if (status != SFIT_OK) {
+        sfit_error_prefix(error, "%s", path);
+        return status;
+    }
+    for (size_t at = 0; at < opened->model->tensor_count; at++) {
+        const sfit_weight *weight = opened->tensors[at].weight;
+        SFIT_TRY(weight ? sfit_weight_verify(weight, error) : SFIT_OK);
+    }
+    return SFIT_OK;
+}
+
 /* Nothing in the net changes until the whole file has been found to match. */
-sfit_status sfit_net_load(sfit_net *net, const char *path, bool partial, sfit_error *error) {
-    weights opened = {0};
+sfit_status sfit_net_load_with(sfit_net *net, const char *path, const sfit_load_options *options,
+                               sfit_error *error) {
+    const sfit_model *model = net->plan->target.model;
+    weights opened = {.model = model, .file = {.hooks = &model->hooks}};
+    sfit_versioned_read(&opened.options, sizeof opened.options, options);
+    if (!opened.options.remark) {
+        opened.options.remark = log_remark;
+        opened.options.context = &opened;
+    }
     SFIT_TRY(sfit_net_require_idle(net, error));
-    sfit_status status = open_matching(net->plan->target.model, path, partial, &opened, error);
+    sfit_world_await_files(net->world, true);
+    sfit_status status = open_matching(net->plan, path, &opened, error);
     status = sfit_world_settle(net->world, status, "opening the weights", error);
     if (status == SFIT_OK) {
         status = read_tensors(net, &opened, error);
     }
-    sfit_safetensors_close(opened.file);
+    sfit_weights_close(&opened.file);
+    sfit_world_await_files(net->world, false);
     sfit_release(opened.tensors);
     if (status != SFIT_OK) {
         sfit_class_names_free(opened.classes);
@@ -276,4 +405,9 @@ sfit_status sfit_net_load(sfit_net *net, const char *path, bool partial, sfit_er
     net->split = opened.split;
     sfit_log(sfit_net_hooks(net), SFIT_LOG_INFO, "loaded the weights in %s", path);
     return SFIT_OK;
+}
+
+sfit_status sfit_net_load(sfit_net *net, const char *path, bool partial, sfit_error *error) {
+    const sfit_load_options options = {.struct_size = sizeof options, .partial = partial};
+    return sfit_net_load_with(net, path, &options, error);
 }

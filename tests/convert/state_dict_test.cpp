@@ -192,7 +192,7 @@ TEST_F(Weights, ALongListIsCountedAndLeavesRoomForTheOthers) {
                 AllOf(HasSubstr("300 surplus"), HasSubstr("..."), HasSubstr("lif.threshold")));
 }
 
-TEST_F(Weights, PartialLoadingAllowsOnlyMissingKeys) {
+TEST_F(Weights, PartialLoadingAllowsMissingKeysButNoOthers) {
     EXPECT_EQ(load({{"module.fc.bias", pair(3, 4)}}, true), "");
     EXPECT_THAT(read("fc.bias"), ElementsAre(3, 4));
     EXPECT_THAT(read("bn.weight"), ElementsAre(1, 1));
@@ -224,7 +224,7 @@ TEST_F(Weights, ALearnedSettingIsLoaded) {
     EXPECT_EQ(load({{"lif.beta", stored<float>("F32", "[1]", {0.25})}, {"node.w", scalar(2)}}), "");
     EXPECT_THAT(read("lif.beta", 1), ElementsAre(0.25));
     EXPECT_THAT(read("node.w", 1), ElementsAre(2));
-    EXPECT_THAT(load({{"lif.beta", pair(1, 1)}}, true), HasSubstr("misshapen"));
+    EXPECT_THAT(load({{"lif.beta", pair(1, 1)}}), HasSubstr("misshapen"));
     EXPECT_THAT(load({{"node.beta", scalar(0.5)}}, true), HasSubstr("surplus"));
 }
 
@@ -256,11 +256,14 @@ TEST_F(Weights, AnyKeysLeftOutAreExactlyThoseNamed) {
     }
 }
 
-TEST_F(Weights, APickleGetsTheLineThatConvertsIt) {
-    for (const char *start : {"PK\3\4 an archive", "\x80\2 an older pickle"}) {
-        std::ofstream(path) << start;
-        EXPECT_THAT(load(), AllOf(HasSubstr("python -c"), HasSubstr("NEW.safetensors")));
-    }
+TEST_F(Weights, TheTopIsChosenOverACopyBelowItByADot) {
+    StateDict tensors = prefixed("ema.", with({{"fc.bias", pair(0, 0)}}));
+    tensors.merge(whole());
+    EXPECT_THAT(load(tensors), HasSubstr(R"(2 keys: ".", "ema")"));
+    auto options = SFIT_INIT(sfit_load_options);
+    options.key = ".";
+    ASSERT_EQ(sfit_net_load_with(net, path.c_str(), &options, &error), SFIT_OK) << error.message;
+    EXPECT_THAT(read("fc.bias"), ElementsAre(3, 4));
 }
 
 TEST_F(Weights, TheSplitTravelsWithThem) {
