@@ -113,20 +113,62 @@ static sfit_status set_path(json_t *root, char *path, json_t *value, sfit_error 
     return replace_layer(layers, layer, value) ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
+/* A copy of `length` bytes, without the spaces round them. */
+static char *trimmed(const sfit_hooks *hooks, const char *text, size_t length) {
+    const size_t start = strspn(text, " ");
+    while (length > start && text[length - 1] == ' ') {
+        length--;
+    }
+    return sfit_text(hooks, "%.*s", (int)(length - start), text + start);
+}
+
+/* The keys for which any text, or "None", means itself. */
+static bool takes_words(const char *path) {
+    const char *dot = strrchr(path, '.');
+    const char *key = dot ? dot + 1 : path;
+    return strcmp(key, "name") == 0 || strcmp(key, "inputs") == 0 ||
+           strcmp(key, "reset_mechanism") == 0;
+}
+
+/* What people who write Python type: True, False, None and .5. NULL for anything else. */
+static json_t *read_python(const char *text) {
+    if (strcmp(text, "True") == 0 || strcmp(text, "False") == 0) {
+        return json_boolean(text[0] == 'T');
+    }
+    if (strcmp(text, "None") == 0) {
+        return json_null();
+    }
+    const bool is_negative = text[0] == '-';
+    char number[64];
+    const int length =
+        snprintf(number, sizeof number, "%s0%s", is_negative ? "-" : "", text + is_negative);
+    return text[is_negative] == '.' && (size_t)length < sizeof number
+               ? json_loads(number, JSON_DECODE_ANY, NULL)
+               : NULL;
+}
+
+static sfit_status set_text(json_t *root, char *path, const char *text, sfit_error *error) {
+    json_t *value = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL);
+    value = value || takes_words(path) ? value : read_python(text);
+    value = value ? value : json_string(text);
+    const sfit_status status = value
+                                   ? set_path(root, path, value, error)
+                                   : SFIT_FAIL(error, SFIT_INVALID, "the value is not UTF-8 text");
+    json_decref(value);
+    return status;
+}
+
 sfit_status sfit_source_override(const sfit_hooks *hooks, json_t *root, const char *assignment,
                                  sfit_error *error) {
     const char *equals = strchr(assignment, '=');
     if (!equals || equals == assignment) {
         return SFIT_FAIL(error, SFIT_INVALID, "write it as KEY=VALUE, such as optimizer.lr=1e-4");
     }
-    json_t *value = json_loads(equals + 1, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL);
-    value = value ? value : json_string(equals + 1);
-    if (!value) {
-        return SFIT_FAIL(error, SFIT_INVALID, "the value is not UTF-8 text");
-    }
-    char *path = sfit_text(hooks, "%.*s", (int)(equals - assignment), assignment);
-    const sfit_status status = path ? set_path(root, path, value, error) : SFIT_FAIL_MEMORY(error);
+    char *path = trimmed(hooks, assignment, (size_t)(equals - assignment));
+    char *text = trimmed(hooks, equals + 1, strlen(equals + 1));
+    const sfit_status status =
+        path && text ? set_text(root, path, text, error) : SFIT_FAIL_MEMORY(error);
+    sfit_release(text);
     sfit_release(path);
-    json_decref(value);
     return status;
 }

@@ -127,4 +127,11 @@ TEST(Compare, SpellingAndTheRecipeAreNoDifference) {
         IsEmpty());
 }
 
+TEST(Compare, OverridesMayBeTypedAsInPython) {
+    EXPECT_THAT(differences({"layers.sn.v_reset=None", "layers.sn.detach_reset = True",
+                             "layers.out.threshold=-.5", "layers.out.reset_mechanism=None"}),
+                ElementsAre(HasSubstr("is null now"), HasSubstr("is true now"),
+                            HasSubstr("is -0.5 now"), HasSubstr(R"(is "None" now)")));
+}
+
 } // namespace
