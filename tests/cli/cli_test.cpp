@@ -87,6 +87,7 @@ TEST_F(Cli, BadInputIsRefusedBeforeAFolderIsMade) {
         {"--data pets --set schedule.type=cosin", "cosine"},
         {"--data pets --resume --overwrite", "give one"},
         {"--data pets --max-time 1h30", "1h30m"},
+        {"--data pets --max-time 5ms", "1h30m"},
         {"--data pets --max-time 0", "1h30m"},
         {"--seed 1", "--data"},
     };

@@ -102,6 +102,7 @@ TEST_F(Resume, OneJobScriptSurvivesRequeues) {
     const std::string before = everything();
     EXPECT_EQ(results("train", job("--epochs 2 --max-time 1-00:00:00"))["val_loss"].number(),
               metrics("run", false).back()["val_loss"].number());
+    results("train", job("--epochs 2 --max-time 1hr30min"));
     EXPECT_TRUE(everything() == before);
 }
 

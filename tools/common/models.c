@@ -4,6 +4,8 @@
 
 #include <dirent.h>
 #include <fnmatch.h>
+#include <jansson.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +18,23 @@
 typedef struct path_text {
     char text[PATH_MAX];
 } path_text;
+
+/* The library's warnings, but for those that the programs report in words of their own. */
+static void print_log(void *context, sfit_log_level level, const char *line) {
+    static const char *const reported[] = {"skipped ", "a gradient overflowed", "nothing fits"};
+    bool is_news = level == SFIT_LOG_WARNING;
+    for (size_t i = 0; i < sizeof reported / sizeof *reported; i++) {
+        is_news &= strncmp(line, reported[i], strlen(reported[i])) != 0;
+    }
+    if (is_news) {
+        sfit_models_print_remark(context, level, line);
+    }
+}
+
+sfit_model_options sfit_models_options(const char *const *overrides) {
+    static const sfit_hooks hooks = {.struct_size = sizeof hooks, .log = print_log};
+    return (sfit_model_options){sizeof(sfit_model_options), overrides, &hooks};
+}
 
 static bool is_file(const char *path) {
     struct stat status;
@@ -68,21 +87,122 @@ static void append_names(const char *folder, sfit_error *error) {
     free(entries);
 }
 
-sfit_status sfit_models_open(const char *operand, const char *const *overrides, sfit_model **model,
-                             sfit_error *error) {
-    const sfit_model_options options = {.struct_size = sizeof options, .overrides = overrides};
-    if (strchr(operand, '/') != NULL || is_file(operand)) {
-        return sfit_model_load(operand, &options, model, error);
+static bool find_installed(const char *name, path_text *path) {
+    path_text folder;
+    return strchr(name, '/') == NULL && find_folder(&folder) &&
+           join(path, folder.text, name, SUFFIX) && is_file(path->text);
+}
+
+/* ---- Runs ---------------------------------------------------------------------------------- */
+
+/* By its first bytes: a safetensors header's length, a zip archive's mark or a pickle's. A pipe is
+ * not looked into, since that would take them away. */
+static bool is_weights_file(const char *path) {
+    struct stat status;
+    FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "rbe") : NULL;
+    if (file == NULL) {
+        return false;
+    }
+    unsigned char start[9];
+    const bool is_read = fread(start, sizeof start, 1, file) == 1;
+    fclose(file);
+    return is_read && (memcmp(start + 4, "\0\0\0\0{", 5) == 0 || memcmp(start, "PK\3\4", 4) == 0 ||
+                       start[0] == 0x80);
+}
+
+/* For a run that has not saved yet, and for one of release 0.1.0, whose weights have no model. */
+static sfit_status read_settings(const char *folder, const char *const *overrides,
+                                 sfit_model **model, sfit_error *error) {
+    path_text path;
+    json_t *settings =
+        join(&path, folder, SFIT_RUN_SETTINGS, "") ? json_load_file(path.text, 0, NULL) : NULL;
+    json_t *source = json_object_get(settings, "model_file");
+    char *text = json_object_set(source, "timesteps", json_object_get(settings, "timesteps")) == 0
+                     ? json_dumps(source, 0)
+                     : NULL;
+    json_decref(settings);
+    const sfit_model_options options = sfit_models_options(overrides);
+    const sfit_status status =
+        text != NULL ? sfit_model_parse(text, strlen(text), &options, model, error) : SFIT_OK;
+    free(text);
+    return status == SFIT_OK
+               ? SFIT_OK
+               : SFIT_TOOL_FAIL(error, status, "the model in %s: %s", path.text, error->message);
+}
+
+sfit_status sfit_models_of_run(const char *path, const char *const *overrides, sfit_model **model,
+                               sfit_error *error) {
+    *model = NULL;
+    path_text weights;
+    if (is_file(path)) {
+        snprintf(weights.text, sizeof weights.text, "%s", path);
+    } else if (!join(&weights, path, SFIT_RUN_WEIGHTS, "")) {
+        return SFIT_OK;
+    }
+    const sfit_model_options options = sfit_models_options(overrides);
+    SFIT_TOOL_TRY(is_file(weights.text)
+                      ? sfit_model_of_weights(weights.text, &options, model, error)
+                      : SFIT_OK);
+    const char *slash = strrchr(weights.text, '/');
+    const char *name = slash != NULL ? slash + 1 : weights.text;
+    const bool is_of_a_run =
+        strcmp(name, SFIT_RUN_WEIGHTS) == 0 || strcmp(name, SFIT_RUN_BEST) == 0;
+    return *model == NULL && is_of_a_run
+               ? read_settings(dirname(weights.text), overrides, model, error)
+               : SFIT_OK;
+}
+
+/* ---- The operand --------------------------------------------------------------------------- */
+
+sfit_model_source sfit_models_source(const char *operand) {
+    path_text path;
+    if (is_file(operand)) {
+        return is_weights_file(operand) ? SFIT_MODEL_RUN : SFIT_MODEL_FILE;
+    }
+    if (find_installed(operand, &path)) {
+        return SFIT_MODEL_INSTALLED;
+    }
+    if (access(operand, F_OK) == 0) {
+        return SFIT_MODEL_RUN;
+    }
+    return strchr(operand, '/') != NULL ? SFIT_MODEL_FILE : SFIT_MODEL_NOWHERE;
+}
+
+static sfit_status fail_unknown(const char *operand, sfit_error *error) {
+    if (is_file(operand)) {
+        return SFIT_TOOL_FAIL(error, SFIT_INVALID,
+                              "%s holds weights but not their model; give a model file as MODEL, "
+                              "and these as --weights",
+                              operand);
     }
     path_text folder;
-    path_text path;
-    const bool installed = find_folder(&folder);
-    if (installed && join(&path, folder.text, operand, SUFFIX) && is_file(path.text)) {
-        return sfit_model_load(path.text, &options, model, error);
-    }
-    sfit_tool_error(error, "'%s' is neither a model file nor an installed model", operand);
-    if (installed) {
+    sfit_tool_error(error, "'%s' is neither a model file nor an installed model%s", operand,
+                    access(operand, F_OK) == 0 ? ", but a folder that holds no run" : "");
+    if (find_folder(&folder)) {
         append_names(folder.text, error);
     }
     return SFIT_INVALID;
+}
+
+sfit_status sfit_models_open(const char *operand, const char *const *overrides, sfit_model **model,
+                             sfit_error *error) {
+    const sfit_model_options options = sfit_models_options(overrides);
+    const sfit_model_source source = sfit_models_source(operand);
+    path_text path;
+    *model = NULL;
+    if (source == SFIT_MODEL_FILE) {
+        return sfit_model_load(operand, &options, model, error);
+    }
+    if (source == SFIT_MODEL_INSTALLED && find_installed(operand, &path)) {
+        return sfit_model_load(path.text, &options, model, error);
+    }
+    SFIT_TOOL_TRY(source == SFIT_MODEL_RUN ? sfit_models_of_run(operand, overrides, model, error)
+                                           : SFIT_OK);
+    return *model != NULL ? SFIT_OK : fail_unknown(operand, error);
+}
+
+void sfit_models_print_remark(void *subject, sfit_log_level level, const char *line) {
+    sfit_process_note("%s%s%s%s", level == SFIT_LOG_WARNING ? "warning: " : "",
+                      subject != NULL ? (const char *)subject : "", subject != NULL ? ": " : "",
+                      line);
 }

@@ -7,12 +7,29 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum {
     FIELDS = 4
 };
 
 static const double field_seconds[FIELDS] = {86400, 3600, 60, 1};
+
+/* The letters of the unit at `text`, which may be spelled out; 1 for any other mark. */
+static size_t unit_length(const char *text) {
+    static const char *const words[] = {"days", "hours",   "hrs", "minutes",
+                                        "mins", "seconds", "secs"};
+    size_t length = 0;
+    while (isalpha((unsigned char)text[length])) {
+        length++;
+    }
+    for (size_t i = 0; length > 0 && i < sizeof words / sizeof *words; i++) {
+        if (strncasecmp(text, words[i], length) == 0) {
+            return length;
+        }
+    }
+    return *text != '\0';
+}
 
 /* Splits "1h30m" into its numbers and the marks that follow them, "hm". */
 static size_t split_fields(const char *text, double numbers[FIELDS], char marks[FIELDS + 1]) {
@@ -23,8 +40,10 @@ static size_t split_fields(const char *text, double numbers[FIELDS], char marks[
             return 0;
         }
         numbers[count] = strtod(text, &end);
+        end += strspn(end, " ");
         marks[count] = (char)tolower((unsigned char)*end);
-        text = end + (*end != '\0');
+        text = end + unit_length(end);
+        text += strspn(text, " ");
     }
     return count;
 }

@@ -9,6 +9,7 @@
 
 static sfit_status evaluate(sfit_session *session, bool as_json, sfit_error *error) {
     sfit_forward_pass forward = {.label = "evaluation"};
+    SFIT_TOOL_TRY(sfit_forward_find_weights(session, error));
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
     SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_NEEDED, error));
     SFIT_TOOL_TRY(sfit_forward_prepare(session, (sfit_plan_options){0}, &forward.part, error));
@@ -34,9 +35,10 @@ int sfit_command_eval(int argc, char *const *argv) {
     bool as_json = false;
     const sfit_command command = {
         .name = "spikefit eval",
-        .usage = "MODEL --weights FILE --data PATH [flags]",
+        .usage = "MODEL [--weights FILE] --data PATH [flags]",
         .summary = "Prints the loss of trained weights and, on labels, their accuracy (0 to 1).\n"
-                   "Classes are matched by name with those stored in the weights.",
+                   "Classes are matched by name with those stored in the weights. MODEL may be a\n"
+                   "run's folder or weights file, which gives both the model and the weights.",
         .operand = &session.settings.model,
         .groups = {sfit_forward_flags(&session), sfit_results_flags(&as_json),
                    sfit_settings_flags(&session.settings)},

@@ -1,9 +1,13 @@
 #include "forward.h"
 
+#include "common/models.h"
 #include "common/process.h"
 #include "split.h"
+#include "suspects.h"
 
-static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward,
+#include <math.h>
+
+static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward, sfit_pass pass,
                                sfit_error *error) {
     for (;;) {
         sfit_batch batch = SFIT_INIT(sfit_batch);
@@ -21,6 +25,11 @@ static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward
         batch.position = forward->tally.samples;
         SFIT_TOOL_TRY(sfit_net_evaluate(session->net, &batch, &forward->result, error));
         sfit_tally_add(&forward->tally, &forward->result);
+        if (session->labels != SFIT_LABELS_IGNORED && !isfinite(forward->tally.loss_sum)) {
+            sfit_suspects_name(session, pass, loaded.position);
+            return SFIT_OK;
+        }
+        pass.position = loaded.position;
         if (forward->on_batch) {
             SFIT_TOOL_TRY(forward->on_batch(forward->context, &batch, &loaded, error));
         }
@@ -37,7 +46,7 @@ sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, 
     SFIT_TOOL_TRY(sfit_loader_start(session->loader, &pass, error));
     sfit_progress_begin(&session->progress, forward->label,
                         sfit_session_samples(session, forward->part));
-    const sfit_status status = run_batches(session, forward, error);
+    const sfit_status status = run_batches(session, forward, pass, error);
     sfit_progress_clear(&session->progress);
     if (status == SFIT_OK && forward->tally.samples == 0 && forward->pause == SFIT_PAUSE_NONE) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "%s has no readable sample for %s",
@@ -48,8 +57,9 @@ sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, 
 
 sfit_flag_group sfit_forward_flags(sfit_session *session) {
     static const sfit_flag flags[] = {
-        {"--weights", "FILE", "trained weights, such as DIR/model.safetensors", SFIT_FLAG_TEXT,
-         offsetof(sfit_session, weights_path), .required = true},
+        {"--weights", "FILE", "trained weights: a file, or a run's folder (default: MODEL's own)",
+         SFIT_FLAG_TEXT, .offset = offsetof(sfit_session, weights_path)},
+        SFIT_WEIGHTS_KEY_FLAG(0),
         {"--data", "PATH",
          "a folder of images, frames or IDX files, one image, or safetensors arrays",
          SFIT_FLAG_TEXT, offsetof(sfit_session, data_path), .required = true},
@@ -64,6 +74,22 @@ sfit_flag_group sfit_forward_flags(sfit_session *session) {
     return (sfit_flag_group){"Input", flags, session};
 }
 
+sfit_status sfit_forward_find_weights(sfit_session *session, sfit_error *error) {
+    const char *model = session->settings.model;
+    const sfit_model_source source = sfit_models_source(model);
+    if (!session->weights_path && source == SFIT_MODEL_RUN) {
+        session->weights_path = model;
+    }
+    if (!session->weights_path && source != SFIT_MODEL_NOWHERE) {
+        return SFIT_TOOL_FAIL(error, SFIT_INVALID,
+                              "missing --weights FILE; or give the path of a run's folder as "
+                              "MODEL, such as ./%s",
+                              source == SFIT_MODEL_INSTALLED ? model : "run");
+    }
+    sfit_session_find_weights(session);
+    return SFIT_OK;
+}
+
 sfit_status sfit_forward_prepare(sfit_session *session, sfit_plan_options use, sfit_part *part,
                                  sfit_error *error) {
     use.inference = true;
@@ -71,5 +97,6 @@ sfit_status sfit_forward_prepare(sfit_session *session, sfit_plan_options use, s
     SFIT_TOOL_TRY(sfit_session_allocate(session, error));
     SFIT_TOOL_TRY(sfit_split_choose_part(session, part, error));
     SFIT_TOOL_TRY(sfit_session_name_classes(session, sfit_net_classes(session->net), error));
+    sfit_session_announce_data(session);
     return sfit_session_start_loader(session, (sfit_loader_options){0}, error);
 }

@@ -20,11 +20,15 @@ typedef struct sfit_forward_pass {
     sfit_pause pause; /* what stopped it before the end, if anything */
 } sfit_forward_pass;
 
-/* A part without one readable sample is an error. */
+/* A part without one readable sample is an error. A loss that is not finite ends the pass and has
+ * its batch named; the caller finds it in the tally. */
 sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, sfit_error *error);
 
 /* The flags that eval and predict share, for sfit_command.groups. */
 sfit_flag_group sfit_forward_flags(sfit_session *session);
+
+/* Before their session is opened: takes MODEL's own weights, if no others were given. */
+sfit_status sfit_forward_find_weights(sfit_session *session, sfit_error *error);
 
 /* Takes their open session up to its loader, and finds the part to read. `use` is as for
  * sfit_session_plan. */

@@ -4,11 +4,14 @@
 #include "common/process.h"
 #include "duration.h"
 #include "forward.h"
+#include "suspects.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 #define MOST_IN_FLIGHT 8
+/* Each halves the loss scale, which by then is far below anything that could overflow. */
+#define MOST_SKIPPED_IN_A_ROW 64
 
 /* A batch that has been submitted and not yet collected. */
 typedef struct flight {
@@ -18,7 +21,7 @@ typedef struct flight {
 
 typedef struct epoch {
     char label[48];
-    sfit_pass pass;
+    sfit_pass pass;       /* its position follows the steps that are collected */
     int64_t readable_end; /* in the pass: no later batch has a readable sample */
     int64_t depth;        /* batches that may be in flight */
     flight flights[MOST_IN_FLIGHT];
@@ -98,6 +101,21 @@ static sfit_status record_step(sfit_loop *loop, epoch *current, const sfit_resul
     return sfit_metrics_step(loop->metrics, &record, error);
 }
 
+/* NULL if the batch went well. */
+static const char *find_symptom(sfit_loop *loop, const sfit_result *result, bool ends_step) {
+    if (ends_step) {
+        loop->skipped_in_a_row = result->update_skipped ? loop->skipped_in_a_row + 1 : 0;
+    }
+    if (!isfinite(result->loss)) {
+        return "the loss is not finite";
+    }
+    if (loop->skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW) {
+        return "the gradient is not finite at any loss scale";
+    }
+    return result->weights_not_finite ? "the update is not finite and the weights were not saved"
+                                      : NULL;
+}
+
 static sfit_status collect(sfit_loop *loop, epoch *current, sfit_error *error) {
     sfit_standing *standing = &loop->standing;
     const flight batch = current->flights[current->collected++ % MOST_IN_FLIGHT];
@@ -107,8 +125,13 @@ static sfit_status collect(sfit_loop *loop, epoch *current, sfit_error *error) {
         result.gradient_norms = loop->observer.gradient_norms;
     }
     SFIT_TOOL_TRY(sfit_net_collect(loop->session->net, &result, error));
-    if (!isfinite(result.loss)) {
-        return fail_diverged("the loss is not finite", standing->steps + 1, error);
+    const char *symptom = find_symptom(loop, &result, batch.ends_step);
+    if (symptom) {
+        sfit_suspects_name(loop->session, current->pass, batch.position);
+        return fail_diverged(symptom, standing->steps + 1, error);
+    }
+    if (batch.ends_step) {
+        current->pass.position = batch.position;
     }
     current->samples += result.samples;
     sfit_tally_add(&current->step, &result);

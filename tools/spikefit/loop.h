@@ -18,10 +18,11 @@ typedef struct sfit_loop {
     int64_t max_epochs, max_steps; /* whichever comes first ends the run */
 
     sfit_standing standing;
-    int64_t first_step;  /* the steps that were done before this process */
-    bool has_advanced;   /* by a step or an epoch, in this process */
-    double step_seconds; /* of the latest step */
-    sfit_pause pause;    /* as the ranks last agreed */
+    int64_t first_step;       /* the steps that were done before this process */
+    bool has_advanced;        /* by a step or an epoch, in this process */
+    double step_seconds;      /* of the latest step */
+    int64_t skipped_in_a_row; /* fp16 updates */
+    sfit_pause pause;         /* as the ranks last agreed */
 } sfit_loop;
 
 /* Goes on from `standing`. If it succeeds the run has been saved, also when it was stopped. */

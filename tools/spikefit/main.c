@@ -26,8 +26,9 @@ static void print_usage(FILE *stream) {
     for (size_t i = 0; i < COMMANDS; i++) {
         fprintf(stream, "  %-12s%s\n", commands[i].name, commands[i].summary);
     }
-    fputs("\nMODEL is a JSON file or the name of an installed model, such as vgg16:\n\n"
-          "  spikefit train vgg16 --data pets --out run --budget 5GiB\n\n"
+    fputs("\nMODEL is a JSON file, the name of an installed model, or the folder of a run:\n\n"
+          "  spikefit train vgg16 --data pets --out run --budget 5GiB\n"
+          "  spikefit eval run --data pets\n\n"
           "'spikefit COMMAND --help' lists a command's flags. 'memplan MODEL' shows what a\n"
           "step needs, without data or a device.\n\n"
           "Exit status: 0 done, 1 failed while running, 2 bad arguments or input,\n"

@@ -36,7 +36,8 @@ static off_t find_end(FILE *stream, int64_t steps, int64_t epochs) {
 sfit_status sfit_metrics_open(sfit_metrics *metrics, const char *path, int64_t steps,
                               int64_t epochs, sfit_error *error) {
     FILE *stream = fopen(path, steps > 0 ? "a+e" : "we");
-    *metrics = (sfit_metrics){stream, path};
+    metrics->stream = stream;
+    metrics->path = path;
     if (!stream) {
         return sfit_fail_to_write(path, SFIT_INVALID, error);
     }
@@ -51,10 +52,12 @@ sfit_status sfit_metrics_open(sfit_metrics *metrics, const char *path, int64_t s
 }
 
 sfit_status sfit_metrics_sync(sfit_metrics *metrics, sfit_error *error) {
-    if (metrics->stream && fdatasync(fileno(metrics->stream)) != 0 && errno != EINVAL) {
-        return sfit_fail_to_write(metrics->path, SFIT_IO, error);
-    }
-    return SFIT_OK;
+    sfit_world_await_files(metrics->world, true);
+    const bool failed =
+        metrics->stream && fdatasync(fileno(metrics->stream)) != 0 && errno != EINVAL;
+    const sfit_status status = failed ? sfit_fail_to_write(metrics->path, SFIT_IO, error) : SFIT_OK;
+    sfit_world_await_files(metrics->world, false);
+    return status;
 }
 
 void sfit_metrics_close(sfit_metrics *metrics) {
@@ -65,11 +68,12 @@ void sfit_metrics_close(sfit_metrics *metrics) {
 }
 
 static sfit_status end_line(sfit_metrics *metrics, sfit_error *error) {
+    sfit_world_await_files(metrics->world, true);
     fputs("}\n", metrics->stream);
-    if (fflush(metrics->stream) != 0 || ferror(metrics->stream)) {
-        return sfit_fail_to_write(metrics->path, SFIT_IO, error);
-    }
-    return SFIT_OK;
+    const bool failed = fflush(metrics->stream) != 0 || ferror(metrics->stream);
+    const sfit_status status = failed ? sfit_fail_to_write(metrics->path, SFIT_IO, error) : SFIT_OK;
+    sfit_world_await_files(metrics->world, false);
+    return status;
 }
 
 static void print_tally(FILE *stream, const char *prefix, const sfit_tally *tally) {

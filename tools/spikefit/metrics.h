@@ -10,7 +10,8 @@
 /* Start from {0}. Until it is opened, as on all ranks but the first, it records nothing. */
 typedef struct sfit_metrics {
     FILE *stream;
-    const char *path; /* borrowed */
+    const char *path;  /* borrowed */
+    sfit_world *world; /* the caller's to set: who must wait while the disk is slow */
 } sfit_metrics;
 
 /* Keeps the lines of the first `steps` and `epochs`, and drops the rest: they are to come again. */

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define DEFAULT_STEPS_BETWEEN 100
 #define MOST_NAMED 3 /* at a time: one silent layer silences all that follow it */
@@ -101,6 +102,28 @@ static bool diagnose(const sfit_observer *observer, size_t index, bool expects_g
     return true;
 }
 
+static bool is_named(const sfit_layer_info *layer) {
+    return layer->name[strspn(layer->name, "0123456789")] != '\0';
+}
+
+/* A layer that only has a number is placed by the last one before it that has a name. */
+static sfit_error describe(const sfit_observer *observer, size_t index) {
+    const sfit_layer_info *layer = &observer->layers[index].info;
+    size_t named = index;
+    while (named > 0 && !is_named(&observer->layers[named].info)) {
+        named--;
+    }
+    const sfit_layer_info *landmark = &observer->layers[named].info;
+    sfit_error text;
+    if (named != index && is_named(landmark)) {
+        sfit_tool_error(&text, "the %s after \"%s\" (layers.%s)", layer->type, landmark->name,
+                        layer->name);
+    } else {
+        sfit_tool_error(&text, "layer \"%s\" (%s)", layer->name, layer->type);
+    }
+    return text;
+}
+
 void sfit_observer_warn(sfit_observer *observer, sfit_session *session, int64_t step, double loss) {
     /* A perfect fit or a silent layer is explanation enough for a gradient of zero. */
     bool expects_gradients = loss != 0;
@@ -117,8 +140,8 @@ void sfit_observer_warn(sfit_observer *observer, sfit_session *session, int64_t 
         layer->has_warning = true;
         if (++found <= MOST_NAMED) {
             sfit_progress_clear(&session->progress);
-            SFIT_RANKS_NOTE(&session->ranks, "warning: at step %" PRId64 ", layer \"%s\" (%s) %s",
-                            step, layer->info.name, layer->info.type, finding.message);
+            SFIT_RANKS_NOTE(&session->ranks, "warning: at step %" PRId64 ", %s %s", step,
+                            describe(observer, i).message, finding.message);
         }
     }
     if (found > MOST_NAMED) {

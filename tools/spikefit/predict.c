@@ -8,10 +8,12 @@
 #include "stop.h"
 #include "whole_file.h"
 
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 typedef struct prediction {
     sfit_session session;
@@ -44,8 +46,20 @@ static parcel unpack(const prediction *self, size_t index) {
 static bool is_same_file(const char *a, const char *b) {
     struct stat first;
     struct stat second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+    return b && stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
            first.st_ino == second.st_ino;
+}
+
+/* Whether `file` exists beside an index of shards, or in their folder. */
+static bool may_be_shard(const char *file, const char *weights) {
+    char folder[PATH_MAX];
+    char index[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", file);
+    snprintf(index, sizeof index, "%s", weights ? weights : "");
+    const char *dot = strrchr(index, '.');
+    return access(file, F_OK) == 0 &&
+           is_same_file(dirname(folder),
+                        dot && strcasecmp(dot, ".json") == 0 ? dirname(index) : index);
 }
 
 static sfit_status check_out(prediction *self, sfit_error *error) {
@@ -63,6 +77,8 @@ static sfit_status check_out(prediction *self, sfit_error *error) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "--layer needs an --out ending in .safetensors");
     }
     if (is_same_file(self->out, self->session.weights_path) ||
+        is_same_file(self->out, self->session.settings.model) ||
+        (!self->is_table && may_be_shard(self->out, self->session.weights_path)) ||
         is_same_file(self->out, self->session.data_path)) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID,
                               "--out %s is one of the inputs; write to another file", self->out);
@@ -155,13 +171,17 @@ static sfit_status write_batch(void *context, const sfit_batch *batch, const sfi
                                         self->parcels + self->parcel_bytes, "gathering predictions",
                                         error));
     }
-    for (size_t i = ranks->count > 1; ranks->is_first && i < parcel_count(self); i++) {
+    sfit_status status = SFIT_OK;
+    sfit_world_await_files(ranks->world, true);
+    for (size_t i = ranks->count > 1;
+         ranks->is_first && i < parcel_count(self) && status == SFIT_OK; i++) {
         const parcel rows = unpack(self, i);
-        SFIT_TOOL_TRY(self->is_table
-                          ? write_rows(self, rows, error)
-                          : sfit_outputs_append(self->outputs, rows.values, *rows.samples, error));
+        status = self->is_table
+                     ? write_rows(self, rows, error)
+                     : sfit_outputs_append(self->outputs, rows.values, *rows.samples, error);
     }
-    return SFIT_OK;
+    sfit_world_await_files(ranks->world, false);
+    return status;
 }
 
 static sfit_status begin(prediction *self, sfit_error *error) {
@@ -177,11 +197,16 @@ static sfit_status begin(prediction *self, sfit_error *error) {
     if (!self->session.ranks.is_first) {
         return SFIT_OK;
     }
-    return self->is_table ? begin_table(self, error) : begin_outputs(self, error);
+    sfit_world_await_files(self->session.ranks.world, true);
+    const sfit_status status =
+        self->is_table ? begin_table(self, error) : begin_outputs(self, error);
+    sfit_world_await_files(self->session.ranks.world, false);
+    return status;
 }
 
 static sfit_status predict(prediction *self, sfit_error *error) {
     sfit_session *session = &self->session;
+    SFIT_TOOL_TRY(sfit_forward_find_weights(session, error));
     SFIT_TOOL_TRY(check_out(self, error));
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
     SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_IGNORED, error));
@@ -204,8 +229,11 @@ static sfit_status predict(prediction *self, sfit_error *error) {
     if (!session->ranks.is_first) {
         return SFIT_OK;
     }
-    SFIT_TOOL_TRY(self->is_table ? sfit_whole_file_commit(&self->table, error)
-                                 : sfit_outputs_commit(self->outputs, error));
+    sfit_world_await_files(session->ranks.world, true);
+    const sfit_status status = self->is_table ? sfit_whole_file_commit(&self->table, error)
+                                              : sfit_outputs_commit(self->outputs, error);
+    sfit_world_await_files(session->ranks.world, false);
+    SFIT_TOOL_TRY(status);
     return sfit_results_print(
         json_pack("{sI sI so}", "samples", (json_int_t)self->forward.tally.samples, "skipped_files",
                   (json_int_t)session->skipped_files, "out", sfit_json_text(self->out)),
@@ -225,8 +253,10 @@ int sfit_command_predict(int argc, char *const *argv) {
     prediction self = {.forward = {.label = "prediction", .context = &self}};
     const sfit_command command = {
         .name = "spikefit predict",
-        .usage = "MODEL --weights FILE --data PATH --out FILE [flags]",
-        .summary = "Runs trained weights on data, which needs no labels, and writes the results.",
+        .usage = "MODEL [--weights FILE] --data PATH --out FILE [flags]",
+        .summary =
+            "Runs trained weights on data, which needs no labels, and writes the results.\n"
+            "MODEL may be a run's folder or weights file, which gives the model and the weights.",
         .operand = &self.session.settings.model,
         .groups = {sfit_forward_flags(&self.session),
                    {"Output", flags, &self},

@@ -1,5 +1,6 @@
 #include "resume.h"
 
+#include "common/models.h"
 #include "common/process.h"
 #include "results.h"
 #include "split.h"
@@ -42,10 +43,11 @@ char *sfit_resume_encode(const sfit_session *session, const sfit_standing *stand
         (json_int_t)standing->position, "training", encode_tally(&standing->training), "validation",
         encode_tally(&standing->validation));
     /* A checkpoint may lack these, and they then read as 0. */
-    json_t *recipe = json_pack(
-        "{sf sI sI so sI}", "val_split", session->split.fraction, "split_seed",
-        (json_int_t)session->split.seed, "best_epoch", (json_int_t)standing->best_epoch, "best",
-        encode_tally(&standing->best), "total_steps", (json_int_t)standing->total_steps);
+    json_t *recipe =
+        json_pack("{sI sf sI sI so sI}", "data_rules", (json_int_t)session->data.rules, "val_split",
+                  session->split.fraction, "split_seed", (json_int_t)session->split.seed,
+                  "best_epoch", (json_int_t)standing->best_epoch, "best",
+                  encode_tally(&standing->best), "total_steps", (json_int_t)standing->total_steps);
     state = sfit_json_merge(state, recipe);
     char *text = json_dumps(state, JSON_COMPACT);
     json_decref(state);
@@ -125,9 +127,56 @@ static sfit_status check_same_run(const sfit_resume *resume, const sfit_session 
     return status;
 }
 
-sfit_status sfit_resume_find(sfit_resume *resume, const sfit_session *session,
-                             const sfit_run_folder *folder, sfit_standing *standing,
-                             sfit_error *error) {
+/* Whether run.json has the same MODEL and overrides as the command line. */
+static bool is_same_request(const sfit_settings *settings, const char *path) {
+    json_t *saved = json_load_file(path, 0, NULL);
+    json_t *model = sfit_json_text(settings->model);
+    json_t *overrides = sfit_json_texts(settings->overrides.items);
+    const bool same = json_equal(model, json_object_get(saved, "model")) &&
+                      json_equal(overrides, json_object_get(saved, "set"));
+    json_decref(overrides);
+    json_decref(model);
+    json_decref(saved);
+    return same;
+}
+
+/* An installed model may change from one release to the next, and the user cannot undo that. */
+static sfit_status keep_installed_model(const sfit_resume *resume, const char *json,
+                                        const sfit_run_folder *folder, sfit_session *session,
+                                        sfit_error *error) {
+    const sfit_settings *settings = &session->settings;
+    sfit_job *job = &session->job;
+    if (sfit_models_source(settings->model) != SFIT_MODEL_INSTALLED ||
+        sfit_checkpoint_check(resume->checkpoint, job->model, error) != SFIT_INVALID ||
+        !is_same_request(settings, folder->settings)) {
+        return SFIT_OK;
+    }
+    sfit_model *kept = NULL;
+    sfit_model_info info = SFIT_INIT(sfit_model_info);
+    const sfit_model_options options = sfit_models_options(NULL);
+    SFIT_TOOL_TRY(sfit_model_parse(json, strlen(json), &options, &kept, error));
+    sfit_model_describe(kept, &info);
+    if (info.accumulate != session->model.accumulate || info.truncate != session->model.truncate) {
+        sfit_model_destroy(kept); /* their flags are not among the overrides in run.json */
+        return SFIT_OK;
+    }
+    sfit_status status = SFIT_OK;
+    if (session->ranks.is_first) {
+        sfit_process_note("warning: the installed %s has changed since this run began; the run "
+                          "goes on with the one that it had",
+                          settings->model);
+        status = sfit_model_compare(kept, job->model, 0, sfit_models_print_remark,
+                                    (void *)settings->model, error);
+    }
+    sfit_model_destroy(job->model);
+    job->model = kept;
+    job->timesteps = settings->timesteps != 0 ? settings->timesteps : info.timesteps;
+    session->model = info;
+    return status;
+}
+
+sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
+                             const sfit_run_folder *folder, sfit_error *error) {
     uint64_t any = folder->resume && folder->has_checkpoint;
     SFIT_TOOL_TRY(sfit_ranks_most(&session->ranks, &any, "looking for a checkpoint", error));
     if (!any) {
@@ -137,6 +186,21 @@ sfit_status sfit_resume_find(sfit_resume *resume, const sfit_session *session,
     sfit_checkpoint_info info = SFIT_INIT(sfit_checkpoint_info);
     sfit_checkpoint_describe(resume->checkpoint, &info);
     resume->saved = json_loads(info.state, 0, NULL);
+    const json_t *rules = json_object_get(resume->saved, "data_rules");
+    session->data_rules = rules ? json_integer_value(rules) : SFIT_DATA_RULES_0_1_0;
+    return sfit_world_settle(session->ranks.world,
+                             keep_installed_model(resume, info.model, folder, session, error),
+                             "taking the checkpoint's model", error);
+}
+
+sfit_status sfit_resume_check(const sfit_resume *resume, const sfit_session *session,
+                              const sfit_run_folder *folder, sfit_standing *standing,
+                              sfit_error *error) {
+    if (!resume->checkpoint) {
+        return SFIT_OK;
+    }
+    sfit_checkpoint_info info = SFIT_INIT(sfit_checkpoint_info);
+    sfit_checkpoint_describe(resume->checkpoint, &info);
     const sfit_status status = check_same_run(resume, session, error);
     if (status != SFIT_OK) {
         return SFIT_TOOL_FAIL(error, status,

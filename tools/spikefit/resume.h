@@ -1,6 +1,7 @@
 /* What a run keeps in its checkpoints beside the net, and how a later process goes on from it:
  *
- *     sfit_resume_find -> sfit_resume_plan -> sfit_resume_allocate -> sfit_resume_encode ...
+ *     sfit_resume_find -> sfit_resume_check -> sfit_resume_plan -> sfit_resume_allocate
+ *                      -> sfit_resume_encode ...
  *
  * These stand in for the session's own steps, and start afresh if there is no checkpoint. */
 #ifndef SFIT_TOOL_RESUME_H
@@ -27,10 +28,14 @@ typedef struct sfit_resume {
     bool newest_is_damaged;
 } sfit_resume;
 
-/* Takes the folder's newest sound checkpoint, if it has any, and refuses one of another run. */
-sfit_status sfit_resume_find(sfit_resume *resume, const sfit_session *session,
-                             const sfit_run_folder *folder, sfit_standing *standing,
-                             sfit_error *error);
+/* Between the session's model and its data. Takes the folder's newest sound checkpoint, if it has
+ * any, and has the session read the data, and an installed model, as that run did. */
+sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
+                             const sfit_run_folder *folder, sfit_error *error);
+/* Once the data is open. Refuses a checkpoint of another run. */
+sfit_status sfit_resume_check(const sfit_resume *resume, const sfit_session *session,
+                              const sfit_run_folder *folder, sfit_standing *standing,
+                              sfit_error *error);
 /* Makes the checkpoint's plan again if that still fits, and otherwise a new one. */
 sfit_status sfit_resume_plan(const sfit_resume *resume, sfit_session *session, sfit_error *error);
 /* Makes the net, splits the data and numbers its classes. `val_split` is the flag's value. */

@@ -1,10 +1,13 @@
 #include "run_folder.h"
 
+#include "common/models.h"
 #include "common/process.h"
+#include "locked_file.h"
 #include "results.h"
 #include "whole_file.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -21,10 +24,11 @@ static bool join(const char *folder, const char *name, char path[PATH_MAX]) {
 }
 
 sfit_status sfit_run_folder_name(sfit_run_folder *folder, sfit_error *error) {
-    const bool named = join(folder->path, "model.safetensors", folder->weights) &&
-                       join(folder->path, "best.safetensors", folder->best) &&
+    const bool named = join(folder->path, SFIT_RUN_WEIGHTS, folder->weights) &&
+                       join(folder->path, SFIT_RUN_BEST, folder->best) &&
                        join(folder->path, "metrics.jsonl", folder->metrics) &&
-                       join(folder->path, "run.json", folder->settings) &&
+                       join(folder->path, SFIT_RUN_SETTINGS, folder->settings) &&
+                       join(folder->path, ".lock", folder->lock) &&
                        join(folder->path, "report.html", folder->page) &&
                        join(folder->path, "checkpoint.safetensors", folder->checkpoint) &&
                        join(folder->path, "checkpoint.previous.safetensors", folder->previous);
@@ -78,11 +82,21 @@ static sfit_status check_content(sfit_run_folder *folder, bool resume, sfit_erro
     return SFIT_OK;
 }
 
-/* The system drops the lock when its process dies. Some cluster file systems have no locks; only a
- * lock that another holds is a refusal. */
+/* On NFS and Lustre only a regular file's lock is seen by other machines. Release 0.1.0 locks the
+ * folder itself, so that is locked too. Only a lock that another holds is a refusal: some file
+ * systems have none, and a folder that cannot be written is refused later. */
+static bool is_taken(sfit_run_folder *folder) {
+    if (flock(dirfd(folder->opened), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        return true;
+    }
+    folder->lock_descriptor = sfit_locked_file_open(folder->lock);
+    folder->has_lock = folder->lock_descriptor >= 0;
+    return !folder->has_lock && errno == EWOULDBLOCK;
+}
+
 static sfit_status take_lock(sfit_run_folder *folder, sfit_error *error) {
     int attempts = folder->resume ? LOCK_ATTEMPTS_ON_RESUME : 1;
-    while (flock(dirfd(folder->lock), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    while (is_taken(folder)) {
         if (--attempts == 0) {
             return SFIT_TOOL_FAIL(error, SFIT_INVALID,
                                   "another run is writing to %s now; choose another --out",
@@ -94,8 +108,8 @@ static sfit_status take_lock(sfit_run_folder *folder, sfit_error *error) {
 }
 
 sfit_status sfit_run_folder_check(sfit_run_folder *folder, sfit_error *error) {
-    folder->lock = opendir(folder->path);
-    SFIT_TOOL_TRY(folder->lock ? take_lock(folder, error) : SFIT_OK);
+    folder->opened = opendir(folder->path);
+    SFIT_TOOL_TRY(folder->opened ? take_lock(folder, error) : SFIT_OK);
     return check_content(folder, folder->resume, error);
 }
 
@@ -130,8 +144,8 @@ static sfit_status write_settings(const char *path, const json_t *settings, sfit
 
 static sfit_status create(sfit_run_folder *folder, sfit_error *error) {
     SFIT_TOOL_TRY(make_folders(folder->settings, error));
-    folder->lock = opendir(folder->path);
-    if (!folder->lock) {
+    folder->opened = opendir(folder->path);
+    if (!folder->opened) {
         return sfit_fail_to_write(folder->path, SFIT_INVALID, error);
     }
     SFIT_TOOL_TRY(take_lock(folder, error));
@@ -143,9 +157,25 @@ static sfit_status remove_file(const char *path, sfit_error *error) {
                                                 : sfit_fail_to_write(path, SFIT_INVALID, error);
 }
 
+/* What killed runs were writing. Release 0.1.0 left a file for each, with its process in the name.
+ */
+static void sweep(const sfit_run_folder *folder) {
+    static const char *const patterns[] = {SFIT_RUN_SETTINGS ".[0-9]*.partial",
+                                           SFIT_RUN_WEIGHTS ".partial", SFIT_RUN_BEST ".partial",
+                                           "checkpoint.safetensors.partial"};
+    for (const struct dirent *entry = NULL; (entry = readdir(folder->opened)) != NULL;) {
+        for (size_t i = 0; i < sizeof patterns / sizeof *patterns; i++) {
+            if (fnmatch(patterns[i], entry->d_name, 0) == 0) {
+                (void)unlinkat(dirfd(folder->opened), entry->d_name, 0);
+            }
+        }
+    }
+}
+
 sfit_status sfit_run_folder_open(sfit_run_folder *folder, const json_t *settings,
                                  sfit_error *error) {
-    SFIT_TOOL_TRY(folder->lock ? SFIT_OK : create(folder, error));
+    SFIT_TOOL_TRY(folder->opened ? SFIT_OK : create(folder, error));
+    sweep(folder);
     if (folder->overwrite) { /* or the old run could be resumed with the new one's metrics */
         SFIT_TOOL_TRY(remove_file(folder->previous, error));
         SFIT_TOOL_TRY(remove_file(folder->checkpoint, error));
@@ -159,8 +189,13 @@ sfit_status sfit_run_folder_drop_best(const sfit_run_folder *folder, sfit_error 
 }
 
 void sfit_run_folder_close(sfit_run_folder *folder) {
-    if (folder->lock) {
-        (void)closedir(folder->lock);
-        folder->lock = NULL;
+    if (folder->has_lock) {
+        (void)unlink(folder->lock);
+        (void)close(folder->lock_descriptor);
+        folder->has_lock = false;
+    }
+    if (folder->opened) {
+        (void)closedir(folder->opened);
+        folder->opened = NULL;
     }
 }

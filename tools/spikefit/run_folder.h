@@ -13,16 +13,18 @@ typedef struct sfit_run_folder {
     const char *path; /* borrowed */
     bool overwrite, resume;
     char weights[PATH_MAX], best[PATH_MAX], metrics[PATH_MAX], settings[PATH_MAX];
-    char checkpoint[PATH_MAX], previous[PATH_MAX], page[PATH_MAX];
+    char checkpoint[PATH_MAX], previous[PATH_MAX], page[PATH_MAX], lock[PATH_MAX];
     bool has_checkpoint; /* either of the two */
-    DIR *lock;
+    DIR *opened;
+    bool has_lock;
+    int lock_descriptor; /* with `has_lock` */
 } sfit_run_folder;
 
 /* Fills in the paths. The rest is for the first rank alone. */
 sfit_status sfit_run_folder_name(sfit_run_folder *folder, sfit_error *error);
 
 /* Refuses a folder that holds a run, unless that may be resumed or overwritten. If the folder
- * exists, other runs are kept out of it until it is closed. Changes nothing. */
+ * exists, other runs are kept out of it until it is closed. Changes none of its files. */
 sfit_status sfit_run_folder_check(sfit_run_folder *folder, sfit_error *error);
 
 /* Makes and locks the folder if it is new, and writes run.json. */

@@ -19,11 +19,11 @@ json_t *sfit_run_settings(const sfit_loop *loop, double max_skipped) {
                                sfit_json_texts(session->data.classes), "weights",
                                sfit_json_text(session->weights_path), "weights_partial",
                                session->weights_partial, "max_skipped", max_skipped);
-    json_t *schedule =
-        json_pack("{so so sI sI sI sb}", "epochs", limit_or_null(loop->max_epochs), "steps",
-                  limit_or_null(loop->max_steps), "batch", (json_int_t)job->batch, "timesteps",
-                  (json_int_t)job->timesteps, "seed", (json_int_t)session->seed, "shuffle",
-                  !session->no_shuffle);
+    json_t *schedule = json_pack(
+        "{so so so sI sI sI sb}", "weights_key", sfit_json_text(session->weights_key), "epochs",
+        limit_or_null(loop->max_epochs), "steps", limit_or_null(loop->max_steps), "batch",
+        (json_int_t)job->batch, "timesteps", (json_int_t)job->timesteps, "seed",
+        (json_int_t)session->seed, "shuffle", !session->no_shuffle);
     const int64_t observe_every = loop->observer.every;
     json_t *recipe = json_pack(
         "{sI sf sI sb so}", "accumulate", (json_int_t)session->model.accumulate, "val_split",

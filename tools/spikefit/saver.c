@@ -54,7 +54,10 @@ sfit_status sfit_saver_save(sfit_saver *saver, const sfit_standing *standing, sf
                                     sfit_session_classes(session), error));
         saver->has_weights = true;
         if (standing->best_epoch == 0 && session->ranks.is_first) { /* any are another run's */
-            SFIT_TOOL_TRY(sfit_run_folder_drop_best(saver->folder, error));
+            sfit_world_await_files(session->ranks.world, true);
+            const sfit_status status = sfit_run_folder_drop_best(saver->folder, error);
+            sfit_world_await_files(session->ranks.world, false);
+            SFIT_TOOL_TRY(status);
         }
     }
     saver->saved_at = sfit_clock();

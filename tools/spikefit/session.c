@@ -1,27 +1,61 @@
 #include "session.h"
 
+#include "common/models.h"
 #include "common/process.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 static sfit_status open_data(const sfit_session *session, sfit_labels labels,
                              sfit_dataset **dataset, sfit_error *error) {
     sfit_dataset_options options = SFIT_INIT(sfit_dataset_options);
     options.timesteps = session->job.timesteps;
     options.ignore_labels = labels == SFIT_LABELS_IGNORED;
+    options.need_labels = labels == SFIT_LABELS_NEEDED;
     options.crop_time = session->crop_time;
+    options.rules = session->data_rules;
     return sfit_dataset_open(session->job.model, session->data_path, &options, dataset, error);
 }
 
-static sfit_status open_alone(sfit_session *session, sfit_labels labels, sfit_error *error) {
-    sfit_job *job = &session->job;
+void sfit_session_find_weights(sfit_session *session) {
+    const char *path = session->weights_path;
+    char *inside = session->run_weights;
+    const char *slash = path && path[strlen(path) - 1] == '/' ? "" : "/";
+    if (path && snprintf(inside, PATH_MAX, "%s%s%s", path, slash, SFIT_RUN_SETTINGS) < PATH_MAX &&
+        access(inside, F_OK) == 0 &&
+        snprintf(inside, PATH_MAX, "%s%s%s", path, slash, SFIT_RUN_WEIGHTS) < PATH_MAX) {
+        session->weights_path = inside;
+    }
+}
+
+/* Whatever is wrong with the weights themselves is left for their loading to say. */
+static sfit_status warn_of_another_model(const sfit_session *session, sfit_error *error) {
+    sfit_model *earlier = NULL;
+    sfit_status status = SFIT_OK;
+    if (sfit_models_of_run(session->weights_path, NULL, &earlier, error) == SFIT_OK && earlier) {
+        sfit_error subject;
+        sfit_tool_error(&subject, "%s was trained with another model", session->weights_path);
+        status = sfit_model_compare(earlier, session->job.model, session->job.timesteps,
+                                    sfit_models_print_remark, subject.message, error);
+    }
+    sfit_model_destroy(earlier);
+    return status;
+}
+
+static sfit_status remark_on_model(const sfit_session *session, sfit_error *error) {
+    SFIT_TOOL_TRY(sfit_model_audit(session->job.model, session->job.timesteps,
+                                   sfit_models_print_remark, NULL, error));
+    return session->weights_path ? warn_of_another_model(session, error) : SFIT_OK;
+}
+
+static sfit_status list_data(sfit_session *session, sfit_error *error) {
     const sfit_dataset_info *data = &session->data;
-    SFIT_TOOL_TRY(sfit_job_open(&session->settings, SFIT_JOB_RUN, job, error));
-    session->model.struct_size = sizeof session->model;
-    sfit_model_describe(job->model, &session->model);
+    const sfit_labels labels = session->labels;
     SFIT_TOOL_TRY(open_data(session, labels, &session->dataset, error));
     session->data.struct_size = sizeof session->data;
     sfit_dataset_describe(session->dataset, &session->data);
-    job->extra_bytes = data->extra_bytes;
-    session->labels = labels;
     session->has_accuracy = data->labelled && !session->model.targets_input;
     if (labels == SFIT_LABELS_NEEDED && !data->labelled && !data->has_targets &&
         !session->model.targets_input) {
@@ -34,12 +68,15 @@ static sfit_status open_alone(sfit_session *session, sfit_labels labels, sfit_er
     return sfit_dataset_fingerprint(session->dataset, &session->fingerprint, error);
 }
 
-sfit_status sfit_session_open(sfit_session *session, sfit_labels labels, sfit_error *error) {
+sfit_status sfit_session_open_model(sfit_session *session, sfit_error *error) {
     sfit_ranks *ranks = &session->ranks;
     SFIT_TOOL_TRY(sfit_ranks_open(ranks, session->settings.world, error));
     session->progress.silent = !ranks->is_first;
-    SFIT_TOOL_TRY(sfit_world_settle(ranks->world, open_alone(session, labels, error),
-                                    "opening the model and the data", error));
+    SFIT_TOOL_TRY(sfit_world_settle(
+        ranks->world, sfit_job_open(&session->settings, SFIT_JOB_RUN, &session->job, error),
+        "opening the model", error));
+    session->model.struct_size = sizeof session->model;
+    sfit_model_describe(session->job.model, &session->model);
     const sfit_shared_setting shared[] = {
         {"--batch", session->job.batch},
         {"--timesteps", session->job.timesteps},
@@ -51,10 +88,34 @@ sfit_status sfit_session_open(sfit_session *session, sfit_labels labels, sfit_er
         {"--crop-time", session->crop_time},
         {0},
     };
-    SFIT_TOOL_TRY(sfit_ranks_agree(ranks, shared, error));
+    return sfit_ranks_agree(ranks, shared, error);
+}
+
+sfit_status sfit_session_open_data(sfit_session *session, sfit_labels labels, sfit_error *error) {
+    const sfit_ranks *ranks = &session->ranks;
+    session->labels = labels;
+    sfit_world_await_files(ranks->world, true);
+    sfit_status status = ranks->is_first ? remark_on_model(session, error) : SFIT_OK;
+    status = status == SFIT_OK ? list_data(session, error) : status;
+    sfit_world_await_files(ranks->world, false);
+    SFIT_TOOL_TRY(sfit_world_settle(ranks->world, status, "opening the data", error));
     SFIT_TOOL_TRY(sfit_ranks_agree_on_data(ranks, &session->fingerprint, error));
+    session->job.extra_bytes = session->data.extra_bytes;
     /* Paths may differ in length from rank to rank, but all must make the same plan. */
     return sfit_ranks_most(ranks, &session->job.extra_bytes, "sizing the list of samples", error);
+}
+
+sfit_status sfit_session_open(sfit_session *session, sfit_labels labels, sfit_error *error) {
+    SFIT_TOOL_TRY(sfit_session_open_model(session, error));
+    return sfit_session_open_data(session, labels, error);
+}
+
+sfit_status sfit_session_reopen_data(sfit_session *session, int64_t rules, sfit_error *error) {
+    sfit_dataset_destroy(session->dataset);
+    session->dataset = NULL;
+    session->data_rules = rules;
+    return sfit_world_settle(session->ranks.world, list_data(session, error), "opening the data",
+                             error);
 }
 
 void sfit_session_announce_plan(const sfit_session *session) {
@@ -64,8 +125,9 @@ void sfit_session_announce_plan(const sfit_session *session) {
     const sfit_job *job = &session->job;
     const char *precision = sfit_settings_precision_name(job->precision);
     if (job->device == SFIT_DEVICE_CPU) {
-        sfit_process_note("on cpu (%s), %d thread%s, %s", job->device_info.name, job->threads,
-                          job->threads == 1 ? "" : "s", precision);
+        sfit_process_note("on cpu (%s), %d thread%s%s, %s", job->device_info.name, job->threads,
+                          job->threads == 1 ? "" : "s",
+                          job->lowered_threads ? " (more would not fit)" : "", precision);
     } else {
         sfit_process_note("on %s (%s), %s", sfit_settings_device_name(job->device),
                           job->device_info.name, precision);
@@ -81,14 +143,7 @@ void sfit_session_announce_plan(const sfit_session *session) {
 }
 
 sfit_status sfit_session_try_plan(sfit_session *session, sfit_plan_options use, sfit_error *error) {
-    sfit_plan_options options;
-    SFIT_TOOL_TRY(sfit_job_options(&session->job, &options, error));
-    options.inference = use.inference;
-    options.outputs = use.outputs;
-    options.output_layer = use.output_layer;
-    sfit_plan_destroy(session->plan);
-    session->plan = NULL;
-    SFIT_TOOL_TRY(sfit_plan_create(session->job.model, &options, &session->plan, error));
+    SFIT_TOOL_TRY(sfit_job_plan(&session->job, use, &session->plan, error));
     session->planned.struct_size = sizeof session->planned;
     sfit_plan_describe(session->plan, &session->planned);
     return SFIT_OK;
@@ -108,10 +163,23 @@ sfit_status sfit_session_create_net(sfit_session *session, sfit_error *error) {
     return sfit_net_create(session->plan, &options, &session->net, error);
 }
 
+static void ignore_remark(void *context, sfit_log_level level, const char *line) {
+    (void)context;
+    (void)level;
+    (void)line;
+}
+
 sfit_status sfit_session_allocate(sfit_session *session, sfit_error *error) {
     SFIT_TOOL_TRY(sfit_session_create_net(session, error));
+    const sfit_load_options options = {
+        .struct_size = sizeof options,
+        .key = session->weights_key,
+        .remark = session->ranks.is_first ? sfit_models_print_remark : ignore_remark,
+        .context = (void *)session->weights_path,
+        .partial = session->weights_partial,
+    };
     return session->weights_path
-               ? sfit_net_load(session->net, session->weights_path, session->weights_partial, error)
+               ? sfit_net_load_with(session->net, session->weights_path, &options, error)
                : SFIT_OK;
 }
 
@@ -156,6 +224,16 @@ sfit_status sfit_session_name_classes(sfit_session *session, const char *const *
     return status;
 }
 
+void sfit_session_announce_data(const sfit_session *session) {
+    const sfit_dataset_info *data = &session->data;
+    char answers[48] = "";
+    if (session->has_accuracy) {
+        snprintf(answers, sizeof answers, "; classes: %zu", data->class_count);
+    }
+    SFIT_RANKS_NOTE(&session->ranks, "%" PRId64 " training and %" PRId64 " validation samples%s",
+                    data->train_samples, data->validation_samples, answers);
+}
+
 static void name_skipped_file(void *context, const char *path, const char *reason) {
     sfit_session *session = context;
     session->skipped_files++;
@@ -165,6 +243,7 @@ static void name_skipped_file(void *context, const char *path, const char *reaso
 
 sfit_status sfit_session_start_loader(sfit_session *session, sfit_loader_options options,
                                       sfit_error *error) {
+    SFIT_TOOL_TRY(sfit_job_check_memory(&session->job, session->plan, error));
     options.struct_size = sizeof options;
     options.batch = session->job.batch;
     options.threads = session->job.threads;

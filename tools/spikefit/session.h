@@ -10,6 +10,8 @@
 #include "progress.h"
 #include "ranks.h"
 
+#include <limits.h>
+
 /* Dense targets count as labels here, and a model whose target is its input needs neither. */
 typedef enum sfit_labels {
     SFIT_LABELS_NEEDED,
@@ -29,10 +31,13 @@ typedef enum sfit_part_choice {
 typedef struct sfit_session {
     /* From the command line. */
     sfit_settings settings;
-    const char *data_path, *weights_path;
+    const char *data_path, *weights_path, *weights_key;
     bool weights_partial, no_shuffle, crop_time;
     int64_t seed;
     int part; /* an sfit_part_choice */
+
+    char run_weights[PATH_MAX]; /* what `weights_path` points to, if a run's folder was named */
+    int64_t data_rules;         /* 0 for the newest */
 
     sfit_ranks ranks;
     sfit_job job;
@@ -58,8 +63,23 @@ typedef struct sfit_session {
             SFIT_FLAG_SWITCH, .offset = (session) + offsetof(sfit_session, crop_time)              \
     }
 
+#define SFIT_WEIGHTS_KEY_FLAG(session)                                                             \
+    {                                                                                              \
+        "--weights-key", "KEY",                                                                    \
+            "which weights to take from a file that has several sets, such as ema",                \
+            SFIT_FLAG_TEXT, .offset = (session) + offsetof(sfit_session, weights_key)              \
+    }
+
+/* Makes `weights_path` a file's, if it is a run's folder. */
+void sfit_session_find_weights(sfit_session *session);
+
 /* Loads the model, picks the device and lists the data. Ranks that differ are refused. */
 sfit_status sfit_session_open(sfit_session *session, sfit_labels labels, sfit_error *error);
+/* Its parts, between which the model and `data_rules` may be changed. */
+sfit_status sfit_session_open_model(sfit_session *session, sfit_error *error);
+sfit_status sfit_session_open_data(sfit_session *session, sfit_labels labels, sfit_error *error);
+/* Lists the data again, as other rules read it. */
+sfit_status sfit_session_reopen_data(sfit_session *session, int64_t rules, sfit_error *error);
 
 /* Of `use`, only `inference`, `outputs` and `output_layer` are read. Refuses what does not fit. */
 sfit_status sfit_session_plan(sfit_session *session, sfit_plan_options use, sfit_error *error);
@@ -80,6 +100,9 @@ sfit_status sfit_session_split(sfit_session *session, double fraction, uint64_t 
 /* Numbers the classes as `names` does, which may be NULL. */
 sfit_status sfit_session_name_classes(sfit_session *session, const char *const *names,
                                       sfit_error *error);
+
+/* Says what the data was understood to be, once it is split and its classes are named. */
+void sfit_session_announce_data(const sfit_session *session);
 
 /* Fills in what the job decides. Without an `on_skip`, skipped files are named as they are met. */
 sfit_status sfit_session_start_loader(sfit_session *session, sfit_loader_options options,

@@ -1,6 +1,7 @@
 /* spikefit train */
 #include "commands.h"
 #include "common/launch.h"
+#include "common/models.h"
 #include "common/process.h"
 #include "duration.h"
 #include "results.h"
@@ -47,9 +48,13 @@ static const sfit_flag flags[] = {
      SFIT_FLAG_INTEGER, FIELD(loop.max_epochs), .min = 1, .max = INT32_MAX},
     {"--steps", "N", "stop after N steps in all; 0 saves the initial weights", SFIT_FLAG_INTEGER,
      FIELD(loop.max_steps), .max = INT64_MAX - 1},
-    {"--weights", "FILE", "initial weights (default: PyTorch's initialisation)", SFIT_FLAG_TEXT,
-     FIELD(session.weights_path)},
-    {"--weights-partial", NULL, "let FILE lack tensors, and the data have new classes",
+    {"--weights", "FILE",
+     "initial weights: safetensors, torch.save's file, shards or a run's folder (default: "
+     "PyTorch's initialisation)",
+     SFIT_FLAG_TEXT, FIELD(session.weights_path)},
+    SFIT_WEIGHTS_KEY_FLAG(offsetof(training, session)),
+    {"--weights-partial", NULL,
+     "start afresh what FILE lacks or has in another shape, and let the data have new classes",
      SFIT_FLAG_SWITCH, FIELD(session.weights_partial)},
     {"--seed", "N", "for initial weights, shuffling and every other draw (default: 0)",
      SFIT_FLAG_INTEGER, FIELD(session.seed)},
@@ -79,6 +84,9 @@ static const sfit_flag flags[] = {
 static sfit_status check_flags(const training *self, sfit_error *error) {
     if (self->session.weights_partial && !self->session.weights_path) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "--weights-partial needs --weights FILE");
+    }
+    if (self->session.weights_key && !self->session.weights_path) {
+        return SFIT_TOOL_FAIL(error, SFIT_INVALID, "--weights-key needs --weights FILE");
     }
     if (self->val_split == 1) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "--val-split 1 would leave nothing to train on");
@@ -124,25 +132,40 @@ static sfit_status open_folder(training *self, sfit_error *error) {
     json_decref(settings);
     SFIT_TOOL_TRY(status);
     const sfit_standing *standing = &self->loop.standing;
+    self->metrics.world = self->session.ranks.world;
     return sfit_metrics_open(&self->metrics, self->folder.metrics, standing->steps,
                              standing->epochs, error);
+}
+
+static sfit_status check_folder(training *self, sfit_error *error) {
+    return sfit_run_folder_check(&self->folder, error);
+}
+
+/* The first rank does the work, however slow the disk, and all get its outcome. */
+static sfit_status on_first_rank(training *self, sfit_status (*work)(training *, sfit_error *),
+                                 const char *what, sfit_error *error) {
+    const sfit_ranks *ranks = &self->session.ranks;
+    sfit_world_await_files(ranks->world, true);
+    const sfit_status status = ranks->is_first ? work(self, error) : SFIT_OK;
+    sfit_world_await_files(ranks->world, false);
+    return sfit_world_settle(ranks->world, status, what, error);
 }
 
 /* Everything that can be refused is refused before the folder is changed. */
 static sfit_status prepare(training *self, sfit_error *error) {
     sfit_session *session = &self->session;
-    const sfit_ranks *ranks = &session->ranks;
     SFIT_TOOL_TRY(check_flags(self, error));
     SFIT_TOOL_TRY(sfit_run_folder_name(&self->folder, error));
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
-    SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_NEEDED, error));
+    sfit_session_find_weights(session);
+    SFIT_TOOL_TRY(sfit_session_open_model(session, error));
     SFIT_TOOL_TRY(agree_on_flags(self, error));
+    SFIT_TOOL_TRY(on_first_rank(self, check_folder, "checking --out", error));
+    SFIT_TOOL_TRY(sfit_resume_find(&self->resume, session, &self->folder, error));
+    SFIT_TOOL_TRY(sfit_session_open_data(session, SFIT_LABELS_NEEDED, error));
     SFIT_TOOL_TRY(check_parts(self, error));
-    SFIT_TOOL_TRY(sfit_world_settle(
-        ranks->world, ranks->is_first ? sfit_run_folder_check(&self->folder, error) : SFIT_OK,
-        "checking --out", error));
     SFIT_TOOL_TRY(
-        sfit_resume_find(&self->resume, session, &self->folder, &self->loop.standing, error));
+        sfit_resume_check(&self->resume, session, &self->folder, &self->loop.standing, error));
     SFIT_TOOL_TRY(sfit_resume_plan(&self->resume, session, error));
     SFIT_TOOL_TRY(sfit_resume_allocate(&self->resume, session, self->val_split, error));
     SFIT_TOOL_TRY(sfit_observer_open(&self->loop.observer, session, error));
@@ -150,12 +173,41 @@ static sfit_status prepare(training *self, sfit_error *error) {
     SFIT_TOOL_TRY(sfit_session_start_loader(session, limits, error));
 
     SFIT_TOOL_TRY(sfit_stop_listen(error));
-    SFIT_TOOL_TRY(sfit_world_settle(ranks->world,
-                                    ranks->is_first ? open_folder(self, error) : SFIT_OK,
-                                    "opening --out", error));
+    SFIT_TOOL_TRY(on_first_rank(self, open_folder, "opening --out", error));
     sfit_saver_begin(&self->loop.saver, &self->resume, &self->loop.standing);
     sfit_resume_close(&self->resume); /* or its file would fill the disk after it is replaced */
     return SFIT_OK;
+}
+
+static void remark_on_run(const training *self) {
+    const sfit_session *session = &self->session;
+    const sfit_ranks *ranks = &session->ranks;
+    const char *model = session->settings.model;
+    const int64_t outputs = session->model.output.dims[0];
+    const int64_t classes = (int64_t)session->data.class_count;
+    if (session->has_accuracy && classes > 0 && outputs > classes) {
+        SFIT_RANKS_NOTE(ranks,
+                        "note: the model has %" PRId64 " outputs for %" PRId64
+                        " classes; each output is a class of its own, so the last %" PRId64
+                        " are never the answer%s",
+                        outputs, classes, outputs - classes,
+                        outputs % classes == 0
+                            ? ". For population coding, end the model with an unflatten to "
+                              "[classes, 1, outputs a class] and a global_avg_pool"
+                            : "");
+    }
+    if (session->model.parameters == 0) {
+        SFIT_RANKS_NOTE(
+            ranks,
+            "warning: the model has no parameter that is not frozen, so it will learn nothing");
+    }
+    if (!session->weights_path && self->loop.standing.steps == 0 &&
+        sfit_models_source(model) == SFIT_MODEL_RUN) {
+        SFIT_RANKS_NOTE(
+            ranks,
+            "note: only the model is taken from %s; --weights %s starts from its weights too",
+            model, model);
+    }
 }
 
 static sfit_status train(training *self, sfit_error *error) {
@@ -165,18 +217,8 @@ static sfit_status train(training *self, sfit_error *error) {
         loop->max_epochs = 1;
     }
     SFIT_TOOL_TRY(prepare(self, error));
-    const sfit_dataset_info *data = &self->session.data;
-    char answers[48] = "";
-    if (self->session.has_accuracy) {
-        snprintf(answers, sizeof answers, "; classes: %zu", data->class_count);
-    }
-    SFIT_RANKS_NOTE(ranks, "%" PRId64 " training and %" PRId64 " validation samples%s",
-                    data->train_samples, data->validation_samples, answers);
-    if (self->session.model.parameters == 0) {
-        SFIT_RANKS_NOTE(
-            ranks,
-            "warning: the model has no parameter that is not frozen, so it will learn nothing");
-    }
+    sfit_session_announce_data(&self->session);
+    remark_on_run(self);
 
     const sfit_status status = sfit_loop_run(loop, error);
     sfit_progress_clear(&self->session.progress);
@@ -227,8 +269,10 @@ int sfit_command_train(int argc, char *const *argv) {
     const sfit_status status = train(&self, &error);
     sfit_resume_close(&self.resume);
     sfit_observer_close(&self.loop.observer);
+    sfit_world_await_files(self.session.ranks.world, true);
     sfit_metrics_close(&self.metrics);
     sfit_run_folder_close(&self.folder);
+    sfit_world_await_files(self.session.ranks.world, false);
     sfit_session_close(&self.session);
     return sfit_launch_finish(&self.session.settings, status, sfit_loop_was_stopped(&self.loop),
                               &error);

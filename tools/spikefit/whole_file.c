@@ -1,6 +1,7 @@
 #include "whole_file.h"
 
 #include "common/process.h"
+#include "locked_file.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -13,11 +14,23 @@ sfit_status sfit_fail_to_write(const char *path, sfit_status status, sfit_error 
 
 sfit_status sfit_whole_file_begin(sfit_whole_file *file, const char *path, sfit_error *error) {
     char *partial_path = NULL;
-    if (asprintf(&partial_path, "%s.%ld.partial", path, (long)getpid()) < 0) {
+    if (asprintf(&partial_path, "%s.partial", path) < 0) {
         return SFIT_TOOL_FAIL_MEMORY(error);
     }
-    *file = (sfit_whole_file){fopen(partial_path, "we"), path, partial_path};
-    return file->stream ? SFIT_OK : sfit_fail_to_write(path, SFIT_INVALID, error);
+    const int descriptor = sfit_locked_file_open(partial_path);
+    const bool is_empty = descriptor >= 0 && ftruncate(descriptor, 0) == 0;
+    *file = (sfit_whole_file){is_empty ? fdopen(descriptor, "w") : NULL, path, partial_path, false};
+    if (file->stream) {
+        return SFIT_OK;
+    }
+    const sfit_status status =
+        errno == EWOULDBLOCK ? SFIT_TOOL_FAIL(error, SFIT_INVALID,
+                                              "cannot write %s: another run is writing it", path)
+                             : sfit_fail_to_write(path, SFIT_INVALID, error);
+    if (descriptor >= 0) {
+        (void)close(descriptor);
+    }
+    return status;
 }
 
 sfit_status sfit_whole_file_commit(sfit_whole_file *file, sfit_error *error) {
@@ -25,13 +38,16 @@ sfit_status sfit_whole_file_commit(sfit_whole_file *file, sfit_error *error) {
         rename(file->partial_path, file->path) != 0) {
         return sfit_fail_to_write(file->path, SFIT_IO, error);
     }
+    file->is_committed = true;
     return SFIT_OK;
 }
 
 void sfit_whole_file_end(sfit_whole_file *file) {
+    if (file->stream && !file->is_committed) {
+        (void)unlink(file->partial_path);
+    }
     if (file->stream) {
         (void)fclose(file->stream);
-        (void)unlink(file->partial_path); /* gone already after a commit */
     }
     free(file->partial_path);
     *file = (sfit_whole_file){0};

@@ -11,6 +11,7 @@ typedef struct sfit_whole_file {
     FILE *stream;
     const char *path; /* borrowed */
     char *partial_path;
+    bool is_committed;
 } sfit_whole_file;
 
 /* SFIT_INVALID if nothing can be written there. */
