@@ -51,6 +51,18 @@ bool sfit_path_ends_with(const char *path, const char *ending) {
     return length >= ending_length && strcasecmp(path + length - ending_length, ending) == 0;
 }
 
+bool sfit_has_ending(const char *path, const char *endings) {
+    const char *dot = strrchr(path, '.');
+    char spaced[16];
+    return dot && !strchr(dot, ' ') &&
+           (size_t)snprintf(spaced, sizeof spaced, " %s ", dot + 1) < sizeof spaced &&
+           strcasestr(endings, spaced);
+}
+
+sfit_status sfit_fail_changed(const char *path, sfit_error *error) {
+    return SFIT_FAIL(error, SFIT_IO, "%s has changed since it was opened", path);
+}
+
 sfit_status sfit_fail_errno(const char *action, const char *path, sfit_error *error) {
     char text[128];
     return SFIT_FAIL(error, SFIT_IO, "cannot %s %s: %s", action, path,
@@ -67,6 +79,13 @@ bool sfit_retry(sfit_status status, int *attempts) {
     return true;
 }
 
+static uint64_t stamp_of(const struct stat *about) {
+    const int64_t facts[] = {about->st_size, about->st_mtim.tv_sec, about->st_mtim.tv_nsec};
+    uint32_t crc = 0;
+    sfit_crc_add(&crc, facts, sizeof facts);
+    return (uint64_t)crc + 1;
+}
+
 sfit_status sfit_file_open(const char *path, sfit_file *file, sfit_error *error) {
     /* O_NONBLOCK, or opening a pipe would wait for a writer. */
     *file = (sfit_file){.descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), .path = path};
@@ -78,6 +97,7 @@ sfit_status sfit_file_open(const char *path, sfit_file *file, sfit_error *error)
         status = SFIT_FAIL(error, SFIT_IO, "cannot read %s: it is not a file", path);
     } else {
         file->size = (uint64_t)about.st_size;
+        file->stamp = stamp_of(&about);
         return SFIT_OK;
     }
     sfit_file_close(file);
@@ -115,6 +135,17 @@ sfit_status sfit_file_write(sfit_file *file, uint64_t offset, const void *data, 
         file->size = offset + bytes;
     }
     return SFIT_OK;
+}
+
+sfit_status sfit_file_check_unchanged(const sfit_file *file, sfit_error *error) {
+    struct stat about;
+    if (file->stamp == 0) {
+        return SFIT_OK;
+    }
+    if (fstat(file->descriptor, &about) != 0) {
+        return sfit_fail_errno("read", file->path, error);
+    }
+    return stamp_of(&about) == file->stamp ? SFIT_OK : sfit_fail_changed(file->path, error);
 }
 
 static int open_nameless(const char *folder) {

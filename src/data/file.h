@@ -9,6 +9,7 @@ typedef struct sfit_file {
     int descriptor;
     uint64_t size;
     const char *path; /* borrowed */
+    uint64_t stamp;   /* of its size and the time of its last change; 0 for a scratch file */
 } sfit_file;
 
 #define SFIT_NO_FILE ((sfit_file){.descriptor = -1})
@@ -25,7 +26,11 @@ sfit_status sfit_path_join(const char *folder, const char *name, sfit_path *path
 sfit_status sfit_path_check(const char *path, bool *is_folder, sfit_error *error);
 /* Ignores case. */
 bool sfit_path_ends_with(const char *path, const char *ending);
+/* Whether what follows the last dot is, in any case, one of `endings`, such as " jpg png ". */
+bool sfit_has_ending(const char *path, const char *endings);
 
+/* SFIT_IO, for a file that is no longer what it was. */
+sfit_status sfit_fail_changed(const char *path, sfit_error *error);
 /* SFIT_IO, with the message "cannot <action> <path>: <what errno says>". */
 sfit_status sfit_fail_errno(const char *action, const char *path, sfit_error *error);
 
@@ -39,6 +44,8 @@ sfit_status sfit_file_read(const sfit_file *file, uint64_t offset, void *data, s
                            sfit_error *error);
 sfit_status sfit_file_write(sfit_file *file, uint64_t offset, const void *data, size_t bytes,
                             sfit_error *error);
+/* Fails if it has been written to since it was opened. */
+sfit_status sfit_file_check_unchanged(const sfit_file *file, sfit_error *error);
 /* A nameless file that goes when it is closed. */
 sfit_status sfit_file_scratch(sfit_file *file, sfit_error *error);
 void sfit_file_close(sfit_file *file);

@@ -133,6 +133,22 @@ bool sfit_stored_shape_equal(const sfit_stored_shape *a, const sfit_stored_shape
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
 }
 
+sfit_stored_shape sfit_stored_squeeze(const sfit_stored_shape *shape) {
+    sfit_stored_shape squeezed = {0};
+    for (int32_t axis = 0; axis < shape->rank; axis++) {
+        if (shape->dims[axis] != 1) {
+            squeezed.dims[squeezed.rank++] = shape->dims[axis];
+        }
+    }
+    return squeezed;
+}
+
+bool sfit_stored_shapes_agree(const sfit_stored_shape *a, const sfit_stored_shape *b) {
+    const sfit_stored_shape first = sfit_stored_squeeze(a);
+    const sfit_stored_shape second = sfit_stored_squeeze(b);
+    return sfit_stored_shape_equal(&first, &second);
+}
+
 sfit_shape_text sfit_stored_shape_text(const sfit_stored_shape *shape) {
     sfit_shape_text result = {"["};
     size_t length = 1;

@@ -13,7 +13,16 @@ bool sfit_dtype_is_integer(sfit_dtype dtype);
 
 /* SFIT_TOO_BIG if the product overflows. */
 uint64_t sfit_stored_elements(const sfit_stored_shape *shape);
+/* Without its axes of size 1. */
+sfit_stored_shape sfit_stored_squeeze(const sfit_stored_shape *shape);
+/* Equal but for axes of size 1. */
+bool sfit_stored_shapes_agree(const sfit_stored_shape *a, const sfit_stored_shape *b);
 
+/* As sfit_safetensors_open, but the metadata, which may be large, is passed over. */
+sfit_status sfit_safetensors_open_tensors(const sfit_hooks *hooks, const char *path,
+                                          sfit_safetensors **file, sfit_error *error);
+/* The most memory that opening it took. */
+uint64_t sfit_safetensors_bytes(const sfit_safetensors *file);
 /* The open file behind a handle. */
 const sfit_file *sfit_safetensors_file(const sfit_safetensors *file);
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define MAX_IMAGE_CHANNELS 1024
+#define MAX_NORMALIZED_CHANNELS 65536
 
 /* One number for every channel, or a list with one for each. */
 static void read_per_channel(sfit_fields *fields, const char *key, sfit_range range,
@@ -33,11 +34,17 @@ static void read_per_channel(sfit_fields *fields, const char *key, sfit_range ra
 static sfit_status read_normalisation(const sfit_hooks *hooks, sfit_input_spec *input,
                                       sfit_fields *fields) {
     const int32_t channels = input->frame.channels;
-    if (input->frame.flat || channels > MAX_IMAGE_CHANNELS) {
+    if (!input->normalizes_arrays && (input->frame.flat || channels > MAX_IMAGE_CHANNELS)) {
         return SFIT_FAIL(fields->error, SFIT_INVALID,
                          "\"mean\" and \"std\" are for images, and the shape %s is not an image's "
-                         "[channels, height, width]",
+                         "[channels, height, width]; to apply them to arrays, set "
+                         "\"normalize_arrays\" to true",
                          sfit_frame_format(input->frame).text);
+    }
+    if (channels > MAX_NORMALIZED_CHANNELS) {
+        return SFIT_FAIL(fields->error, SFIT_INVALID,
+                         "\"mean\" and \"std\" are for at most %d channels or features",
+                         MAX_NORMALIZED_CHANNELS);
     }
     input->mean = sfit_allocate(hooks, (size_t)channels, sizeof *input->mean);
     input->std = sfit_allocate(hooks, (size_t)channels, sizeof *input->std);
@@ -51,6 +58,7 @@ static sfit_status read_normalisation(const sfit_hooks *hooks, sfit_input_spec *
 
 sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *error) {
     static const char *const encodings[] = {"direct", "sequence", "rate", NULL};
+    static const char *const resamplings[] = {"none", "bilinear", "nearest", "area", NULL};
     sfit_input_spec *input = &model->input;
     sfit_fields fields = sfit_fields_of(section, error);
     int32_t dims[3] = {1, 1, 1};
@@ -59,7 +67,16 @@ sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *erro
     input->scale = (float)sfit_field_number(&fields, "scale", SFIT_ANY_NUMBER, 1);
     const bool has_mean = sfit_field(&fields, "mean") != NULL;
     const bool has_std = sfit_field(&fields, "std") != NULL;
+    input->normalizes_arrays = sfit_field_bool(&fields, "normalize_arrays", false);
+    input->resize = (sfit_resize_mode)sfit_field_choice(&fields, "resize", resamplings);
     SFIT_TRY(sfit_fields_finish(&fields));
+    if (input->normalizes_arrays && !has_mean && !has_std) {
+        return SFIT_FAIL(error, SFIT_INVALID, "\"normalize_arrays\" needs a \"mean\" or a \"std\"");
+    }
+    if (input->resize != SFIT_RESAMPLE_NEVER && rank == 1) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "\"resize\" needs a shape of [channels, height, width], not a flat one");
+    }
 
     SFIT_TRY(sfit_frame_make(dims[0], dims[1], dims[2], &input->frame, error));
     input->frame.flat = rank == 1;

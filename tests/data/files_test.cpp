@@ -204,7 +204,7 @@ TEST_F(Images, ThatCannotBeDecodedAreSkippedWithAReason) {
     EXPECT_THAT(batch_sizes, ElementsAre());
     const char *reasons[] = {"0.jpg: the file is empty",
                              "1.db: not a JPEG, PNG, GIF or BMP",
-                             "2.jpg: WebP",
+                             "2.jpg: unreadable WebP",
                              "3.jpg: unreadable JPEG",
                              "4.png: unreadable PNG",
                              "5.gif: unreadable GIF",

@@ -129,8 +129,8 @@ TEST_F(Frames, ThatDoNotSuitTheModelAreRefusedAtTheStart) {
     }
     const std::pair<const char *, const char *> cases[] = {
         {"(2, 3, 4, 5)", "shape [2, 3, 4, 5], but the model needs [3, 2, 4, 5], time first"},
-        {"(3, 4, 5, 2)", "put the channels before the height and width"},
-        {"(3, 1, 2, 4, 5)", "shape [3, 1, 2, 4, 5], but"},
+        {"(2, 4, 5, 3)", "time is last: save np.moveaxis(frames, -1, 0)"},
+        {"(3, 2, 5, 4)", "add --set input.resize=bilinear"},
         {"(120,)", "shape [120], but"},
     };
     put("a/0.npy", npy("(3, 2, 4, 5)", std::string(120, 1)));

@@ -2,24 +2,31 @@
 #include "commands.h"
 #include "common/launch.h"
 #include "common/process.h"
+#include "common/text.h"
 #include "results.h"
 #include "session.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct census {
     sfit_session session;
     uint64_t samples, validation_samples; /* readable ones */
     uint64_t *class_samples;
-    json_t *skipped;
-    bool out_of_memory;
+    /* Each path and reason, with a zero after it. They wait on disk, as there may be millions. */
+    FILE *skipped;
+    bool lost_skipped;
 } census;
 
 static void list_skipped_file(void *context, const char *path, const char *reason) {
     census *self = context;
-    json_t *entry =
-        json_pack("{so so}", "path", sfit_json_text(path), "reason", sfit_json_text(reason));
-    self->out_of_memory |= json_array_append_new(self->skipped, entry) != 0;
+    if (!self->session.ranks.is_first) {
+        return;
+    }
+    self->skipped = self->skipped ? self->skipped : tmpfile();
+    self->lost_skipped |=
+        !self->skipped || fprintf(self->skipped, "%s%c%s%c", path, '\0', reason, '\0') < 0;
 }
 
 static sfit_status check_budget(const sfit_job *job, sfit_error *error) {
@@ -54,7 +61,7 @@ static sfit_status count_samples(census *self, sfit_error *error) {
         sfit_progress_update(&session->progress, loaded.position, NULL);
     } while (loaded.samples > 0);
     sfit_progress_clear(&session->progress);
-    return self->out_of_memory ? SFIT_TOOL_FAIL_MEMORY(error) : SFIT_OK;
+    return SFIT_OK;
 }
 
 static sfit_status add_up_ranks(census *self, sfit_error *error) {
@@ -65,19 +72,89 @@ static sfit_status add_up_ranks(census *self, sfit_error *error) {
     return sfit_ranks_sum(ranks, &self->validation_samples, "counting samples", error);
 }
 
+/* ---- The results --------------------------------------------------------------------------- */
+
 static json_t *describe(const census *self) {
     const sfit_dataset_info *data = &self->session.data;
     json_t *counts = json_array();
     for (size_t i = 0; i < data->class_count; i++) {
         counts = sfit_json_append(counts, json_integer((json_int_t)self->class_samples[i]));
     }
+    sfit_dataset_text line;
+    json_t *warnings = json_array();
+    for (size_t i = 0; sfit_dataset_warning(self->session.dataset, i, &line); i++) {
+        warnings = sfit_json_append(warnings, sfit_json_text(line.text));
+    }
+    sfit_dataset_summary(self->session.dataset, &line);
     const char *dense = data->has_targets ? "dense" : "none";
-    return json_pack("{ss ss sI sI so so sO}", "kind", data->kind, "targets",
-                     data->labelled ? "labels" : dense, "samples", (json_int_t)self->samples,
-                     "val_samples", (json_int_t)self->validation_samples, "classes",
-                     sfit_json_texts(data->classes), "class_samples", counts, "skipped",
-                     self->skipped);
+    return json_pack("{ss so ss sI sI so so so}", "kind", data->kind, "layout",
+                     sfit_json_text(line.text), "targets", data->labelled ? "labels" : dense,
+                     "samples", (json_int_t)self->samples, "val_samples",
+                     (json_int_t)self->validation_samples, "classes",
+                     sfit_json_texts(data->classes), "class_samples", counts, "warnings", warnings);
 }
+
+static bool print_skipped_file(const char *path, const char *reason, bool as_json) {
+    if (!as_json) {
+        printf("\n  %s:", sfit_text_safe(path).text);
+        return printf(" %s", sfit_text_safe(reason).text) >= 0;
+    }
+    json_t *entry =
+        json_pack("{so so}", "path", sfit_json_text(path), "reason", sfit_json_text(reason));
+    fputs("\n    ", stdout);
+    const bool printed = entry && json_dumpf(entry, stdout, 0) == 0;
+    json_decref(entry);
+    return printed;
+}
+
+static bool print_skipped(FILE *list, bool as_json) {
+    char *path = NULL;
+    char *reason = NULL;
+    size_t sizes[2] = {0};
+    bool printed = fseek(list, 0, SEEK_SET) == 0;
+    fputs(as_json ? ",\n  \"skipped\": [" : "skipped:", stdout);
+    for (size_t i = 0; printed && getdelim(&path, &sizes[0], '\0', list) > 0 &&
+                       getdelim(&reason, &sizes[1], '\0', list) > 0;
+         i++) {
+        fputs(as_json && i > 0 ? "," : "", stdout);
+        printed = print_skipped_file(path, reason, as_json);
+    }
+    fputs(as_json ? "\n  ]\n}\n" : "\n", stdout);
+    free(path);
+    free(reason);
+    return printed && !ferror(list);
+}
+
+/* The object's text, without its end, so that the list can follow. */
+static sfit_status print_opening(json_t *results, sfit_error *error) {
+    char *text = json_dumps(results, SFIT_JSON_STYLE);
+    json_decref(results);
+    if (!text) {
+        return SFIT_TOOL_FAIL_MEMORY(error);
+    }
+    *strrchr(text, '\n') = '\0';
+    fputs(text, stdout);
+    free(text);
+    return SFIT_OK;
+}
+
+static sfit_status print_results(const census *self, bool as_json, sfit_error *error) {
+    if (self->lost_skipped) {
+        return SFIT_TOOL_FAIL(error, SFIT_IO, "cannot list the skipped files: /tmp has no room");
+    }
+    json_t *results = describe(self);
+    if (!self->skipped) {
+        return sfit_results_print(sfit_json_merge(results, json_pack("{s[]}", "skipped")), as_json,
+                                  error);
+    }
+    SFIT_TOOL_TRY(as_json ? print_opening(results, error)
+                          : sfit_results_print(results, false, error));
+    return print_skipped(self->skipped, as_json)
+               ? SFIT_OK
+               : SFIT_TOOL_FAIL(error, SFIT_IO, "cannot print the skipped files");
+}
+
+/* ---- The command --------------------------------------------------------------------------- */
 
 static sfit_status check_data(census *self, bool as_json, sfit_error *error) {
     sfit_session *session = &self->session;
@@ -87,16 +164,15 @@ static sfit_status check_data(census *self, bool as_json, sfit_error *error) {
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
     SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_IF_ANY, error));
     SFIT_TOOL_TRY(check_budget(&session->job, error));
-    self->skipped = json_array();
     self->class_samples = calloc(session->data.class_count + 1, sizeof *self->class_samples);
-    if (!self->skipped || !self->class_samples) {
+    if (!self->class_samples) {
         return SFIT_TOOL_FAIL_MEMORY(error);
     }
     const sfit_loader_options options = {.on_skip = list_skipped_file, .context = self};
     SFIT_TOOL_TRY(sfit_session_start_loader(session, options, error));
     SFIT_TOOL_TRY(count_samples(self, error));
     SFIT_TOOL_TRY(add_up_ranks(self, error));
-    return session->ranks.is_first ? sfit_results_print(describe(self), as_json, error) : SFIT_OK;
+    return session->ranks.is_first ? print_results(self, as_json, error) : SFIT_OK;
 }
 
 int sfit_command_check_data(int argc, char *const *argv) {
@@ -111,8 +187,9 @@ int sfit_command_check_data(int argc, char *const *argv) {
     const sfit_command command = {
         .name = "spikefit check-data",
         .usage = "MODEL --data PATH [flags]",
-        .summary = "Reads every sample once. Prints how many are readable, the classes, and each\n"
-                   "file that training would skip, with the reason. Such files are no failure.",
+        .summary = "Reads every sample once. Prints how the data was understood, how many samples\n"
+                   "are readable, the classes, and each file that training would skip, with the\n"
+                   "reason. Such files are no failure, but a value that is not finite is.",
         .operand = &self.session.settings.model,
         .groups = {{"Input", flags, &self.session},
                    sfit_results_flags(&as_json),
@@ -125,7 +202,9 @@ int sfit_command_check_data(int argc, char *const *argv) {
     sfit_error error = {""};
     const sfit_status status = check_data(&self, as_json, &error);
     sfit_session_close(&self.session);
-    json_decref(self.skipped);
+    if (self.skipped) {
+        (void)fclose(self.skipped);
+    }
     free(self.class_samples);
     return sfit_launch_finish(&self.session.settings, status, false, &error);
 }

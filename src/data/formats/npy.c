@@ -161,6 +161,61 @@ static sfit_status read_header(sfit_npy *array, sfit_error *error) {
     return check_size(array, error);
 }
 
+/* ---- Archives ------------------------------------------------------------------------------ */
+
+static sfit_status note_key(void *context, const sfit_zip_entry *entry, sfit_error *error) {
+    (void)error;
+    sfit_npz_keys *keys = context;
+    const size_t length = strlen(entry->name);
+    if (length <= 4 || strcmp(entry->name + length - 4, ".npy") != 0) {
+        return SFIT_OK;
+    }
+    if (keys->count < SFIT_NPZ_KEYS_KEPT && length - 4 < sizeof *keys->names) {
+        memcpy(keys->names[keys->count], entry->name, length - 4);
+    }
+    keys->count++;
+    return SFIT_OK;
+}
+
+sfit_status sfit_npz_list(const sfit_file *file, sfit_npz_keys *keys, sfit_error *error) {
+    *keys = (sfit_npz_keys){0};
+    char start[2] = "";
+    SFIT_TRY(file->size < sizeof start ? SFIT_OK
+                                       : sfit_file_read(file, 0, start, sizeof start, error));
+    return memcmp(start, "PK", sizeof start) == 0
+               ? sfit_zip_list(file, SFIT_ZIP_MAX_MEMBERS, note_key, keys, error)
+               : SFIT_FAIL(error, SFIT_INVALID, "not a .npz file");
+}
+
+sfit_npz_text sfit_npz_keys_text(const sfit_npz_keys *keys) {
+    sfit_npz_text result = {"none"};
+    size_t used = 0;
+    for (size_t i = 0; i < keys->count && i < SFIT_NPZ_KEYS_KEPT && used < sizeof result.text;
+         i++) {
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s%s",
+                                 i ? ", " : "", keys->names[i]);
+    }
+    return result;
+}
+
+static sfit_status open_member(const sfit_file *file, const char *key, sfit_workspace *workspace,
+                               sfit_npy *array, sfit_error *error) {
+    char name[sizeof((sfit_npz_keys){0}.names[0]) + 4];
+    snprintf(name, sizeof name, "%s.npy", key);
+    return sfit_member_open(file, name, workspace, &array->member, &array->header.exists, error);
+}
+
+static sfit_status open_in_archive(const sfit_file *file, const char *key, bool is_main,
+                                   sfit_workspace *workspace, sfit_npy *array, sfit_error *error) {
+    SFIT_TRY(open_member(file, key, workspace, array, error));
+    if (array->header.exists || !is_main) {
+        return SFIT_OK;
+    }
+    sfit_npz_keys keys;
+    SFIT_TRY(sfit_npz_list(file, &keys, error));
+    return keys.count == 1 ? open_member(file, keys.names[0], workspace, array, error) : SFIT_OK;
+}
+
 sfit_status sfit_npy_open(const sfit_file *file, const char *key, bool is_main,
                           sfit_workspace *workspace, sfit_npy *array, sfit_error *error) {
     array->header = (sfit_npy_header){.exists = is_main};
@@ -171,10 +226,7 @@ sfit_status sfit_npy_open(const sfit_file *file, const char *key, bool is_main,
     if (memcmp(start, SIGNATURE, sizeof start) == 0) {
         sfit_member_open_bare(file, &array->member);
     } else if (memcmp(start, "PK", 2) == 0) {
-        char name[32];
-        snprintf(name, sizeof name, "%s.npy", key);
-        SFIT_TRY(
-            sfit_member_open(file, name, workspace, &array->member, &array->header.exists, error));
+        SFIT_TRY(open_in_archive(file, key, is_main, workspace, array, error));
     } else {
         return SFIT_FAIL(error, SFIT_INVALID,
                          file->size ? "not a .npy or .npz file" : "the file is empty");
@@ -194,17 +246,27 @@ static void swap_bytes(uint8_t *bytes, size_t count, size_t size) {
     }
 }
 
-/* In the order in which they are stored. */
-static sfit_status read_next(sfit_npy *array, uint64_t count, float *values, sfit_error *error) {
+sfit_status sfit_npy_read_bytes(sfit_npy *array, size_t count, uint8_t *bytes, sfit_error *error) {
+    const size_t size = sfit_dtype_size(array->header.dtype);
+    SFIT_TRY(sfit_member_read(&array->member, bytes, count * size, error));
+    if (array->header.is_big_endian) {
+        swap_bytes(bytes, count, size);
+    }
+    return SFIT_OK;
+}
+
+sfit_status sfit_npy_skip(sfit_npy *array, uint64_t count, sfit_error *error) {
+    return sfit_member_skip(&array->member, sfit_mul(count, sfit_dtype_size(array->header.dtype)),
+                            error);
+}
+
+sfit_status sfit_npy_read_next(sfit_npy *array, uint64_t count, float *values, sfit_error *error) {
     const size_t size = sfit_dtype_size(array->header.dtype);
     uint8_t bytes[PIECE_BYTES];
     const size_t most = sizeof bytes / size;
     for (uint64_t done = 0; done < count; done += most) {
         const size_t piece = count - done < most ? count - done : most;
-        SFIT_TRY(sfit_member_read(&array->member, bytes, piece * size, error));
-        if (array->header.is_big_endian) {
-            swap_bytes(bytes, piece, size);
-        }
+        SFIT_TRY(sfit_npy_read_bytes(array, piece, bytes, error));
         sfit_stored_convert(array->header.dtype, bytes, piece, values + done);
     }
     return SFIT_OK;
@@ -219,7 +281,8 @@ static sfit_status read_column_major(sfit_npy *array, uint64_t first, uint64_t c
     const size_t most = sizeof stored / sizeof *stored;
     for (uint64_t at = 0; at < elements; at++) {
         if (at % most == 0) {
-            SFIT_TRY(read_next(array, elements - at < most ? elements - at : most, stored, error));
+            SFIT_TRY(sfit_npy_read_next(array, elements - at < most ? elements - at : most, stored,
+                                        error));
         }
         uint64_t place = 0;
         uint64_t rest = at;
@@ -240,9 +303,8 @@ sfit_status sfit_npy_read(sfit_npy *array, uint64_t first, uint64_t count, float
     if (array->header.is_column_major) {
         return read_column_major(array, first, count, values, error);
     }
-    SFIT_TRY(sfit_member_skip(&array->member, sfit_mul(first, sfit_dtype_size(array->header.dtype)),
-                              error));
-    return read_next(array, count, values, error);
+    SFIT_TRY(sfit_npy_skip(array, first, error));
+    return sfit_npy_read_next(array, count, values, error);
 }
 
 sfit_status sfit_npy_verify(sfit_npy *array, sfit_error *error) {

@@ -10,11 +10,16 @@
 #include "base/error.h"
 #include "base/hooks.h"
 #include "data/stored.h"
+#include "data/stream.h"
 
 /* Parsing takes up to a few hundred bytes for each JSON value, however short. */
 #define MAX_HEADER_VALUES 1000000
 #define MAX_HEADER_CONTAINERS 200000 /* a tensor has three, and about ten values */
 #define MAX_HEADER_DEPTH 8
+#define VALUE_BYTES 256 /* also what a class name takes on its way from weights to a data set */
+#define LETTER_BYTES 6  /* Jansson holds a string thrice, in buffers that double */
+#define USUAL_HEADER_BYTES (UINT64_C(2) << 20U) /* once parsed: some 700 tensors */
+#define METADATA_KEY "__metadata__"
 
 typedef struct entry {
     sfit_stored_tensor tensor;
@@ -29,55 +34,113 @@ struct sfit_safetensors {
     uint64_t data_offset;
     entry *entries;
     size_t count;
+    bool skips_metadata;
+    uint64_t bytes; /* that parsing took */
 };
 
-static sfit_status check_limits(const char *path, const char *text, size_t length,
-                                sfit_error *error) {
-    int64_t values = 0;
-    int64_t containers = 0;
-    int64_t depth = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < length; i++) {
-        const char letter = text[i];
-        if (in_string || letter == '"') {
-            i += letter == '\\';
-            in_string = in_string != (letter == '"');
-            continue;
+/* What a header holds, found without parsing it. */
+typedef struct outline {
+    uint64_t values, containers;
+    uint64_t commas_in_text; /* a list of classes is a string that will be parsed in turn */
+    int64_t depth, deepest;
+    bool in_string, is_escaped;
+    char string[sizeof METADATA_KEY + 1]; /* the start of the latest */
+    size_t string_length;
+    uint64_t metadata_start, metadata_end, metadata_values; /* between its braces */
+} outline;
+
+static void outline_string(outline *self, char letter) {
+    self->in_string = self->is_escaped || letter != '"';
+    self->is_escaped = !self->is_escaped && letter == '\\';
+    self->commas_in_text += letter == ',';
+    if (self->in_string && self->string_length < sizeof self->string - 1) {
+        self->string[self->string_length++] = letter;
+    }
+    self->string[self->string_length] = '\0';
+}
+
+static void outline_letter(outline *self, char letter, uint64_t position) {
+    const bool opens = letter == '{' || letter == '[';
+    const bool in_metadata = self->metadata_start > self->metadata_end;
+    self->in_string = letter == '"';
+    self->string_length = 0;
+    self->values += opens || letter == ',';
+    self->metadata_values += in_metadata && (opens || letter == ',');
+    self->containers += opens;
+    self->depth += opens - (letter == '}' || letter == ']');
+    self->deepest = self->depth > self->deepest ? self->depth : self->deepest;
+    if (opens && self->depth == 2 && !self->metadata_start &&
+        strcmp(self->string, METADATA_KEY) == 0) {
+        self->metadata_start = position + 1;
+    } else if (in_metadata && self->depth == 1) {
+        self->metadata_end = position;
+    }
+}
+
+static sfit_status outline_header(sfit_stream *stream, outline *self, sfit_error *error) {
+    *self = (outline){0};
+    const uint8_t *text = NULL;
+    for (size_t count = 0; (count = sfit_stream_next(stream, SIZE_MAX, &text)) > 0;) {
+        for (size_t i = 0; i < count; i++) {
+            if (self->in_string) {
+                outline_string(self, (char)text[i]);
+            } else {
+                outline_letter(self, (char)text[i], stream->position - count + i);
+            }
         }
-        const bool opens = letter == '{' || letter == '[';
-        values += opens || letter == ',';
-        containers += opens;
-        depth += opens - (letter == '}' || letter == ']');
-        if (values > MAX_HEADER_VALUES || containers > MAX_HEADER_CONTAINERS ||
-            depth > MAX_HEADER_DEPTH) {
-            return SFIT_FAIL(error, SFIT_INVALID,
-                             "%s has a header past the limits of %d values, %d lists and objects, "
-                             "and %d levels; store fewer and larger tensors",
-                             path, MAX_HEADER_VALUES, MAX_HEADER_CONTAINERS, MAX_HEADER_DEPTH);
-        }
+    }
+    if (stream->status != SFIT_OK) {
+        return SFIT_FAIL(error, stream->status, "%s", stream->error.message);
+    }
+    if (self->values > MAX_HEADER_VALUES || self->containers > MAX_HEADER_CONTAINERS ||
+        self->deepest > MAX_HEADER_DEPTH) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "%s has a header past the limits of %d values, %d lists and objects, "
+                         "and %d levels; store fewer and larger tensors",
+                         stream->file->path, MAX_HEADER_VALUES, MAX_HEADER_CONTAINERS,
+                         MAX_HEADER_DEPTH);
     }
     return SFIT_OK;
 }
 
-static sfit_status parse_header(sfit_safetensors *self, size_t length, sfit_error *error) {
-    char *text = sfit_allocate(self->hooks, 1, length);
-    if (!text) {
-        return SFIT_FAIL_MEMORY(error);
+typedef struct header_text {
+    sfit_stream stream;
+    uint64_t gap_start, gap_end; /* passed over */
+} header_text;
+
+static size_t next_text(void *buffer, size_t most, void *context) {
+    header_text *self = context;
+    sfit_stream *stream = &self->stream;
+    if (stream->position == self->gap_start) {
+        stream->position = self->gap_end;
     }
-    sfit_status status = sfit_file_read(&self->file, sizeof(uint64_t), text, length, error);
-    if (status == SFIT_OK) {
-        status = check_limits(self->path, text, length, error);
+    const uint64_t left =
+        stream->position < self->gap_start ? self->gap_start - stream->position : most;
+    return sfit_stream_read(stream, buffer, left < most ? left : most);
+}
+
+static sfit_status parse_header(sfit_safetensors *self, sfit_error *error) {
+    const uint64_t length = self->data_offset - sizeof length;
+    header_text text = {0};
+    outline about;
+    sfit_stream_begin(&text.stream, &self->file, sizeof length, self->data_offset);
+    SFIT_TRY(outline_header(&text.stream, &about, error));
+    if (self->skips_metadata && about.metadata_start) {
+        text.gap_start = about.metadata_start;
+        text.gap_end = about.metadata_end ? about.metadata_end : self->data_offset;
+        about.values -= about.metadata_values;
     }
-    if (status == SFIT_OK) {
-        json_error_t problem;
-        self->header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &problem);
-        if (!self->header) {
-            status = SFIT_FAIL(error, SFIT_INVALID, "%s has a damaged header: %s", self->path,
-                               problem.text);
-        }
+    self->bytes =
+        VALUE_BYTES * about.values + LETTER_BYTES * (length - (text.gap_end - text.gap_start));
+    text.stream.position = sizeof length;
+    json_error_t problem;
+    self->header = json_load_callback(next_text, &text, JSON_REJECT_DUPLICATES, &problem);
+    if (text.stream.status != SFIT_OK) {
+        return SFIT_FAIL(error, text.stream.status, "%s", text.stream.error.message);
     }
-    sfit_release(text);
-    return status;
+    return self->header ? SFIT_OK
+                        : SFIT_FAIL(error, SFIT_INVALID, "%s has a damaged header: %s", self->path,
+                                    problem.text);
 }
 
 static const char *advice_for(const uint8_t *start) {
@@ -90,7 +153,7 @@ static const char *advice_for(const uint8_t *start) {
     return memcmp(start, "version ", 8) == 0 ? " but a Git LFS pointer; run `git lfs pull`" : "";
 }
 
-static sfit_status read_header(sfit_safetensors *self, sfit_error *error) {
+static sfit_status find_header(sfit_safetensors *self, sfit_error *error) {
     uint8_t start[sizeof(uint64_t) + 1] = {0};
     if (self->file.size >= sizeof start) {
         SFIT_TRY(sfit_file_read(&self->file, 0, start, sizeof start, error));
@@ -112,7 +175,23 @@ static sfit_status read_header(sfit_safetensors *self, sfit_error *error) {
         return SFIT_FAIL(error, SFIT_INVALID, "%s is cut short inside its header; copy it again",
                          self->path);
     }
-    return parse_header(self, length, error);
+    return SFIT_OK;
+}
+
+uint64_t sfit_header_bytes(const char *path) {
+    sfit_safetensors self = {.path = (char *)path};
+    sfit_stream stream;
+    outline about = {0};
+    uint64_t bytes = 0;
+    if (sfit_file_open(path, &self.file, NULL) == SFIT_OK && find_header(&self, NULL) == SFIT_OK) {
+        sfit_stream_begin(&stream, &self.file, sizeof(uint64_t), self.data_offset);
+        if (outline_header(&stream, &about, NULL) == SFIT_OK) {
+            bytes = VALUE_BYTES * (about.values + about.commas_in_text) +
+                    LETTER_BYTES * self.data_offset;
+        }
+    }
+    sfit_file_close(&self.file);
+    return bytes > USUAL_HEADER_BYTES ? bytes - USUAL_HEADER_BYTES : 0;
 }
 
 static bool read_counts(const json_t *array, size_t most, int64_t *counts) {
@@ -174,7 +253,7 @@ static sfit_status read_entries(sfit_safetensors *self, sfit_error *error) {
     const char *name = NULL;
     json_t *description = NULL;
     json_object_foreach(self->header, name, description) {
-        if (strcmp(name, "__metadata__") == 0) {
+        if (strcmp(name, METADATA_KEY) == 0) {
             continue;
         }
         entry *next = &self->entries[self->count++];
@@ -221,25 +300,41 @@ static sfit_status load(sfit_safetensors *self, const char *path, sfit_error *er
         return SFIT_FAIL_MEMORY(error);
     }
     SFIT_TRY(sfit_file_open(self->path, &self->file, error));
-    SFIT_TRY(read_header(self, error));
+    SFIT_TRY(find_header(self, error));
+    SFIT_TRY(parse_header(self, error));
     SFIT_TRY(read_entries(self, error));
     return check_layout(self, error);
 }
 
-sfit_status sfit_safetensors_open(const sfit_hooks *hooks, const char *path,
-                                  sfit_safetensors **file, sfit_error *error) {
+static sfit_status open_file(const sfit_hooks *hooks, const char *path, bool skips_metadata,
+                             sfit_safetensors **file, sfit_error *error) {
     *file = sfit_allocate(hooks, 1, sizeof **file);
     if (!*file) {
         return SFIT_FAIL_MEMORY(error);
     }
     (*file)->hooks = hooks;
     (*file)->file = SFIT_NO_FILE;
+    (*file)->skips_metadata = skips_metadata;
     const sfit_status status = load(*file, path, error);
     if (status != SFIT_OK) {
         sfit_safetensors_close(*file);
         *file = NULL;
     }
     return status;
+}
+
+sfit_status sfit_safetensors_open(const sfit_hooks *hooks, const char *path,
+                                  sfit_safetensors **file, sfit_error *error) {
+    return open_file(hooks, path, false, file, error);
+}
+
+sfit_status sfit_safetensors_open_tensors(const sfit_hooks *hooks, const char *path,
+                                          sfit_safetensors **file, sfit_error *error) {
+    return open_file(hooks, path, true, file, error);
+}
+
+uint64_t sfit_safetensors_bytes(const sfit_safetensors *file) {
+    return file->bytes;
 }
 
 void sfit_safetensors_close(sfit_safetensors *file) {
@@ -270,7 +365,7 @@ const sfit_stored_tensor *sfit_safetensors_find(const sfit_safetensors *file, co
 }
 
 const char *sfit_safetensors_metadata(const sfit_safetensors *file, const char *key) {
-    return json_string_value(json_object_get(json_object_get(file->header, "__metadata__"), key));
+    return json_string_value(json_object_get(json_object_get(file->header, METADATA_KEY), key));
 }
 
 sfit_status sfit_safetensors_read(const sfit_safetensors *file, const sfit_stored_tensor *tensor,

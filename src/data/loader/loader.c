@@ -10,7 +10,6 @@
 #include "data/loader/prefetch.h"
 
 #define DEFAULT_BATCH 8
-#define SKIPS_ALWAYS_ALLOWED 10
 
 /* What a rank tells the others of its slice of a batch. */
 typedef struct slice_report {
@@ -54,6 +53,7 @@ static sfit_status set_up(sfit_loader *self, sfit_error *error) {
     if (!(options->max_skipped >= 0 && options->max_skipped <= 1)) {
         return SFIT_FAIL(error, SFIT_INVALID, "max_skipped must be a fraction from 0 to 1");
     }
+    SFIT_TRY(sfit_dataset_check_doubt(self->dataset, error));
     const int32_t ranks = sfit_world_size(options->world);
     self->was_skipped = sfit_allocate(self->dataset->spec.hooks,
                                       (size_t)sfit_dataset_size(self->dataset) / 8 + 1, 1);
@@ -236,7 +236,7 @@ static sfit_status check_skips(const sfit_loader *self, sfit_error *error) {
     for (size_t i = 0; self->options.limit_skipped && i < 2; i++) {
         const int64_t files = i ? sfit_dataset_size(self->dataset) - train_samples : train_samples;
         const int64_t skipped = self->skipped[i];
-        if (skipped > SKIPS_ALWAYS_ALLOWED &&
+        if (skipped > SFIT_SKIPS_ALWAYS_ALLOWED &&
             (double)skipped / (double)files > self->options.max_skipped) {
             return SFIT_FAIL(error, SFIT_INVALID,
                              "%s: %" PRId64 " of the %" PRId64 " %s files could not be decoded, "

@@ -38,6 +38,7 @@ struct sfit_prefetch {
     int32_t worker_count, started;
     sfit_workspace largest; /* shared, for the rare image that a worker's own cannot hold */
     pthread_mutex_t largest_lock;
+    sfit_pool pool;
 
     pthread_mutex_t lock; /* guards all that follows */
     pthread_cond_t work_ready, work_done;
@@ -88,12 +89,12 @@ static uint64_t lay_out(sfit_prefetch *self, const sfit_sample_spec *spec,
         slot->indices = piece(&memory, batch, sizeof *slot->indices);
         slot->reasons = piece(&memory, batch, sizeof *slot->reasons);
     }
-    const uint64_t to_crop = sfit_crops(&spec->augmentation) ? sfit_crop_workspace(spec->input) : 0;
-    const uint64_t to_decode =
-        spec->takes_images ? sfit_image_usual_workspace(&spec->image) : SFIT_ZIP_WORKSPACE;
+    uint64_t workspace = SFIT_ZIP_WORKSPACE;
+    workspace += spec->resize == SFIT_RESAMPLE_NEVER ? 0 : sfit_placer_workspace(spec->input);
+    sfit_raise(&workspace, sfit_crops(&spec->augmentation) ? sfit_crop_workspace(spec->input) : 0);
+    sfit_raise(&workspace, spec->takes_images ? sfit_image_usual_workspace(&spec->image) : 0);
     for (int32_t i = 0; i < self->worker_count; i++) {
-        self->workers[i].workspace =
-            workspace_piece(&memory, to_crop > to_decode ? to_crop : to_decode);
+        self->workers[i].workspace = workspace_piece(&memory, workspace);
     }
     if (spec->takes_images) {
         self->largest = workspace_piece(&memory, sfit_image_largest_workspace(&spec->image));
@@ -137,6 +138,7 @@ static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, in
     const sfit_dataset *dataset = self->owner->dataset;
     const sfit_sample_spec *spec = &dataset->spec;
     sfit_sample sample = {
+        .pool = &self->owner->pool,
         .variation = self->owner->variation,
         .values = slot->inputs + (size_t)row * spec->elements,
         .targets = slot->targets + (size_t)row * sfit_target_elements(spec, dataset->targets),
@@ -158,7 +160,7 @@ static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, in
     }
     slot->labels[row] = sample.label;
     slot->indices[row] = index;
-    return status == SFIT_INVALID ? SFIT_OK : status;
+    return status == SFIT_INVALID && !sample.is_spoiled ? SFIT_OK : status;
 }
 
 static size_t slot_at(const sfit_prefetch *self, int64_t position) {
@@ -353,6 +355,7 @@ sfit_status sfit_prefetch_create(const sfit_dataset *dataset, int64_t batch, int
         .batch = batch,
         .worker_count = workers_for(batch, threads),
         .largest_lock = PTHREAD_MUTEX_INITIALIZER,
+        .pool = sfit_pool_of(dataset->spec.hooks, sfit_dataset_pool_bytes(dataset)),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .work_ready = PTHREAD_COND_INITIALIZER,
         .work_done = PTHREAD_COND_INITIALIZER,
@@ -399,6 +402,7 @@ void sfit_prefetch_destroy(sfit_prefetch *prefetch) {
     pthread_cond_destroy(&prefetch->work_done);
     pthread_mutex_destroy(&prefetch->lock);
     pthread_mutex_destroy(&prefetch->largest_lock);
+    sfit_pool_destroy(&prefetch->pool);
     sfit_release(prefetch->block);
     sfit_release(prefetch);
 }

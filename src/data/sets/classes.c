@@ -144,6 +144,10 @@ sfit_status sfit_dataset_map_classes(sfit_dataset *dataset, const char *const *c
         status = adopt(dataset, &known, "the weights", error);
     }
     sfit_classes_free(&known);
+    dataset->has_known_classes |= status == SFIT_OK;
+    if (status == SFIT_INVALID) {
+        (void)sfit_dataset_check_doubt(dataset, error); /* the likelier cause, if there is one */
+    }
     return status;
 }
 

@@ -1,123 +1,19 @@
-/* Recognising what is at a path, and dividing it into parts. */
+/* Opening a data set, and what it tells of itself. */
 #include "data/sets/dataset.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/error.h"
 #include "base/hooks.h"
 #include "base/versioned.h"
 
-/* The first that recognises a place opens it. Files come last, as they take any folder. */
-static const sfit_source_kind *const kinds[] = {
-    &sfit_idx_source,
-    &sfit_array_source,
-    &sfit_file_source,
-    NULL,
-};
-
-/* The folders that parts are kept in. The first that is there wins. */
-static const char *const part_names[SFIT_SOURCES][6] = {
-    [SFIT_TRAIN_SOURCE] = {"train", "training", NULL},
-    [SFIT_VALIDATION_SOURCE] = {"val", "valid", "validation", "test", "testing", NULL},
-};
-
-/* The listing must be freed even if this fails. */
-static sfit_status visit(const sfit_hooks *hooks, const char *path, sfit_place *place,
-                         sfit_error *error) {
-    *place = (sfit_place){.hooks = hooks, .path = path};
-    SFIT_TRY(sfit_path_check(path, &place->is_folder, error));
-    return place->is_folder ? sfit_list_folder(hooks, path, &place->listing, error) : SFIT_OK;
-}
-
-static const sfit_source_kind *kind_of(const sfit_place *place) {
-    for (size_t i = 0; kinds[i]; i++) {
-        if (kinds[i]->recognises(place)) {
-            return kinds[i];
-        }
-    }
-    return NULL;
-}
-
-static sfit_status open_source(sfit_dataset *self, size_t index, const sfit_source_kind *kind,
-                               sfit_place *place, sfit_error *error) {
-    sfit_source *source = &self->sources[index];
-    *source = (sfit_source){
-        .kind = kind,
-        .spec = &self->spec,
-        .part = index == SFIT_TRAIN_SOURCE ? SFIT_PART_TRAIN : SFIT_PART_VALIDATION,
-        .state = sfit_allocate(self->spec.hooks, 1, kind->state_size),
-    };
-    return source->state ? kind->open(source, place, error) : SFIT_FAIL_MEMORY(error);
-}
-
-/* Returns the folder's name or NULL, and adds to `matches` the folders named like this part. */
-static const char *find_part(const sfit_names *folders, size_t index, size_t *matches) {
-    const char *found = NULL;
-    for (const char *const *name = part_names[index]; *name; name++) {
-        for (size_t i = 0; i < folders->count; i++) {
-            if (strcasecmp(sfit_name_at(folders, i), *name) == 0) {
-                found = found ? found : sfit_name_at(folders, i);
-                ++*matches;
-            }
-        }
-    }
-    return found;
-}
-
-/* Among other folders, one called "train" that holds only files is a class: CIFAR-100 has it. */
-static sfit_status open_part(sfit_dataset *self, size_t index, const char *name, bool may_be_class,
-                             sfit_error *error) {
-    sfit_path path;
-    SFIT_TRY(sfit_path_join(self->path.text, name, &path, error));
-    sfit_place place;
-    sfit_status status = visit(self->spec.hooks, path.text, &place, error);
-    const sfit_source_kind *kind = status == SFIT_OK ? kind_of(&place) : NULL;
-    if (kind && !(may_be_class && kind == &sfit_file_source && place.listing.folders.count == 0)) {
-        status = open_source(self, index, kind, &place, error);
-    }
-    sfit_listing_free(&place.listing);
-    return status;
-}
-
-/* Opens nothing if the folders are not parts. */
-static sfit_status open_parts(sfit_dataset *self, const sfit_names *folders, bool *divided,
-                              sfit_error *error) {
-    size_t matches = 0;
-    const char *train = find_part(folders, SFIT_TRAIN_SOURCE, &matches);
-    const char *validation = find_part(folders, SFIT_VALIDATION_SOURCE, &matches);
-    const bool all_are_parts = matches > 0 && matches == folders->count;
-    if (train) {
-        SFIT_TRY(open_part(self, SFIT_TRAIN_SOURCE, train, !all_are_parts, error));
-    }
-    *divided = all_are_parts || self->sources[SFIT_TRAIN_SOURCE].kind;
-    return *divided && validation
-               ? open_part(self, SFIT_VALIDATION_SOURCE, validation, false, error)
-               : SFIT_OK;
-}
-
-static sfit_status open_sources(sfit_dataset *self, sfit_place *place, sfit_error *error) {
-    const sfit_source_kind *kind = kind_of(place);
-    if (!kind) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "%s is neither an image nor a safetensors or NumPy file; for IDX files "
-                         "give their folder, and unpack an archive first",
-                         place->path);
-    }
-    if (kind->holds_both_parts) {
-        SFIT_TRY(open_source(self, SFIT_VALIDATION_SOURCE, kind, place, error));
-    } else {
-        bool divided = false;
-        SFIT_TRY(open_parts(self, &place->listing.folders, &divided, error));
-        if (divided) {
-            return SFIT_OK;
-        }
-    }
-    return open_source(self, SFIT_TRAIN_SOURCE, kind, place, error);
-}
+/* Class names are saved with weights and checkpoints, through JSON trees and texts that are copied
+ * several times over. Measured with a million classes, in a run that resumes and saves. */
+#define SAVED_CLASS_BYTES 256
+#define SAVED_LETTER_BYTES 12
 
 static sfit_status check_parts(sfit_dataset *self, sfit_error *error) {
     const sfit_source *train = &self->sources[SFIT_TRAIN_SOURCE];
@@ -140,8 +36,10 @@ static sfit_status check_parts(sfit_dataset *self, sfit_error *error) {
     }
     if (train->labelled != validation->labelled) {
         return SFIT_FAIL(error, SFIT_INVALID,
-                         "%s: only the %s part has labels; give that part's own folder",
-                         self->path.text, train->labelled ? "training" : "validation");
+                         "%s: only the %s part has labels; give that part's own folder, or in the "
+                         "other: %s",
+                         self->path.text, train->labelled ? "training" : "validation",
+                         sfit_advise_on_labels(train->labelled ? validation : train));
     }
     if (train->targets != validation->targets) {
         return SFIT_FAIL(error, SFIT_INVALID,
@@ -153,16 +51,10 @@ static sfit_status check_parts(sfit_dataset *self, sfit_error *error) {
 }
 
 static sfit_status fill(sfit_dataset *self, const char *path, sfit_error *error) {
-    sfit_place place;
-    sfit_status status = visit(self->spec.hooks, path, &place, error);
-    if (status == SFIT_OK) {
-        status = sfit_path_join(NULL, path, &self->path, error);
-    }
-    if (status == SFIT_OK) {
-        status = open_sources(self, &place, error);
-    }
-    sfit_listing_free(&place.listing);
-    SFIT_TRY(status);
+    bool is_folder = false;
+    SFIT_TRY(sfit_path_check(path, &is_folder, error));
+    SFIT_TRY(sfit_path_join(NULL, path, &self->path, error));
+    SFIT_TRY(sfit_dataset_open_sources(self, error));
     SFIT_TRY(check_parts(self, error));
     if (self->labelled && !self->spec.output.flat) {
         const sfit_frame output = self->spec.output;
@@ -172,7 +64,11 @@ static sfit_status fill(sfit_dataset *self, const char *path, sfit_error *error)
                          "\"targets\", or set the loss's \"target\" to \"input\"",
                          path, output.channels, output.height, output.width);
     }
-    return self->labelled ? sfit_dataset_find_classes(self, error) : SFIT_OK;
+    const sfit_status status = self->labelled ? sfit_dataset_find_classes(self, error) : SFIT_OK;
+    if (status == SFIT_INVALID) {
+        (void)sfit_dataset_check_doubt(self, error); /* the likelier cause, if there is one */
+    }
+    return status;
 }
 
 static void release(sfit_dataset *dataset) {
@@ -185,7 +81,9 @@ static void release(sfit_dataset *dataset) {
         sfit_names_free(&source->class_names);
     }
     sfit_classes_free(&dataset->classes);
-    sfit_release(dataset->origins);
+    sfit_names_free(&dataset->warnings);
+    sfit_release(dataset->selection.words);
+    sfit_release(dataset->selection.before);
     sfit_release(dataset);
 }
 
@@ -215,6 +113,76 @@ sfit_status sfit_dataset_open_as(const sfit_sample_spec *spec, const char *path,
     return status;
 }
 
+/* How the newest rules read a path, to be compared with an older reading. */
+typedef struct reading {
+    bool is_refused, has_added_formats;
+    sfit_fingerprint fingerprint;
+    sfit_dataset_text summary; /* or the refusal */
+} reading;
+
+static sfit_status read_by_newest(sfit_sample_spec spec, const char *path, reading *found,
+                                  sfit_error *error) {
+    spec.rules = SFIT_DATA_RULES_NEWEST;
+    sfit_dataset *newest = NULL;
+    sfit_error refusal = {""};
+    sfit_status status = sfit_dataset_open_as(&spec, path, &newest, &refusal);
+    status = status == SFIT_OK ? sfit_dataset_check_doubt(newest, &refusal) : status;
+    status = status == SFIT_OK ? sfit_dataset_fingerprint(newest, &found->fingerprint, &refusal)
+                               : status;
+    found->is_refused = status != SFIT_OK;
+    if (status == SFIT_OK) {
+        found->has_added_formats =
+            newest->sources[0].has_added_formats || newest->sources[1].has_added_formats;
+        sfit_dataset_summary(newest, &found->summary);
+    } else {
+        snprintf(found->summary.text, sizeof found->summary.text, "%s", refusal.message);
+    }
+    sfit_dataset_destroy(newest);
+    return status == SFIT_OK || status == SFIT_INVALID
+               ? SFIT_OK
+               : SFIT_FAIL(error, status, "%s", refusal.message);
+}
+
+static sfit_status warn_if_different(sfit_dataset *self, const reading *newest, sfit_error *error) {
+    sfit_fingerprint ours;
+    SFIT_TRY(sfit_dataset_fingerprint(self, &ours, error));
+    const char *start = "the data is read as release 0.1.0 read it; a new run would";
+    if (newest->is_refused) {
+        return sfit_dataset_warn(self, error, "%s refuse it: %s", start, newest->summary.text);
+    }
+    if (strcmp(ours.text, newest->fingerprint.text) != 0) {
+        return sfit_dataset_warn(self, error, "%s read it as %s", start, newest->summary.text);
+    }
+    return newest->has_added_formats
+               ? sfit_dataset_warn(self, error, "%s not skip its WebP, TIFF and PPM files", start)
+               : SFIT_OK;
+}
+
+static sfit_status require_labels(const sfit_dataset *self, sfit_error *error) {
+    if (self->labelled || self->targets != SFIT_NO_TARGETS || !self->spec.wants_labels) {
+        return SFIT_OK;
+    }
+    return SFIT_FAIL(error, SFIT_INVALID, "%s has no labels: %s ('spikefit predict' needs none)",
+                     self->path.text, sfit_advise_on_labels(sfit_first_source(self)));
+}
+
+static sfit_status open_by_rules(const sfit_sample_spec *spec, const char *path, bool need_labels,
+                                 sfit_dataset **dataset, sfit_error *error) {
+    const bool is_older = spec->rules < SFIT_DATA_RULES_NEWEST;
+    reading newest = {0};
+    SFIT_TRY(is_older ? read_by_newest(*spec, path, &newest, error) : SFIT_OK);
+    SFIT_TRY(sfit_dataset_open_as(spec, path, dataset, error));
+    sfit_status status = need_labels ? require_labels(*dataset, error) : SFIT_OK;
+    if (status == SFIT_OK && is_older) {
+        status = warn_if_different(*dataset, &newest, error);
+    }
+    if (status != SFIT_OK) {
+        sfit_dataset_destroy(*dataset);
+        *dataset = NULL;
+    }
+    return status;
+}
+
 sfit_status sfit_dataset_open(const sfit_model *model, const char *path,
                               const sfit_dataset_options *options, sfit_dataset **dataset,
                               sfit_error *error) {
@@ -225,10 +193,17 @@ sfit_status sfit_dataset_open(const sfit_model *model, const char *path,
         return SFIT_FAIL(error, SFIT_INVALID, "timesteps must be positive, and at most %d",
                          SFIT_MAX_TIMESTEPS);
     }
+    if (given.rules < 0 || given.rules > SFIT_DATA_RULES_NEWEST) {
+        return SFIT_FAIL(error, SFIT_UNSUPPORTED,
+                         "the data is to be read by rules %" PRId64
+                         ", which this release does not know; use a later one",
+                         given.rules);
+    }
     sfit_sample_spec spec = sfit_sample_spec_of(model, given.timesteps);
+    spec.rules = given.rules ? given.rules : SFIT_DATA_RULES_NEWEST;
     spec.wants_labels = spec.takes_labels && !given.ignore_labels;
     spec.crop_time = given.crop_time;
-    return sfit_dataset_open_as(&spec, path, dataset, error);
+    return open_by_rules(&spec, path, given.need_labels, dataset, error);
 }
 
 void sfit_dataset_destroy(sfit_dataset *dataset) {
@@ -237,23 +212,27 @@ void sfit_dataset_destroy(sfit_dataset *dataset) {
     }
 }
 
-static uint64_t bytes_held(const sfit_dataset *self) {
+/* It is asked before the plan is made, so it counts what may yet be done with the data set. */
+static uint64_t bytes_needed(const sfit_dataset *self) {
     const sfit_names *classes = &self->classes.names;
-    uint64_t bytes = (uint64_t)sfit_dataset_size(self) / 8; /* a loader's record of skips */
-    if (self->origins) { /* twice: splitting borrows as much again, and the allocator may keep it */
-        bytes += 2 * (uint64_t)sfit_dataset_size(self) * sizeof *self->origins;
-    }
-    bytes += sfit_names_bytes(classes) + classes->count * sizeof *self->classes.list;
+    uint64_t bytes = sfit_names_bytes(classes) + classes->count * sizeof *self->classes.list;
+    uint64_t header = 0;
     for (const sfit_source *source = self->sources; source < self->sources + SFIT_SOURCES;
          source++) {
         bytes += source->bytes + sfit_names_bytes(&source->class_names) +
                  source->label_count * sizeof(int32_t);
+        sfit_raise(&header, source->header_bytes);
     }
-    return bytes;
+    if (self->spec.takes_labels && !self->spec.wants_labels) {
+        bytes *= 2; /* to find training's split, it is listed again with labels */
+    }
+    const uint64_t skips = (uint64_t)sfit_dataset_size(self) / 8; /* a loader's record of them */
+    return bytes + header + skips + sfit_selection_bytes(sfit_dataset_size(self)) +
+           classes->count * SAVED_CLASS_BYTES + classes->letter_count * SAVED_LETTER_BYTES;
 }
 
 void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info) {
-    const uint64_t bytes = bytes_held(dataset);
+    const uint64_t bytes = bytes_needed(dataset);
     const sfit_dataset_info ours = {
         .kind = sfit_first_source(dataset)->kind->name,
         .train_samples = dataset->train_samples,
@@ -261,8 +240,10 @@ void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info)
         .labelled = dataset->labelled,
         .class_count = dataset->classes.names.count,
         .classes = dataset->classes.list,
-        .extra_bytes = bytes > SFIT_DATASET_ALLOWANCE ? bytes - SFIT_DATASET_ALLOWANCE : 0,
+        .extra_bytes = (bytes > SFIT_DATASET_ALLOWANCE ? bytes - SFIT_DATASET_ALLOWANCE : 0) +
+                       sfit_dataset_pool_bytes(dataset),
         .has_targets = dataset->targets != SFIT_NO_TARGETS,
+        .rules = dataset->spec.rules,
     };
     sfit_versioned_write(info, &ours, sizeof ours);
 }

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "data/sets/selection.h"
 #include "data/sources/source.h"
 
 enum {
@@ -28,10 +29,17 @@ struct sfit_dataset {
     sfit_source sources[SFIT_SOURCES]; /* a missing part has no samples */
     int64_t train_samples;
     sfit_split split;
-    uint32_t *origins; /* after a split: each sample's index in the training source */
+    sfit_selection selection; /* of the training source, after a split */
     bool labelled;
     sfit_target_form targets;
     sfit_classes classes;
+    bool has_known_classes; /* weights have confirmed them */
+    struct {
+        size_t count;
+        char name[96]; /* of one, and of one that could validate if there is any */
+        bool could_validate;
+    } unread;              /* folders or shards beside the parts */
+    sfit_names warnings;   /* that were found while opening it */
     atomic_bool abandoned; /* a thread is stuck reading it, so it must never be freed */
 };
 
@@ -51,18 +59,42 @@ static inline sfit_origin sfit_origin_of(const sfit_dataset *dataset, int64_t in
     if (index >= boundary) {
         return (sfit_origin){SFIT_VALIDATION_SOURCE, index - boundary};
     }
-    return (sfit_origin){SFIT_TRAIN_SOURCE, dataset->origins ? dataset->origins[index] : index};
+    if (dataset->selection.words) {
+        const bool is_held = index >= dataset->train_samples;
+        index = sfit_selection_find(&dataset->selection, is_held,
+                                    is_held ? index - dataset->train_samples : index);
+    }
+    return (sfit_origin){SFIT_TRAIN_SOURCE, index};
 }
 
 static inline const sfit_source *sfit_first_source(const sfit_dataset *dataset) {
     return &dataset->sources[sfit_origin_of(dataset, 0).source];
 }
 
+/* One pool serves both parts. */
+static inline uint64_t sfit_dataset_pool_bytes(const sfit_dataset *dataset) {
+    uint64_t bytes = dataset->sources[SFIT_TRAIN_SOURCE].pool_bytes;
+    sfit_raise(&bytes, dataset->sources[SFIT_VALIDATION_SOURCE].pool_bytes);
+    return bytes;
+}
+
+/* Recognises what is at its path, and opens a source for each part. */
+sfit_status sfit_dataset_open_sources(sfit_dataset *dataset, sfit_error *error);
+
+/* Fails if the folders that were taken for classes may well be something else. Weights that know
+ * those classes settle it, so this is asked only when a loader is made. */
+sfit_status sfit_dataset_check_doubt(const sfit_dataset *dataset, sfit_error *error);
+/* How a source that has no labels could get them. */
+const char *sfit_advise_on_labels(const sfit_source *source);
+
+sfit_status sfit_dataset_warn(sfit_dataset *dataset, sfit_error *error, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
 sfit_status sfit_dataset_open_as(const sfit_sample_spec *spec, const char *path,
                                  sfit_dataset **dataset, sfit_error *error);
 
 /* As sfit_source_kind.read, with the label among the data set's classes, zeros after a sequence's
- * end, and the sample's variation applied. */
+ * end, and the sample's variation applied. A value that is not finite spoils it. */
 sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_sample *sample,
                               sfit_error *error);
 /* Fails if the targets could not follow the inputs. */

@@ -27,6 +27,15 @@ static uint32_t probe(const sfit_dataset *dataset, int64_t index) {
     return crc;
 }
 
+/* Each sample's index before the split. */
+static void digest_part(const sfit_dataset *dataset, bool is_held, uint32_t *crc) {
+    for (uint32_t origin = 0; origin < sfit_dataset_size(dataset); origin++) {
+        if (sfit_is_selected(&dataset->selection, origin) == is_held) {
+            sfit_crc_add(crc, &origin, sizeof origin);
+        }
+    }
+}
+
 static sfit_status digest(const sfit_dataset *dataset, uint32_t *crc, sfit_error *error) {
     *crc = 0;
     for (const sfit_source *source = dataset->sources; source < dataset->sources + SFIT_SOURCES;
@@ -35,10 +44,10 @@ static sfit_status digest(const sfit_dataset *dataset, uint32_t *crc, sfit_error
         sfit_names_crc(&source->class_names, crc);
         SFIT_TRY(source->samples > 0 ? source->kind->digest(source, crc, error) : SFIT_OK);
     }
-    if (dataset->origins) {
+    if (dataset->selection.words) {
         sfit_crc_add(crc, &dataset->train_samples, sizeof dataset->train_samples);
-        sfit_crc_add(crc, dataset->origins,
-                     (size_t)sfit_dataset_size(dataset) * sizeof *dataset->origins);
+        digest_part(dataset, false, crc);
+        digest_part(dataset, true, crc);
     }
     return SFIT_OK;
 }

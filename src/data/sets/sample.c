@@ -1,4 +1,8 @@
-/* From what a source reads to what a net is given: mapped, padded and augmented. */
+/* From what a source reads to what a net is given: checked, mapped, padded, augmented and
+ * normalised. */
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -35,21 +39,72 @@ static sfit_status augment_array(sfit_planes planes, const sfit_sample *sample, 
     return SFIT_OK;
 }
 
+static void normalise(const sfit_sample_spec *spec, const sfit_sample *sample) {
+    const int64_t pixels = (int64_t)spec->input.height * spec->input.width;
+    float *plane = sample->values;
+    for (int64_t i = 0; i < (int64_t)sample->length * spec->input.channels; i++, plane += pixels) {
+        const float mean = spec->mean[i % spec->input.channels];
+        const float std = spec->std[i % spec->input.channels];
+        for (int64_t at = 0; at < pixels; at++) {
+            plane[at] = (plane[at] - mean) / std;
+        }
+    }
+}
+
+static uint64_t filled_targets(const sfit_dataset *dataset, const sfit_sample *sample) {
+    const sfit_extent whole = {1, dataset->spec.timesteps};
+    return dataset->targets == SFIT_NO_TARGETS
+               ? 0
+               : sfit_target_stretch(&dataset->spec, dataset->targets, whole, 0, sample->length)
+                     .count;
+}
+
+/* A neuron would hide such a value from the loss, and only the gradients would show it. */
+static sfit_status check_finite(const sfit_dataset *dataset, int64_t index, const char *what,
+                                const float *values, uint64_t count, sfit_error *error) {
+    uint64_t at = 0;
+    while (at < count && fabsf(values[at]) <= FLT_MAX) {
+        at++;
+    }
+    if (at == count) {
+        return SFIT_OK;
+    }
+    sfit_sample_name name = {""};
+    (void)sfit_dataset_sample(dataset, index, &name);
+    return SFIT_FAIL(error, SFIT_INVALID,
+                     "%s has a value that is not finite: element %" PRIu64 " of its %s is %s; "
+                     "repair or remove that sample",
+                     name.text, at, what, isnan(values[at]) ? "NaN" : "infinite, or too large");
+}
+
+static sfit_status check_arrays(const sfit_dataset *dataset, int64_t index, sfit_sample *sample,
+                                sfit_error *error) {
+    if (dataset->spec.rules == SFIT_DATA_RULES_0_1_0) {
+        return SFIT_OK;
+    }
+    sample->is_spoiled = check_finite(dataset, index, "inputs", sample->values,
+                                      sfit_filled(&dataset->spec, sample), error) != SFIT_OK ||
+                         check_finite(dataset, index, "targets", sample->targets,
+                                      filled_targets(dataset, sample), error) != SFIT_OK;
+    return sample->is_spoiled ? SFIT_INVALID : SFIT_OK;
+}
+
 static sfit_status complete_arrays(const sfit_dataset *dataset, sfit_sample *sample,
                                    sfit_error *error) {
     const sfit_sample_spec *spec = &dataset->spec;
-    const sfit_extent whole = {1, spec->timesteps};
     const bool augments = sample->variation.augmentation != NULL;
-    const uint64_t inputs = sfit_input_stretch(spec, whole, 0, sample->length).count;
+    const uint64_t inputs = sfit_filled(spec, sample);
     pad(sample->values, inputs, spec->elements);
     if (augments) {
         SFIT_TRY(augment_array(planes_of(sample->values, inputs, spec->input), sample, error));
     }
+    if (spec->normalizes_arrays) {
+        normalise(spec, sample);
+    }
     if (dataset->targets == SFIT_NO_TARGETS) {
         return SFIT_OK;
     }
-    const uint64_t targets =
-        sfit_target_stretch(spec, dataset->targets, whole, 0, sample->length).count;
+    const uint64_t targets = filled_targets(dataset, sample);
     pad(sample->targets, targets, sfit_target_elements(spec, dataset->targets));
     return augments && are_maps(spec->output)
                ? augment_array(planes_of(sample->targets, targets, spec->output), sample, error)
@@ -67,6 +122,7 @@ sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_s
         sample->label = dataset->classes.by_label[origin.source][sample->label];
     }
     if (!source->kind->gives_images) {
+        SFIT_TRY(check_arrays(dataset, index, sample, error));
         return complete_arrays(dataset, sample, error);
     }
     if (sample->variation.augmentation) {

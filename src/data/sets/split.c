@@ -10,6 +10,48 @@
 
 _Static_assert(SFIT_MAX_SAMPLES <= UINT32_MAX, "samples are counted in 32 bits");
 
+#define WORDS_IN_BLOCK (SFIT_SELECTION_BLOCK / 64)
+#define LABELS_AT_ONCE 4096
+
+/* ---- Finding a sample ---------------------------------------------------------------------- */
+
+static int64_t count_before(const sfit_selection *selection, bool is_held, size_t block) {
+    const int64_t held = selection->before[block];
+    return is_held ? held : (int64_t)block * SFIT_SELECTION_BLOCK - held;
+}
+
+int64_t sfit_selection_find(const sfit_selection *selection, bool is_held, int64_t rank) {
+    size_t block = 0;
+    for (size_t count = selection->blocks; count > 1; count -= count / 2) {
+        block += count_before(selection, is_held, block + count / 2) <= rank ? count / 2 : 0;
+    }
+    rank -= count_before(selection, is_held, block);
+    for (size_t at = block * WORDS_IN_BLOCK;; at++) {
+        uint64_t word = is_held ? selection->words[at] : ~selection->words[at];
+        if (rank < __builtin_popcountll(word)) {
+            for (; rank > 0; rank--) {
+                word &= word - 1;
+            }
+            return (int64_t)at * 64 + __builtin_ctzll(word);
+        }
+        rank -= __builtin_popcountll(word);
+    }
+}
+
+/* Returns how many are held out in all. */
+static int64_t index_blocks(sfit_selection *selection) {
+    uint32_t held = 0;
+    for (size_t block = 0; block < selection->blocks; block++) {
+        selection->before[block] = held;
+        for (size_t i = 0; i < WORDS_IN_BLOCK; i++) {
+            held += (uint32_t)__builtin_popcountll(selection->words[block * WORDS_IN_BLOCK + i]);
+        }
+    }
+    return held;
+}
+
+/* ---- Choosing ------------------------------------------------------------------------------ */
+
 /* The samples of one class that are still to come, and how many of them go to validation. */
 typedef struct quota {
     uint32_t left, wanted;
@@ -30,60 +72,86 @@ static bool is_chosen(quota *class, uint64_t key, int32_t label) {
     return chosen;
 }
 
-/* `labels` are those of the last `count` samples; any before them stay in the training part. */
-static sfit_status divide(sfit_dataset *self, sfit_split split, const int32_t *labels,
-                          int64_t count, quota *classes, size_t class_count, sfit_error *error) {
-    for (int64_t i = 0; i < count; i++) {
-        classes[labels[i]].left++;
+typedef struct choice {
+    const sfit_source *source; /* of the last samples; any before them stay in the training part */
+    int64_t first;
+    uint64_t key;
+    quota *classes;
+    sfit_selection selection;
+} choice;
+
+/* Without labels all the samples are one class. */
+static sfit_status read_labels(const sfit_source *source, sfit_stretch samples, int32_t *labels,
+                               sfit_error *error) {
+    sfit_status status = SFIT_OK;
+    int attempts = 0;
+    do {
+        status = source->labelled ? source->kind->labels(source, samples, labels, error) : SFIT_OK;
+    } while (sfit_retry(status, &attempts));
+    return status;
+}
+
+/* The labels are gone through twice, to count and to choose, so that they are never all held. */
+static sfit_status go_through(choice *self, bool chooses, sfit_error *error) {
+    int32_t labels[LABELS_AT_ONCE] = {0};
+    for (int64_t done = 0; done < self->source->samples; done += LABELS_AT_ONCE) {
+        const int64_t count = sfit_min(LABELS_AT_ONCE, self->source->samples - done);
+        SFIT_TRY(read_labels(self->source, (sfit_stretch){(uint64_t)done, (uint64_t)count}, labels,
+                             error));
+        for (int64_t i = 0; i < count; i++) {
+            const uint64_t sample = (uint64_t)(self->first + done + i);
+            quota *class = &self->classes[labels[i]];
+            if (!chooses) {
+                class->left++;
+            } else if (is_chosen(class, self->key, labels[i])) {
+                self->selection.words[sample / 64] |= UINT64_C(1) << (sample % 64);
+            }
+        }
     }
-    int64_t held = 0;
+    return SFIT_OK;
+}
+
+static sfit_status divide(sfit_dataset *self, sfit_split split, choice *made, size_t class_count,
+                          sfit_error *error) {
+    SFIT_TRY(go_through(made, false, error));
     for (size_t label = 0; label < class_count; label++) {
-        classes[label].wanted = share_of(classes[label].left, split.fraction);
-        held += classes[label].wanted;
+        made->classes[label].wanted = share_of(made->classes[label].left, split.fraction);
     }
+    SFIT_TRY(go_through(made, true, error));
+    const int64_t held = index_blocks(&made->selection);
     if (held == 0) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s is too small to split: no class has a sample to spare for validation",
                          self->path.text);
     }
-    const int64_t size = sfit_dataset_size(self);
-    self->origins = sfit_allocate(self->spec.hooks, (size_t)size, sizeof *self->origins);
-    if (!self->origins) {
-        return SFIT_FAIL_MEMORY(error);
-    }
     self->split = split;
-    self->train_samples = size - held;
-    const uint64_t key = sfit_random_key(split.seed, SFIT_RANDOM_SPLIT, 0);
-    int64_t next[2] = {0, self->train_samples};
-    for (int64_t origin = 0; origin < size; origin++) {
-        const int64_t i = origin - (size - count);
-        const bool chosen = i >= 0 && is_chosen(&classes[labels[i]], key, labels[i]);
-        self->origins[next[chosen]++] = (uint32_t)origin;
-    }
+    self->train_samples = sfit_dataset_size(self) - held;
+    self->selection = made->selection;
+    made->selection = (sfit_selection){0};
     return SFIT_OK;
 }
 
-/* Without labels all the samples are one class. */
 static sfit_status divide_by(sfit_dataset *self, sfit_split split, const sfit_source *source,
                              sfit_error *error) {
-    if (source->samples == 0 || source->samples > sfit_dataset_size(self)) {
+    const int64_t size = sfit_dataset_size(self);
+    if (source->samples == 0 || source->samples > size) {
         return sfit_fail_changed(self->path.text, error);
     }
+    const sfit_hooks *hooks = self->spec.hooks;
     const size_t class_count = source->labelled ? source->label_count : 1;
-    int32_t *labels = sfit_allocate(self->spec.hooks, (size_t)source->samples, sizeof *labels);
-    quota *classes = sfit_allocate(self->spec.hooks, class_count, sizeof *classes);
-    sfit_status status = labels && classes ? SFIT_OK : SFIT_FAIL_MEMORY(error);
-    if (status == SFIT_OK && source->labelled) {
-        int attempts = 0;
-        do {
-            status = source->kind->labels(source, labels, error);
-        } while (sfit_retry(status, &attempts));
-    }
-    if (status == SFIT_OK) {
-        status = divide(self, split, labels, source->samples, classes, class_count, error);
-    }
-    sfit_release(labels);
-    sfit_release(classes);
+    const size_t blocks = sfit_selection_blocks(size);
+    choice made = {source,
+                   size - source->samples,
+                   sfit_random_key(split.seed, SFIT_RANDOM_SPLIT, 0),
+                   sfit_allocate(hooks, class_count, sizeof(quota)),
+                   {sfit_allocate(hooks, blocks * WORDS_IN_BLOCK, sizeof(uint64_t)),
+                    sfit_allocate(hooks, blocks, sizeof(uint32_t)), blocks}};
+    const sfit_status status = made.classes && made.selection.words && made.selection.before
+                                   ? divide(self, split, &made, class_count, error)
+                                   : SFIT_FAIL_MEMORY(error);
+    sfit_release(made.classes);
+    sfit_release(made.selection.words);
+    sfit_release(made.selection.before);
     return status;
 }
 

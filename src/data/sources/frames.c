@@ -26,38 +26,11 @@ static sfit_status check_dtype(const sfit_npy_header *header, const char *key, c
     if (header->dtype == SFIT_DTYPE_OTHER) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s: \"%s\" holds objects, records, text or another dtype that cannot be "
-                         "read; save an array of floats or integers",
+                         "read; save an array of floats or integers, and integrate events into "
+                         "frames first",
                          path, key);
     }
     return SFIT_OK;
-}
-
-static const char *advice_on(const sfit_stored_shape *found, const sfit_stored_shape *wanted) {
-    if (sfit_stored_shape_equal(found, wanted)) {
-        return "; for a model that takes them in turn, set its input's \"encoding\" to "
-               "\"sequence\"";
-    }
-    const int32_t rank = wanted->rank;
-    const bool is_channel_last = found->rank == rank && rank >= 3 &&
-                                 found->dims[rank - 1] == wanted->dims[rank - 3] &&
-                                 found->dims[rank - 3] == wanted->dims[rank - 2];
-    return is_channel_last ? "; put the channels before the height and width" : "";
-}
-
-static sfit_status refuse_shape(const sfit_sample_spec *spec, const sfit_stored_shape *found,
-                                const char *path, sfit_error *error) {
-    const sfit_stored_shape frame =
-        sfit_shape_of_array((sfit_extent){SFIT_NO_AXIS, SFIT_NO_AXIS}, spec->input);
-    const sfit_stored_shape sequence =
-        sfit_shape_of_array((sfit_extent){SFIT_NO_AXIS, spec->timesteps}, spec->input);
-    const sfit_stored_shape clip =
-        sfit_shape_of_array((sfit_extent){SFIT_NO_AXIS, found->dims[0]}, spec->input);
-    return SFIT_FAIL(
-        error, SFIT_INVALID, "%s: \"frames\" has shape %s, but the model needs %s%s%s", path,
-        sfit_stored_shape_text(found).text,
-        sfit_stored_shape_text(spec->is_sequence ? &sequence : &frame).text,
-        spec->is_sequence ? ", time first" : "",
-        advice_on(found, spec->is_sequence || found->rank > frame.rank ? &clip : &frame));
 }
 
 /* A classifier that is given clips has most likely been given the wrong encoding. */
@@ -67,26 +40,32 @@ static bool takes_clips(const sfit_source *source) {
     return !spec->is_sequence && !(tree->has_classes && spec->takes_labels && spec->output.flat);
 }
 
+static sfit_status refuse_keys(const sfit_file *file, sfit_error *error) {
+    sfit_npz_keys keys;
+    (void)sfit_npz_list(file, &keys, NULL);
+    return SFIT_FAIL(error, SFIT_INVALID,
+                     "%s has no key \"frames\" (its keys are %s); save one sample with "
+                     "np.savez(path, frames=...), or a set with np.savez(path, x=..., y=...). "
+                     "Events must be integrated into frames: of SpikingJelly's data, give a folder "
+                     "frames_number_* or duration_*, not events_np",
+                     file->path, sfit_npz_keys_text(&keys).text);
+}
+
 static sfit_status check_frames(const sfit_source *source, const sfit_npy_header *frames,
-                                const char *path, sfit_extent *extent, sfit_error *error) {
+                                const sfit_file *file, sfit_arrangement *stored,
+                                sfit_error *error) {
     const sfit_sample_spec *spec = source->spec;
-    if (!frames->exists) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "%s has no key \"frames\"; save it with np.savez(path, frames=...), or "
-                         "for SpikingJelly's data give a folder frames_number_* or duration_*, "
-                         "not events_np",
-                         path);
-    }
-    SFIT_TRY(check_dtype(frames, "frames", path, error));
     const sfit_stored_shape *shape = &frames->shape;
-    const bool is_clip = takes_clips(source) && shape->rank > sfit_frame_shape(spec->input).rank;
-    *extent = (sfit_extent){is_clip ? shape->dims[0] : SFIT_NO_AXIS,
-                            spec->is_sequence ? shape->dims[0] : SFIT_NO_AXIS};
-    const sfit_stored_shape wanted = sfit_shape_of_array(*extent, spec->input);
-    if (!sfit_stored_shape_equal(shape, &wanted)) {
-        return refuse_shape(spec, shape, path, error);
+    SFIT_TRY(frames->exists ? SFIT_OK : refuse_keys(file, error));
+    SFIT_TRY(check_dtype(frames, "frames", file->path, error));
+    const bool may_be_clip = takes_clips(source);
+    const bool is_clip = may_be_clip && shape->rank > sfit_frame_shape(spec->input).rank;
+    if (!sfit_arrange(spec, shape, is_clip, stored) &&
+        !(may_be_clip && sfit_arrange(spec, shape, true, stored))) {
+        return sfit_refuse_shape(spec, shape, is_clip, file->path, "frames", error);
     }
-    return spec->is_sequence ? sfit_check_steps(spec, extent->steps, path, error) : SFIT_OK;
+    return spec->is_sequence ? sfit_check_steps(spec, stored->extent.steps, file->path, error)
+                             : SFIT_OK;
 }
 
 static sfit_status check_targets(const sfit_source *source, const sfit_npy_header *targets,
@@ -97,7 +76,7 @@ static sfit_status check_targets(const sfit_source *source, const sfit_npy_heade
         return SFIT_OK;
     }
     SFIT_TRY(check_dtype(targets, "targets", path, error));
-    return sfit_match_targets(source->spec, &targets->shape, extent, path, form, error);
+    return sfit_match_targets(source->spec, &targets->shape, extent, path, "targets", form, error);
 }
 
 /* ---- Opening ------------------------------------------------------------------------------- */
@@ -141,25 +120,32 @@ static sfit_status note_targets(survey *self, sfit_extent extent, const char *pa
 }
 
 /* A file that cannot be decoded counts as one sample, which the loader will skip and report. */
-static sfit_status survey_file(survey *self, const char *path, int64_t *samples,
-                               sfit_error *error) {
+static sfit_status survey_opened(survey *self, const sfit_file *file, int64_t *samples,
+                                 sfit_error *error) {
     *samples = 1;
-    sfit_file file;
-    SFIT_TRY(sfit_file_open(path, &file, error));
-    const sfit_status status = read_headers(self, &file, error);
-    sfit_file_close(&file);
+    const sfit_status status = read_headers(self, file, error);
     SFIT_TRY(status == SFIT_INVALID ? SFIT_OK : status);
-    sfit_extent extent = {0};
+    sfit_arrangement stored = {0};
     if (status == SFIT_OK || self->frames.exists) {
-        SFIT_TRY(check_frames(self->source, &self->frames, path, &extent, error));
+        SFIT_TRY(check_frames(self->source, &self->frames, file, &stored, error));
     }
     if (status != SFIT_OK) {
         return SFIT_OK;
     }
-    SFIT_TRY(note_targets(self, extent, path, error));
-    *samples = extent.rows == SFIT_NO_AXIS ? 1 : extent.rows;
+    SFIT_TRY(note_targets(self, stored.extent, file->path, error));
+    sfit_source_note_inputs(self->source, self->frames.dtype, &stored);
+    *samples = stored.extent.rows == SFIT_NO_AXIS ? 1 : stored.extent.rows;
     self->decodable++;
     return SFIT_OK;
+}
+
+static sfit_status survey_file(survey *self, const char *path, int64_t *samples,
+                               sfit_error *error) {
+    sfit_file file;
+    SFIT_TRY(sfit_file_open(path, &file, error));
+    const sfit_status status = survey_opened(self, &file, samples, error);
+    sfit_file_close(&file);
+    return status;
 }
 
 static sfit_status survey_files(survey *self, sfit_error *error) {
@@ -182,13 +168,14 @@ static sfit_status survey_files(survey *self, sfit_error *error) {
 }
 
 static sfit_status open_frames(sfit_source *source, sfit_place *place, sfit_error *error) {
-    (void)place;
     sfit_tree *tree = source->state;
     if (!source->spec->output.flat) { /* no classifier, so its folders are only folders */
         source->labelled = false;
         source->label_count = 0;
         sfit_names_free(&source->class_names);
     }
+    const char *loose = place->is_folder ? "NumPy files" : "a NumPy file";
+    source->layout = source->labelled ? "NumPy files in class folders" : loose;
     if (takes_clips(source)) {
         tree->firsts =
             sfit_allocate(source->spec->hooks, (size_t)tree->files, sizeof *tree->firsts);
@@ -225,29 +212,52 @@ static int64_t file_of(const sfit_source *source, int64_t index, int64_t *row) {
 }
 
 /* Testing the checksum of a whole clip for each of its frames would take too long. */
-static sfit_status read_stretch(sfit_npy *array, sfit_stretch stretch, sfit_extent extent,
-                                float *values, sfit_error *error) {
-    SFIT_TRY(sfit_npy_read(array, stretch.first, stretch.count, values, error));
+static sfit_status verify(sfit_npy *array, sfit_extent extent, sfit_error *error) {
     return extent.rows > 1 ? SFIT_OK : sfit_npy_verify(array, error);
+}
+
+static sfit_status read_inputs(const sfit_sample_spec *spec, sfit_npy *array,
+                               const sfit_arrangement *stored, int64_t row, sfit_sample *sample,
+                               sfit_error *error) {
+    sfit_stretch stretch = sfit_stored_stretch(spec, stored, row, sample->length);
+    if (sfit_is_plain(spec, stored)) {
+        return sfit_npy_read(array, stretch.first, stretch.count, sample->values, error);
+    }
+    sfit_placer placer = sfit_placer_for(spec, stored, row, sample->length, sample->values);
+    if (array->header.is_column_major) {
+        placer.is_column_major = true;
+        stretch = (sfit_stretch){0, sfit_stored_elements(&array->header.shape)};
+    }
+    SFIT_TRY(sfit_placer_begin(&placer, sample->workspace, error));
+    SFIT_TRY(sfit_npy_skip(array, stretch.first, error));
+    float piece[SFIT_PLACER_PIECE];
+    for (uint64_t left = stretch.count; left > 0;) {
+        const size_t count = left < SFIT_PLACER_PIECE ? left : SFIT_PLACER_PIECE;
+        SFIT_TRY(sfit_npy_read_next(array, count, piece, error));
+        sfit_placer_add(&placer, piece, count);
+        left -= count;
+    }
+    return SFIT_OK;
 }
 
 static sfit_status read_file(const sfit_source *source, const sfit_file *file, int64_t row,
                              sfit_sample *sample, sfit_error *error) {
     const sfit_sample_spec *spec = source->spec;
     sfit_npy array;
-    sfit_extent extent;
+    sfit_arrangement stored;
     SFIT_TRY(open_frames_in(file, sample->workspace, &array, error));
     if (!array.header.exists) { /* the survey let it pass only because it is damaged */
         return SFIT_FAIL(error, SFIT_INVALID, "it is damaged, and has no key \"frames\"");
     }
-    if (check_frames(source, &array.header, file->path, &extent, NULL) != SFIT_OK ||
-        row >= sfit_max(extent.rows, 1)) {
+    if (check_frames(source, &array.header, file, &stored, NULL) != SFIT_OK ||
+        row >= sfit_max(stored.extent.rows, 1)) {
         return sfit_fail_changed(file->path, error);
     }
+    const sfit_extent extent = stored.extent;
     sample->length = spec->is_sequence ? (int32_t)sfit_min(extent.steps, spec->timesteps) : 1;
-    const sfit_stretch inputs = sfit_input_stretch(spec, extent, row, sample->length);
-    SFIT_TRY(read_stretch(&array, inputs, extent, sample->values, error));
-    sfit_source_scale(source, array.header.dtype, sample->values, inputs.count);
+    SFIT_TRY(read_inputs(spec, &array, &stored, row, sample, error));
+    SFIT_TRY(verify(&array, extent, error));
+    sfit_source_scale(source, array.header.dtype, sample->values, sfit_filled(spec, sample));
     if (source->targets == SFIT_NO_TARGETS) {
         return SFIT_OK;
     }
@@ -257,8 +267,9 @@ static sfit_status read_file(const sfit_source *source, const sfit_file *file, i
         form != source->targets) {
         return sfit_fail_changed(file->path, error);
     }
-    return read_stretch(&array, sfit_target_stretch(spec, form, extent, row, sample->length),
-                        extent, sample->targets, error);
+    const sfit_stretch targets = sfit_target_stretch(spec, form, extent, row, sample->length);
+    SFIT_TRY(sfit_npy_read(&array, targets.first, targets.count, sample->targets, error));
+    return verify(&array, extent, error);
 }
 
 static sfit_status read_frames(const sfit_source *source, int64_t index, sfit_sample *sample,
@@ -266,12 +277,12 @@ static sfit_status read_frames(const sfit_source *source, int64_t index, sfit_sa
     sfit_path path;
     sfit_file file;
     int64_t row = 0;
-    SFIT_TRY(
-        sfit_tree_find(source->state, file_of(source, index, &row), &path, &sample->label, error));
+    const int64_t listed = file_of(source, index, &row);
+    SFIT_TRY(sfit_tree_find(source->state, listed, &path, &sample->label, error));
     SFIT_TRY(sfit_file_open(path.text, &file, error));
     const sfit_status status = read_file(source, &file, sfit_max(row, 0), sample, error);
     sfit_file_close(&file);
-    return status;
+    return sfit_tree_note_reading(source->state, listed, &file, status, error);
 }
 
 static int64_t locate_frames(const sfit_source *source, int64_t index, sfit_path *path) {

@@ -42,6 +42,11 @@ static bool recognises(const sfit_place *place) {
     return false;
 }
 
+static bool holds_both_parts(const sfit_place *place) {
+    (void)place;
+    return true;
+}
+
 /* Leaves the path empty if there is none. A plain file is preferred to its gzipped copy. */
 static sfit_status find_file(const sfit_place *place, sfit_part part, const char *contents,
                              sfit_path *path, sfit_error *error) {
@@ -153,7 +158,7 @@ static sfit_status open_array(idx_array *array, uint32_t rank, sfit_error *error
 }
 
 static sfit_column column_of(const idx_array *labels) {
-    return (sfit_column){SFIT_DTYPE_U8, labels->offset};
+    return (sfit_column){SFIT_DTYPE_U8, labels->offset, false};
 }
 
 static sfit_status open_labels(sfit_source *source, const sfit_place *place, sfit_error *error) {
@@ -179,6 +184,7 @@ static sfit_status open_idx(sfit_source *source, sfit_place *place, sfit_error *
     idx *self = source->state;
     self->images.file = SFIT_NO_FILE;
     self->labels.file = SFIT_NO_FILE;
+    source->layout = "IDX files";
     SFIT_TRY(find_file(place, source->part, "images", &self->images.path, error));
     if (!self->images.path.text[0]) {
         return SFIT_OK;
@@ -194,6 +200,8 @@ static sfit_status read_idx(const sfit_source *source, int64_t index, sfit_sampl
     const idx *self = source->state;
     const uint32_t height = self->images.dims[1];
     const uint32_t width = self->images.dims[2];
+    SFIT_TRY(sfit_file_check_unchanged(&self->images.file, error));
+    SFIT_TRY(sfit_file_check_unchanged(&self->labels.file, error));
     SFIT_TRY(sfit_source_read_labels(source, &self->labels.file, column_of(&self->labels),
                                      (sfit_stretch){(uint64_t)index, 1}, &sample->label, error));
     sfit_canvas canvas = sfit_sample_canvas(source, sample);
@@ -202,10 +210,11 @@ static sfit_status read_idx(const sfit_source *source, int64_t index, sfit_sampl
                                 height, &canvas, error);
 }
 
-static sfit_status label_idx(const sfit_source *source, int32_t *labels, sfit_error *error) {
+static sfit_status label_idx(const sfit_source *source, sfit_stretch samples, int32_t *labels,
+                             sfit_error *error) {
     const idx *self = source->state;
-    return sfit_source_read_labels(source, &self->labels.file, column_of(&self->labels),
-                                   (sfit_stretch){0, (uint64_t)source->samples}, labels, error);
+    return sfit_source_read_labels(source, &self->labels.file, column_of(&self->labels), samples,
+                                   labels, error);
 }
 
 static int64_t locate_idx(const sfit_source *source, int64_t index, sfit_path *path) {
@@ -231,7 +240,7 @@ static void close_idx(sfit_source *source) {
 const sfit_source_kind sfit_idx_source = {
     .name = "idx",
     .state_size = sizeof(idx),
-    .holds_both_parts = true,
+    .holds_both_parts = holds_both_parts,
     .gives_images = true,
     .recognises = recognises,
     .open = open_idx,

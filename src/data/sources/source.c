@@ -106,6 +106,14 @@ sfit_status sfit_source_note_targets(sfit_source *source, sfit_target_form form,
     return SFIT_OK;
 }
 
+void sfit_source_note_inputs(sfit_source *source, sfit_dtype dtype,
+                             const sfit_arrangement *stored) {
+    source->has_floats |= !sfit_dtype_is_integer(dtype);
+    if (!sfit_is_plain(source->spec, stored)) {
+        source->changed = *stored;
+    }
+}
+
 void sfit_source_scale(const sfit_source *source, sfit_dtype dtype, float *values, size_t count) {
     const float scale = source->spec->scale;
     if (sfit_dtype_is_integer(dtype) && scale != 1) {
@@ -113,10 +121,6 @@ void sfit_source_scale(const sfit_source *source, sfit_dtype dtype, float *value
             values[i] *= scale;
         }
     }
-}
-
-sfit_status sfit_fail_changed(const char *path, sfit_error *error) {
-    return SFIT_FAIL(error, SFIT_IO, "%s has changed since it was opened", path);
 }
 
 const void *sfit_group_of(const void *groups, size_t count, size_t group_size, int64_t index) {

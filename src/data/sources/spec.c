@@ -29,6 +29,11 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
         .timesteps = timesteps ? timesteps : model->timesteps,
         .is_sequence = model->input.encoding == SFIT_ENCODING_SEQUENCE,
         .scale = model->input.scale,
+        .mean = model->input.mean,
+        .std = model->input.std,
+        .normalizes_arrays = model->input.normalizes_arrays,
+        .resize = model->input.resize,
+        .rules = SFIT_DATA_RULES_NEWEST,
         .takes_labels = !model->loss.targets_input,
         .takes_step_targets = sfit_takes_step_targets(model),
         .augmentation = model->augmentation,
@@ -81,40 +86,36 @@ sfit_status sfit_check_steps(const sfit_sample_spec *spec, int64_t steps, const 
     return SFIT_OK;
 }
 
-/* A single output may do without its axis. */
-static bool are_targets(const sfit_stored_shape *found, sfit_stored_shape wanted) {
-    if (found->rank == wanted.rank - 1 && wanted.dims[wanted.rank - 1] == 1) {
-        wanted.rank--;
-    }
-    return sfit_stored_shape_equal(found, &wanted);
-}
-
 static int64_t target_steps(const sfit_sample_spec *spec, sfit_extent inputs) {
     return spec->is_sequence ? inputs.steps : spec->timesteps;
 }
 
 sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_shape *targets,
-                               sfit_extent inputs, const char *path, sfit_target_form *form,
-                               sfit_error *error) {
+                               sfit_extent inputs, const char *path, const char *name,
+                               sfit_target_form *form, sfit_error *error) {
     const sfit_stored_shape of_samples =
         sfit_shape_of_array((sfit_extent){inputs.rows, SFIT_NO_AXIS}, spec->output);
     const sfit_stored_shape of_steps =
         sfit_shape_of_array((sfit_extent){inputs.rows, target_steps(spec, inputs)}, spec->output);
-    *form = are_targets(targets, of_samples) ? SFIT_SAMPLE_TARGETS : SFIT_STEP_TARGETS;
-    if (*form == SFIT_STEP_TARGETS && !are_targets(targets, of_steps)) {
+    /* With one step the two agree, and then an axis for it decides. */
+    const bool has_step_axis = spec->takes_step_targets && targets->rank > of_samples.rank &&
+                               sfit_stored_shapes_agree(targets, &of_steps);
+    *form = sfit_stored_shapes_agree(targets, &of_samples) && !has_step_axis ? SFIT_SAMPLE_TARGETS
+                                                                             : SFIT_STEP_TARGETS;
+    if (*form == SFIT_STEP_TARGETS && !sfit_stored_shapes_agree(targets, &of_steps)) {
         const bool are_labels = targets->rank == (inputs.rows != SFIT_NO_AXIS);
         return SFIT_FAIL(
-            error, SFIT_INVALID, "%s: \"targets\" has shape %s, but the model needs %s%s%s%s", path,
-            sfit_stored_shape_text(targets).text, sfit_stored_shape_text(&of_samples).text,
+            error, SFIT_INVALID, "%s: \"%s\" has shape %s, but the model needs %s%s%s%s", path,
+            name, sfit_stored_shape_text(targets).text, sfit_stored_shape_text(&of_samples).text,
             spec->takes_step_targets ? " or " : "",
             spec->takes_step_targets ? sfit_stored_shape_text(&of_steps).text : "",
             are_labels ? "; give classes as \"labels\" or as folders" : "");
     }
     if (*form == SFIT_STEP_TARGETS && !spec->takes_step_targets) {
         return SFIT_FAIL(error, SFIT_INVALID,
-                         "%s: \"targets\" of shape %s has a target for every step, which needs a "
+                         "%s: \"%s\" of shape %s has a target for every step, which needs a "
                          "loss with \"over_time\": \"each\"%s; or give targets of shape %s",
-                         path, sfit_stored_shape_text(targets).text,
+                         path, name, sfit_stored_shape_text(targets).text,
                          spec->is_sequence ? "" : " of the type \"mse\"",
                          sfit_stored_shape_text(&of_samples).text);
     }
@@ -124,11 +125,6 @@ sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_s
 static sfit_stretch stretch_of(sfit_frame frame, int64_t steps, int64_t row, int64_t length) {
     return (sfit_stretch){sfit_mul(elements_of(frame, steps), (uint64_t)row),
                           elements_of(frame, length)};
-}
-
-sfit_stretch sfit_input_stretch(const sfit_sample_spec *spec, sfit_extent inputs, int64_t row,
-                                int64_t length) {
-    return stretch_of(spec->input, spec->is_sequence ? inputs.steps : 1, row, length);
 }
 
 sfit_stretch sfit_target_stretch(const sfit_sample_spec *spec, sfit_target_form form,

@@ -14,6 +14,9 @@ typedef struct sfit_sample_spec {
     bool takes_images;
     sfit_image_target image; /* if it does */
     float scale;
+    const float *mean, *std; /* the model's; NULL if it has none */
+    bool normalizes_arrays;
+    sfit_resize_mode resize;
     int64_t outputs;   /* the most classes that there may be */
     bool takes_labels; /* or targets; false if the loss is against the input */
     bool takes_step_targets;
@@ -21,6 +24,7 @@ typedef struct sfit_sample_spec {
     /* From the data set's options. */
     bool wants_labels; /* or targets */
     bool crop_time;
+    int64_t rules;
 } sfit_sample_spec;
 
 /* `timesteps` is 0 for the model's. */
@@ -51,8 +55,8 @@ sfit_status sfit_check_steps(const sfit_sample_spec *spec, int64_t steps, const 
                              sfit_error *error);
 /* Tells the form of the `targets` that go with inputs of this extent. */
 sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_shape *targets,
-                               sfit_extent inputs, const char *path, sfit_target_form *form,
-                               sfit_error *error);
+                               sfit_extent inputs, const char *path, const char *name,
+                               sfit_target_form *form, sfit_error *error);
 
 /* Where a sample's values lie in a stored array, in elements. */
 typedef struct sfit_stretch {
@@ -60,8 +64,6 @@ typedef struct sfit_stretch {
 } sfit_stretch;
 
 /* Of the first `length` steps of one row; `length` is 1 unless the input is a sequence. */
-sfit_stretch sfit_input_stretch(const sfit_sample_spec *spec, sfit_extent inputs, int64_t row,
-                                int64_t length);
 sfit_stretch sfit_target_stretch(const sfit_sample_spec *spec, sfit_target_form form,
                                  sfit_extent inputs, int64_t row, int64_t length);
 

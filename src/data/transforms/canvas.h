@@ -4,6 +4,7 @@
 #ifndef SFIT_DATA_TRANSFORMS_CANVAS_H
 #define SFIT_DATA_TRANSFORMS_CANVAS_H
 
+#include "data/pool.h"
 #include "data/transforms/augment.h"
 
 #define SFIT_IMAGE_MAX_SIDE 32768
@@ -20,6 +21,7 @@ typedef struct sfit_image_target {
 typedef struct sfit_canvas {
     const sfit_image_target *target;
     sfit_workspace *workspace;
+    sfit_pool *pool;          /* for the codecs that cannot use the workspace */
     float *values;            /* [channels][height][width] */
     sfit_variation variation; /* its crop takes the place of the one in the centre */
     /* Set by sfit_canvas_begin. */

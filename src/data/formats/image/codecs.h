@@ -8,6 +8,12 @@
 
 typedef sfit_status sfit_codec(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error);
 
-sfit_codec sfit_decode_bmp, sfit_decode_gif, sfit_decode_jpeg, sfit_decode_png;
+sfit_codec sfit_decode_bmp, sfit_decode_gif, sfit_decode_jpeg, sfit_decode_netpbm, sfit_decode_png;
+sfit_codec sfit_decode_tiff, sfit_decode_webp;
+
+/* For a codec that uses the heap: the most that it takes for this file. */
+typedef sfit_status sfit_codec_measure(sfit_stream *stream, uint64_t *bytes, sfit_error *error);
+
+sfit_codec_measure sfit_measure_tiff, sfit_measure_webp;
 
 #endif

@@ -14,28 +14,45 @@ typedef struct format {
     const char *name;
     size_t offset, length;
     const char *signature;
+    sfit_image_support support;
     sfit_codec *decode; /* NULL: known only so that the reason for skipping it can name it */
+    sfit_codec_measure *measure;
 } format;
 
+#define ADDED SFIT_IMAGE_READ_AFTER_0_1_0
+
 static const format formats[] = {
-    {"JPEG", 0, 2, "\xFF\xD8", sfit_decode_jpeg},
-    {"PNG", 0, 4, "\x89PNG", sfit_decode_png},
-    {"GIF", 0, 4, "GIF8", sfit_decode_gif},
-    {"BMP", 0, 2, "BM", sfit_decode_bmp},
-    {"WebP", 8, 4, "WEBP", NULL},
-    {"TIFF", 0, 4, "II*\0", NULL},
-    {"TIFF", 0, 4, "MM\0*", NULL},
-    {"HEIF, AVIF or MP4", 4, 4, "ftyp", NULL},
-    {"Photoshop", 0, 4, "8BPS", NULL},
+    {"JPEG", 0, 2, "\xFF\xD8", SFIT_IMAGE_READ, sfit_decode_jpeg, NULL},
+    {"PNG", 0, 4, "\x89PNG", SFIT_IMAGE_READ, sfit_decode_png, NULL},
+    {"GIF", 0, 4, "GIF8", SFIT_IMAGE_READ, sfit_decode_gif, NULL},
+    {"BMP", 0, 2, "BM", SFIT_IMAGE_READ, sfit_decode_bmp, NULL},
+    {"WebP", 8, 4, "WEBP", ADDED, sfit_decode_webp, sfit_measure_webp},
+    {"TIFF", 0, 4, "II*\0", ADDED, sfit_decode_tiff, sfit_measure_tiff},
+    {"TIFF", 0, 4, "MM\0*", ADDED, sfit_decode_tiff, sfit_measure_tiff},
+    {"TIFF", 0, 4, "II+\0", ADDED, sfit_decode_tiff, sfit_measure_tiff},
+    {"TIFF", 0, 4, "MM\0+", ADDED, sfit_decode_tiff, sfit_measure_tiff},
+    {"HEIF, AVIF or MP4", 4, 4, "ftyp", SFIT_IMAGE_UNREADABLE, NULL, NULL},
+    {"Photoshop", 0, 4, "8BPS", SFIT_IMAGE_UNREADABLE, NULL, NULL},
 };
 
 static const format *format_of(const uint8_t *start) {
+    static const format netpbm = {.name = "PPM", .support = ADDED, .decode = sfit_decode_netpbm};
+    static const format unknown = {.support = SFIT_NOT_AN_IMAGE};
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
         if (memcmp(start + formats[i].offset, formats[i].signature, formats[i].length) == 0) {
             return &formats[i];
         }
     }
-    return NULL;
+    const bool is_netpbm = start[0] == 'P' && start[1] >= '1' && start[1] <= '6' && start[2] &&
+                           strchr(" \t\r\n#", start[2]);
+    return is_netpbm ? &netpbm : &unknown;
+}
+
+static const format *format_in(sfit_stream *stream) {
+    uint8_t start[SIGNATURE_BYTES] = {0};
+    sfit_stream_read(stream, start, sizeof start);
+    stream->position = 0;
+    return format_of(start);
 }
 
 static uint64_t workspace_with(const sfit_image_target *target, int64_t codec_bytes) {
@@ -53,27 +70,60 @@ uint64_t sfit_image_largest_workspace(const sfit_image_target *target) {
     return workspace_with(target, MOST_CODEC_BYTES);
 }
 
-bool sfit_is_image(const char *path) {
+sfit_image_support sfit_image_support_of(const char *path) {
     uint8_t start[SIGNATURE_BYTES];
     sfit_file_peek(path, start, sizeof start);
-    return format_of(start) != NULL;
+    return format_of(start)->support;
 }
 
-static sfit_status decode(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
-    uint8_t start[SIGNATURE_BYTES] = {0};
-    if (sfit_stream_read(stream, start, sizeof start) == 0) {
-        return SFIT_FAIL(error, SFIT_INVALID, "the file is empty");
+sfit_status sfit_image_measure(const sfit_file *file, sfit_image_support *support, uint64_t *bytes,
+                               sfit_error *error) {
+    sfit_stream stream;
+    sfit_stream_begin(&stream, file, 0, file->size);
+    const format *found = format_in(&stream);
+    *support = found->support;
+    *bytes = 0;
+    const sfit_status status = found->measure ? found->measure(&stream, bytes, error) : SFIT_OK;
+    if (stream.status != SFIT_OK) {
+        return SFIT_FAIL(error, stream.status, "%s", stream.error.message);
     }
-    const format *found = format_of(start);
-    if (!found) {
-        return SFIT_FAIL(error, SFIT_INVALID, "not a JPEG, PNG, GIF or BMP image");
+    return status == SFIT_INVALID ? SFIT_OK : status;
+}
+
+static sfit_status decode_in_pool(const format *found, sfit_stream *stream, sfit_canvas *canvas,
+                                  sfit_error *error) {
+    uint64_t bytes = 0;
+    SFIT_TRY(found->measure(stream, &bytes, error));
+    if (!sfit_pool_take(canvas->pool, bytes)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "it needs %s, which is set aside only if its name ends as its format's do",
+                         sfit_size_format(bytes).text);
+    }
+    stream->position = 0;
+    const sfit_status status = found->decode(stream, canvas, error);
+    sfit_pool_give_back(canvas->pool, bytes);
+    return status;
+}
+
+static sfit_status decode(sfit_stream *stream, sfit_image_support newest, sfit_canvas *canvas,
+                          sfit_error *error) {
+    const format *found = format_in(stream);
+    if (found->support == SFIT_NOT_AN_IMAGE) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         stream->end ? "not a JPEG, PNG, GIF or BMP image, nor WebP, TIFF or PPM"
+                                     : "the file is empty");
     }
     if (!found->decode) {
         return SFIT_FAIL(error, SFIT_INVALID, "%s files cannot be read; convert it to PNG or JPEG",
                          found->name);
     }
-    stream->position = 0;
-    const sfit_status status = found->decode(stream, canvas, error);
+    if (found->support > newest) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "release 0.1.0, whose rules this run keeps, did not read %s files",
+                         found->name);
+    }
+    const sfit_status status = found->measure ? decode_in_pool(found, stream, canvas, error)
+                                              : found->decode(stream, canvas, error);
     if (status == SFIT_INVALID) {
         sfit_error_prefix(error, "unreadable %s", found->name);
     }
@@ -96,10 +146,11 @@ static sfit_status conclude(sfit_status status, const sfit_stream *stream, sfit_
     return status;
 }
 
-sfit_status sfit_image_read(const sfit_file *file, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_image_read(const sfit_file *file, sfit_image_support newest, sfit_canvas *canvas,
+                            sfit_error *error) {
     sfit_stream stream;
     sfit_stream_begin(&stream, file, 0, file->size);
-    return conclude(decode(&stream, canvas, error), &stream, canvas, error);
+    return conclude(decode(&stream, newest, canvas, error), &stream, canvas, error);
 }
 
 sfit_status sfit_image_read_grey(const sfit_file *file, uint64_t offset, uint32_t width,

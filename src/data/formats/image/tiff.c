@@ -1,0 +1,256 @@
+/* The first page of a TIFF, a band of strips or tiles at a time. libtiff uses its own heap. */
+#include "data/formats/image/codecs.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <tiffio.h>
+
+#include "base/error.h"
+#include "kernels/tensor.h"
+
+#define LARGEST_TAG (128 * 1024) /* that measuring reads; larger ones say nothing of the pixels */
+#define CODEC_BYTES (512 * 1024) /* tables and windows */
+#define MOST_BUFFER_BYTES (UINT64_C(1) << 32U)
+
+/* ---- Opening ------------------------------------------------------------------------------- */
+
+static tmsize_t read_bytes(thandle_t stream, void *bytes, tmsize_t count) {
+    return (tmsize_t)sfit_stream_read(stream, bytes, (size_t)count);
+}
+
+static tmsize_t write_nothing(thandle_t stream, void *bytes, tmsize_t count) {
+    (void)stream, (void)bytes, (void)count;
+    return -1;
+}
+
+static toff_t seek(thandle_t handle, toff_t offset, int whence) {
+    sfit_stream *stream = handle;
+    const uint64_t from = whence == SEEK_CUR ? stream->position : 0;
+    stream->position = (whence == SEEK_END ? stream->end : from) + offset;
+    return stream->position;
+}
+
+static int leave_open(thandle_t stream) {
+    (void)stream;
+    return 0;
+}
+
+static toff_t size_of(thandle_t stream) {
+    return ((const sfit_stream *)stream)->end;
+}
+
+/* Returning 1 keeps the message from libtiff's global handlers, which print. */
+__attribute__((format(printf, 4, 0))) static int
+keep_message(TIFF *tiff, void *context, const char *module, const char *format, va_list values) {
+    (void)tiff, (void)module;
+    sfit_error *error = context;
+    if (error) {
+        vsnprintf(error->message, sizeof error->message, format, values);
+    }
+    return 1;
+}
+
+static sfit_status open_tiff(sfit_stream *stream, uint64_t largest_block, TIFF **tiff,
+                             sfit_error *error) {
+    TIFFOpenOptions *options = TIFFOpenOptionsAlloc();
+    if (!options) {
+        return SFIT_FAIL_MEMORY(error);
+    }
+    TIFFOpenOptionsSetMaxSingleMemAlloc(options, (tmsize_t)largest_block);
+    TIFFOpenOptionsSetErrorHandlerExtR(options, keep_message, error);
+    TIFFOpenOptionsSetWarningHandlerExtR(options, keep_message, NULL);
+    sfit_error_set(error, "it is damaged");
+    stream->position = 0;
+    /* Read, with no mapping, and with the strips' offsets loaded only as they are needed. */
+    *tiff = TIFFClientOpenExt("the file", "rmO", stream, read_bytes, write_nothing, seek,
+                              leave_open, size_of, NULL, NULL, options);
+    TIFFOpenOptionsFree(options);
+    return *tiff ? SFIT_OK : SFIT_INVALID;
+}
+
+/* ---- Memory -------------------------------------------------------------------------------- */
+
+typedef struct page {
+    uint32_t width, height, band; /* as stored; `band` rows are decoded together */
+    uint16_t orientation, bits, samples;
+    uint64_t buffer_bytes; /* a band, and a strip or tile both packed and unpacked */
+} page;
+
+static sfit_status describe(TIFF *tiff, const sfit_stream *stream, page *about, sfit_error *error) {
+    *about = (page){0};
+    TIFFGetField(tiff, TIFFTAG_IMAGEWIDTH, &about->width);
+    TIFFGetField(tiff, TIFFTAG_IMAGELENGTH, &about->height);
+    SFIT_TRY(sfit_image_check_size(about->width, about->height, error));
+    const bool is_tiled = TIFFIsTiled(tiff);
+    TIFFGetFieldDefaulted(tiff, is_tiled ? TIFFTAG_TILELENGTH : TIFFTAG_ROWSPERSTRIP, &about->band);
+    TIFFGetFieldDefaulted(tiff, TIFFTAG_ORIENTATION, &about->orientation);
+    TIFFGetFieldDefaulted(tiff, TIFFTAG_BITSPERSAMPLE, &about->bits);
+    TIFFGetFieldDefaulted(tiff, TIFFTAG_SAMPLESPERPIXEL, &about->samples);
+    if (about->band == 0 || about->band > about->height ||
+        about->orientation >= ORIENTATION_LEFTTOP) { /* whose rows are stored as columns */
+        about->band = about->height;
+    }
+    /* One plane, or subsampled colour, unpacks to as much as four times its size. */
+    const uint64_t pieces = sfit_mul(is_tiled ? TIFFTileSize64(tiff) : TIFFStripSize64(tiff), 4);
+    about->buffer_bytes = sfit_add(sfit_add(pieces, pieces < stream->end ? pieces : stream->end),
+                                   4 * (uint64_t)about->width * about->band +
+                                       8 * (uint64_t)about->height + LARGEST_TAG);
+    return about->buffer_bytes > MOST_BUFFER_BYTES
+               ? SFIT_FAIL(error, SFIT_INVALID, "its strips or tiles are too large")
+               : SFIT_OK;
+}
+
+static sfit_status probe(sfit_stream *stream, page *about, sfit_error *error) {
+    TIFF *tiff = NULL;
+    SFIT_TRY(open_tiff(stream, LARGEST_TAG, &tiff, error));
+    const sfit_status status = describe(tiff, stream, about, error);
+    TIFFClose(tiff);
+    return status;
+}
+
+sfit_status sfit_measure_tiff(sfit_stream *stream, uint64_t *bytes, sfit_error *error) {
+    page about;
+    SFIT_TRY(probe(stream, &about, error));
+    *bytes = about.buffer_bytes + CODEC_BYTES;
+    return SFIT_OK;
+}
+
+/* ---- Pixels -------------------------------------------------------------------------------- */
+
+/* Pillow turns a TIFF upright as it loads it. */
+static bool is_transposed(const page *about) {
+    return about->orientation >= ORIENTATION_LEFTTOP;
+}
+
+static bool runs_leftward(const page *about) {
+    const unsigned way = about->orientation;
+    return way == ORIENTATION_TOPRIGHT || way == ORIENTATION_BOTRIGHT ||
+           way == ORIENTATION_RIGHTTOP || way == ORIENTATION_RIGHTBOT;
+}
+
+static bool runs_upward(const page *about) {
+    const unsigned way = about->orientation;
+    return way == ORIENTATION_BOTRIGHT || way == ORIENTATION_BOTLEFT ||
+           way == ORIENTATION_RIGHTBOT || way == ORIENTATION_LEFTBOT;
+}
+
+typedef struct band {
+    uint32_t *pixels; /* libtiff's packed ABGR, in the order stored */
+    uint32_t first, rows;
+    bool is_premultiplied;
+} band;
+
+static void unpack(uint32_t pixel, bool is_premultiplied, uint8_t *rgb) {
+    const uint32_t alpha = is_premultiplied ? pixel >> 24U : 255;
+    for (unsigned c = 0; c < 3; c++) {
+        const uint32_t level = (pixel >> (8 * c)) & 255U;
+        rgb[c] = (uint8_t)(alpha == 255 || alpha == 0 ? level : sfit_min(level * 255 / alpha, 255));
+    }
+}
+
+static void add_band(const page *about, const band *from, sfit_canvas *canvas) {
+    const size_t width = (size_t)canvas->width;
+    const size_t across = is_transposed(about) ? about->width : 1;
+    const size_t down = is_transposed(about) ? 1 : about->width;
+    const bool is_mirrored = runs_leftward(about);
+    for (uint32_t line = 0; line < (is_transposed(about) ? about->width : from->rows); line++) {
+        for (size_t x = 0; x < width; x++) {
+            unpack(from->pixels[line * down + x * across], from->is_premultiplied,
+                   canvas->row + 3 * (is_mirrored ? width - 1 - x : x));
+        }
+        const int32_t y = (int32_t)(from->first + line);
+        sfit_canvas_add_row(canvas, runs_upward(about) ? canvas->height - 1 - y : y, 3);
+    }
+}
+
+/* Pillow drops alpha, but libtiff multiplies by it unless it is told that this has been done. */
+static bool settle_alpha(TIFF *tiff) {
+    uint16_t count = 0;
+    const uint16_t *kinds = NULL;
+    if (!TIFFGetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds) || count != 1) {
+        return false;
+    }
+    const bool is_premultiplied = kinds[0] == EXTRASAMPLE_ASSOCALPHA;
+    const uint16_t told = EXTRASAMPLE_ASSOCALPHA;
+    TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, 1, &told);
+    return is_premultiplied;
+}
+
+static sfit_status read_colours(TIFF *tiff, const page *about, band *next, sfit_canvas *canvas,
+                                sfit_error *error) {
+    char complaint[1024] = "";
+    TIFFRGBAImage image;
+    next->is_premultiplied = settle_alpha(tiff);
+    if (!TIFFRGBAImageBegin(&image, tiff, 1, complaint)) {
+        return SFIT_FAIL(error, SFIT_INVALID, "%s", complaint);
+    }
+    image.req_orientation = image.orientation;
+    for (; next->first < about->height; next->first += next->rows) {
+        next->rows = (uint32_t)sfit_min(about->band, about->height - next->first);
+        image.row_offset = (int)next->first;
+        if (!TIFFRGBAImageGet(&image, next->pixels, about->width, next->rows)) {
+            break;
+        }
+        add_band(about, next, canvas);
+    }
+    TIFFRGBAImageEnd(&image);
+    return next->first < about->height ? SFIT_INVALID : SFIT_OK;
+}
+
+/* One 32-bit number a pixel, for which libtiff has no colours. Pillow clips it to a grey level. */
+static sfit_status read_numbers(TIFF *tiff, const page *about, band *next, sfit_canvas *canvas) {
+    uint16_t form = 0;
+    TIFFGetFieldDefaulted(tiff, TIFFTAG_SAMPLEFORMAT, &form);
+    for (; next->first < about->height; next->first += next->rows) {
+        next->rows = (uint32_t)sfit_min(about->band, about->height - next->first);
+        for (uint32_t row = 0; row < next->rows; row++) {
+            if (TIFFScanlineSize64(tiff) != 4 * (uint64_t)about->width ||
+                TIFFReadScanline(tiff, next->pixels + (size_t)row * about->width, next->first + row,
+                                 0) < 0) {
+                return SFIT_INVALID;
+            }
+        }
+        for (size_t i = 0; i < (size_t)next->rows * about->width; i++) {
+            float number = (float)(int32_t)next->pixels[i];
+            if (form == SAMPLEFORMAT_IEEEFP) {
+                memcpy(&number, &next->pixels[i], sizeof number);
+            }
+            next->pixels[i] = (uint32_t)fminf(fmaxf(number, 0), 255) * 0x010101U;
+        }
+        add_band(about, next, canvas);
+    }
+    return SFIT_OK;
+}
+
+static sfit_status read_page(TIFF *tiff, const page *about, sfit_canvas *canvas,
+                             sfit_error *error) {
+    SFIT_TRY(sfit_canvas_begin(canvas, is_transposed(about) ? about->height : about->width,
+                               is_transposed(about) ? about->width : about->height, error));
+    band next = {.pixels = sfit_allocate(canvas->pool->hooks, (size_t)about->width * about->band,
+                                         sizeof *next.pixels)};
+    if (!next.pixels) {
+        return SFIT_FAIL_MEMORY(error);
+    }
+    const sfit_status status = about->bits == 32 && about->samples == 1
+                                   ? read_numbers(tiff, about, &next, canvas)
+                                   : read_colours(tiff, about, &next, canvas, error);
+    sfit_release(next.pixels);
+    return status;
+}
+
+sfit_status sfit_decode_tiff(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+    page measured;
+    page about;
+    TIFF *tiff = NULL;
+    SFIT_TRY(probe(stream, &measured, error));
+    SFIT_TRY(open_tiff(stream, measured.buffer_bytes, &tiff, error));
+    sfit_status status = describe(tiff, stream, &about, error);
+    if (status == SFIT_OK) {
+        status = about.buffer_bytes > measured.buffer_bytes
+                     ? SFIT_FAIL(error, SFIT_INVALID, "it is damaged")
+                     : read_page(tiff, &about, canvas, error);
+    }
+    TIFFClose(tiff);
+    return status;
+}
