@@ -2,8 +2,8 @@
  *
  * Buffers are taken in some order, and each goes to the lowest offset that is free for its whole
  * life. No order is best for all schedules, so several are tried, and each is repaired a few times
- * by promoting the buffers that ended up too high. The effort is fixed: the result depends on the
- * schedule alone. */
+ * by promoting the buffers that ended up too high. If that still leaves wide gaps, the order is
+ * shaken at random. The effort and the seed are fixed: the result depends on the schedule alone. */
 #include "base/error.h"
 #include "base/hooks.h"
 #include "memplan/schedule.h"
@@ -12,11 +12,15 @@
 #include <string.h>
 
 #define REPAIRS 12
+#define MOST_SHAKES 200
+/* Placing takes the square of the buffers' number, so a long schedule is shaken less often. */
+#define SHAKING_WORK 2e7
 
 typedef struct item {
     int32_t buffer, first, last;
     uint64_t bytes, offset;
     double priority;
+    double best_priority; /* in the best order so far */
 } item;
 
 typedef struct packer {
@@ -73,6 +77,7 @@ static void keep_if_better(packer *p, uint64_t top) {
     p->schedule->arena_bytes = top;
     for (size_t at = 0; at < p->count; at++) {
         p->schedule->buffers.at[p->items[at].buffer].offset = p->items[at].offset;
+        p->items[at].best_priority = p->items[at].priority;
     }
 }
 
@@ -97,6 +102,28 @@ static void try_order(packer *p, double by_life) {
     }
 }
 
+/* Knuth's generator; its high bits give a number from 0 to 1. */
+static double draw(uint64_t *state) {
+    *state = *state * UINT64_C(6364136223846793005) + 1;
+    return (double)(*state >> 11U) * 0x1p-53;
+}
+
+/* Goes on until the gaps are within half a percent. */
+static void shake(packer *p) {
+    const sfit_schedule *schedule = p->schedule;
+    const double shakes = fmin(MOST_SHAKES, SHAKING_WORK / pow((double)p->count, 2));
+    uint64_t state = 1;
+    for (int done = 0; done + 1 <= shakes &&
+                       schedule->arena_bytes - schedule->live_bytes > schedule->live_bytes / 200;
+         done++) {
+        const double strength = 8 * draw(&state);
+        for (size_t at = 0; at < p->count; at++) {
+            p->items[at].priority = p->items[at].best_priority + strength * draw(&state);
+        }
+        keep_if_better(p, place_all(p));
+    }
+}
+
 static void gather(packer *p) {
     for (int32_t at = 0; at < p->schedule->buffers.count; at++) {
         sfit_buffer *buffer = &p->schedule->buffers.at[at];
@@ -104,7 +131,7 @@ static void gather(packer *p) {
         if (buffer->tenure == SFIT_PERSISTENT) {
             p->base += buffer->bytes;
         } else if (buffer->bytes) {
-            p->items[p->count++] = (item){at, buffer->first, buffer->last, buffer->bytes, 0, 0};
+            p->items[p->count++] = (item){at, buffer->first, buffer->last, buffer->bytes, 0, 0, 0};
         }
     }
 }
@@ -122,6 +149,7 @@ sfit_status sfit_schedule_pack(sfit_schedule *schedule, sfit_error *error) {
     for (size_t order = 0; order < sizeof BY_LIFE / sizeof *BY_LIFE; order++) {
         try_order(&p, BY_LIFE[order]);
     }
+    shake(&p);
     sfit_release(items);
     return SFIT_OK;
 }
