@@ -38,11 +38,12 @@ static int32_t parcel_of(const fused *f, const sfit_layer *layer) {
 }
 
 static int32_t folded_bias(const fused *f) {
-    return f->unit->folds_bias ? f->unit->weighted->tensors[SFIT_ROLE_BIAS] : SFIT_NO_TENSOR;
+    const sfit_layer *layer = f->unit->folds_bias ? f->unit->weighted : NULL;
+    return layer ? layer->tensors[SFIT_ROLE_BIAS] : SFIT_NO_TENSOR;
 }
 
 static bool folded_bias_is_trained(const fused *f) {
-    return f->unit->folds_bias && !f->unit->weighted->frozen;
+    return f->unit->folds_bias && sfit_layer_is_trained(f->unit->weighted);
 }
 
 /* Calls `emit` for each parcel that the unit needs throughout: all but tiles of rows. A twin's is

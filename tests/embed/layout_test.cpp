@@ -32,6 +32,18 @@ TEST(Layout, VersionedStructsGrowOnlyAtTheirEnd) {
     EXPECT_EQ(offsetof(sfit_loaded, samples), 24U);
 }
 
+// A released program leaves its structs' padding unset, so no later field may lie in it.
+TEST(Layout, LaterFieldsLieBeyondTheReleasedSizes) {
+    EXPECT_GE(offsetof(sfit_model_info, outputs), 168U);
+    EXPECT_GE(offsetof(sfit_device_info, threads), 1184U);
+    EXPECT_GE(offsetof(sfit_plan_options, step), 96U);
+    EXPECT_GE(offsetof(sfit_plan_info, launches), 240U);
+    EXPECT_GE(offsetof(sfit_result, weights_not_finite), 80U);
+    EXPECT_GE(offsetof(sfit_checkpoint_info, model), 32U);
+    EXPECT_GE(offsetof(sfit_dataset_options, rules), 24U);
+    EXPECT_GE(offsetof(sfit_dataset_info, rules), 72U);
+}
+
 TEST(Layout, OtherStructsKeepTheirSize) {
     EXPECT_EQ(sizeof(sfit_error), 1024U);
     EXPECT_EQ(sizeof(sfit_size_text), 24U);
