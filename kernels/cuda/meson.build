@@ -10,6 +10,7 @@
 cuda_kernel_names = [
   'cell_backward',
   'cell_forward',
+  'convolution',
   'layers',
   'loss',
   'map',
@@ -92,12 +93,14 @@ cuda_headers_dep = declare_dependency(
   compile_args: [cuda_include_args, '-DSFIT_HAVE_NCCL=@0@'.format(nccl_found.to_int())],
 )
 
-# Code for x.0 also runs on x.y, and the driver compiles the last one's PTX for newer cards. A
-# build that only happened to find CUDA relies on that, and takes a fifth of the time.
+# Code for x.0 also runs on x.y (so sm_60 serves a GTX 1080 Ti), and the driver compiles the last
+# one's PTX for newer cards. A build that only happened to find CUDA relies on that, and takes a
+# fraction of the time.
 cuda_architectures = get_option('gpu_architectures')
 if cuda_architectures.length() == 0
-  cuda_architectures = [cuda_version >= 13000 ? '75' : '70']
+  cuda_architectures = [cuda_version >= 13000 ? '75' : '52']
   if cuda_option.enabled()
+    cuda_architectures += cuda_version >= 13000 ? [] : ['60', '70']
     cuda_architectures += ['80', '90'] + (cuda_version >= 12080 ? ['100', '120'] : [])
   endif
 endif

@@ -11,9 +11,11 @@
 #define STARTING "starting NCCL"
 #define CLOSING_SECONDS 5.0
 
-/* NCCL picks its algorithm by size, and takes memory for each when it first uses it. */
-#define WARM_UP_ELEMENTS (INT64_C(1) << 20U)
-#define WARM_UP_STEP 128
+/* NCCL picks its algorithm by size, and takes memory for each when it first uses it. So every size
+ * up to the plan's largest is tried, in a buffer that fits the room kept for late kernels. */
+#define MOST_WARM_UP_ELEMENTS (INT64_C(1) << 25U)
+#define LEAST_WARM_UP_ELEMENTS (INT64_C(1) << 16U)
+#define WARM_UP_STEP 8
 
 typedef struct nccl_channel {
     sfit_traffic traffic;
@@ -142,11 +144,15 @@ static sfit_status run(void *channel, const sfit_exchange *exchange, sfit_error 
 typedef struct disposal {
     ncclResult_t (*function)(ncclComm_t);
     ncclComm_t communicator;
+    cudaError_t (*set_device)(int);
+    int ordinal;
 } disposal;
 
+/* NCCL goes back to the thread's current GPU, and so gives it a context. A new thread's is 0. */
 static void *dispose(void *argument) {
     const disposal task = *(disposal *)argument;
     sfit_release(argument);
+    (void)task.set_device(task.ordinal);
     (void)task.function(task.communicator);
     return NULL;
 }
@@ -195,7 +201,7 @@ static void close_communicator(nccl_channel *self) {
         fmin(CLOSING_SECONDS, fmin(self->traffic.patience / 2, queue->timeout_seconds));
     const bool sound = self->status == SFIT_OK && !queue->hung && finalize_within(self, seconds);
     const disposal task = {sound ? self->api->ncclCommDestroy : self->api->ncclCommAbort,
-                           self->communicator};
+                           self->communicator, self->api->cudaSetDevice, queue->ordinal};
     queue->hung = !dispose_within(sfit_world_hooks(self->world), task, seconds) || queue->hung;
 }
 
@@ -219,6 +225,12 @@ static void close_channel(void *channel) {
 static int64_t warm_up_elements(const nccl_channel *self, int64_t about) {
     const int32_t ranks = sfit_world_size(self->world);
     return sfit_ceil_div(about, ranks) * ranks;
+}
+
+static int64_t most_warm_up_elements(const nccl_channel *self) {
+    const int64_t largest = (int64_t)(self->queue->largest_exchange_bytes / sizeof(float));
+    return warm_up_elements(
+        self, sfit_min(sfit_max(largest, LEAST_WARM_UP_ELEMENTS), MOST_WARM_UP_ELEMENTS));
 }
 
 static sfit_status check_callers(const nccl_channel *self, sfit_error *error) {
@@ -246,7 +258,7 @@ static sfit_status prepare(nccl_channel *self, ncclUniqueId *id, int *version, s
     SFIT_TRY(check(api, api->ncclGetVersion(version), error));
     SFIT_TRY(sfit_cuda_queue_enter(self->queue, error));
     SFIT_TRY(sfit_traffic_open(&self->traffic, self->world, self->queue, error));
-    const size_t bytes = (size_t)warm_up_elements(self, WARM_UP_ELEMENTS) * sizeof(float);
+    const size_t bytes = (size_t)most_warm_up_elements(self) * sizeof(float);
     void *buffer = NULL;
     SFIT_CUDA(api, cudaMalloc, &buffer, bytes);
     self->warm_up_buffer = buffer;
@@ -260,7 +272,7 @@ static sfit_status prepare(nccl_channel *self, ncclUniqueId *id, int *version, s
 
 static sfit_status warm_up(nccl_channel *self, sfit_error *error) {
     float *whole = self->warm_up_buffer;
-    for (int64_t about = WARM_UP_ELEMENTS; about > 0; about /= WARM_UP_STEP) {
+    for (int64_t about = most_warm_up_elements(self); about > 0; about /= WARM_UP_STEP) {
         const int64_t count = warm_up_elements(self, about);
         float *own = whole + count / sfit_world_size(self->world) * sfit_world_rank(self->world);
         for (sfit_exchange_kind kind = SFIT_ALL_REDUCE; kind <= SFIT_ALL_GATHER; kind++) {
@@ -268,6 +280,8 @@ static sfit_status warm_up(nccl_channel *self, sfit_error *error) {
             SFIT_TRY(issue(self, &exchange, error));
         }
     }
+    const sfit_exchange sums = {SFIT_ALL_REDUCE, 0, whole, NULL, 1, true, "the warm-up"};
+    SFIT_TRY(issue(self, &sums, error));
     SFIT_TRY(sfit_cuda_queue_drain(self->queue, self->traffic.stream, error));
     self->warm_up_buffer = NULL;
     SFIT_CUDA(self->api, cudaFree, whole);

@@ -64,9 +64,6 @@ typedef struct sfit_transfer {
     size_t bytes;
 } sfit_transfer;
 
-struct sfit_algorithm_info;
-struct sfit_memory_stage_info;
-
 /* Life: open, prepare every op, allocate, then steps. A step is begin, launches, end and, at
  * some later time, finish; slots take turns. Nothing is allocated after `allocate`. */
 typedef struct sfit_runtime {
@@ -74,7 +71,8 @@ typedef struct sfit_runtime {
     void (*close)(void *device); /* frees the arena too */
     /* `op` has no data, and `scratch_bytes` as the cost model gave it. */
     sfit_status (*prepare)(void *device, const sfit_op *op, sfit_error *error);
-    /* The arena is 256-byte aligned, and its contents are unspecified. */
+    /* The arena is 256-byte aligned, and its contents are unspecified: a caller's is written too.
+     */
     sfit_status (*allocate)(void *device, const sfit_memory_request *request, void **arena,
                             sfit_error *error);
     /* Host memory that the update op can stream through where it lies, 256-byte aligned and with
@@ -108,8 +106,8 @@ typedef struct sfit_runtime {
 
     /* Each fills a zeroed struct of the current size, or returns false past the last index. They
      * are NULL on a device that has nothing to tell. */
-    bool (*algorithm)(void *device, size_t index, struct sfit_algorithm_info *info);
-    bool (*memory_stage)(void *device, size_t index, struct sfit_memory_stage_info *info);
+    bool (*algorithm)(void *device, size_t index, sfit_algorithm_info *info);
+    bool (*memory_stage)(void *device, size_t index, sfit_memory_stage_info *info);
 
     /* May be NULL. Calls `pass` on this thread, with the device's threads standing by for the
      * launches that it makes. */

@@ -14,10 +14,13 @@ class Channel {
   public:
     static constexpr size_t area_bytes = 4096;
 
-    explicit Channel(int32_t gpu = sfit_world_local_rank(ranks::world())) {
+    explicit Channel(int32_t gpu = sfit_world_local_rank(ranks::world()),
+                     uint64_t largest_exchange_bytes = 0) {
         sfit_device_config config = config_for(SFIT_PRECISION_FP32);
         config.local_rank = gpu;
-        const sfit_memory_request request = {4 * area_bytes, 0, 0, 0, nullptr};
+        config.largest_exchange_bytes = largest_exchange_bytes;
+        const sfit_memory_request request = {4 * area_bytes + largest_exchange_bytes, 0, 0, 0,
+                                             nullptr};
         if (ok(sfit_collectives_for(SFIT_DEVICE_CUDA, &collectives_, &error)) &&
             ok(runtime.open(&config, &device, &error)) &&
             ok(collectives_->open(ranks::world(), device, &channel_, &error))) {

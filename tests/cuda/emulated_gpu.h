@@ -68,6 +68,26 @@ struct Gpu {
     const sfit_status opened;
 };
 
+// A configuration whose warnings are kept.
+struct Warnings {
+    explicit Warnings(sfit_precision precision = SFIT_PRECISION_FP32)
+        : config(config_for(precision)) {
+        hooks.context = this;
+        hooks.log = [](void *self, sfit_log_level level, const char *line) {
+            if (level == SFIT_LOG_WARNING) {
+                static_cast<Warnings *>(self)->lines.emplace_back(line);
+            }
+        };
+        config.hooks = &hooks;
+    }
+    Warnings(const Warnings &) = delete;
+    Warnings &operator=(const Warnings &) = delete;
+
+    sfit_hooks hooks = SFIT_INIT(sfit_hooks);
+    sfit_device_config config;
+    std::vector<std::string> lines;
+};
+
 // An environment variable, for as long as this lives.
 class Variable {
   public:

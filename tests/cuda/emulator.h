@@ -24,6 +24,8 @@ struct Card {
     int driver = 99000;       // the newest CUDA that it runs; 0 for no driver
     int missing_library = -1; // an sfit_cuda_library
     size_t cudnn_version = 91000;
+    int runtime = 0;              // the CUDA that the program is linked with; 0 for the real one
+    bool hides_processes = false; // from NVML, as a container does
 };
 
 struct Settings {
@@ -38,6 +40,11 @@ struct Settings {
     int64_t polls_until_ready = 1;     // times that an unfinished event says so
     uint64_t graph_node_bytes = 8192;  // of the card, from a graph's upload or first launch on
     std::string call_that_refuses_capture;
+    uint64_t convolution_kernel_bytes = 0; // of the card, from cuDNN's first convolution on
+    // Lists an algorithm last that needs no workspace and uses no tensor cores.
+    bool slow_algorithm = false;
+    int refusal = 0; // a cudnnStatus_t, which the fast algorithm gives when it is run
+    bool idle_tensor_cores_expected = false;
 
     // Mutations of the code under test.
     std::string removed_barrier;      // one of Record::barriers
@@ -59,14 +66,17 @@ struct Record {
     int64_t host_waits = 0;                 // times that the host stood still for the device
     int64_t graphs = 0, graph_launches = 0; // `graphs` counts the instantiated ones that are alive
     uint64_t graph_bytes = 0;
-    int64_t launches = 0; // kernels, memsets and the libraries' calls that have run
+    int64_t launches = 0;    // kernels, memsets and the libraries' calls that have run
+    uint64_t most_bytes = 0; // of the card that this process has had at any launch
     int64_t tf32_calls = 0;
-    int64_t largest_tensor = 0;          // the elements of the largest that cuDNN was shown
+    int64_t convolutions = 0, slow_convolutions = 0; // that cuDNN has accepted
+    int64_t calls_off_tensor_cores = 0;              // in 16 bits
+    uint64_t library_bytes = 0; // of the card: what libraries have taken beyond their modules
+    int64_t largest_tensor = 0; // the elements of the largest that cuDNN was shown
     int64_t ranges = 0, open_ranges = 0; // NVTX
     std::set<std::string> barriers;      // "file:line" of each that ran
     std::set<int> waiting_streams;
     std::set<int> gpus; // those that were given a context
-    int current_gpu = 0;
     // Broken contracts, which a real card may well forgive today. Any that a test leaves here
     // fail it.
     std::vector<std::string> violations;
@@ -76,6 +86,8 @@ struct Record {
 void reset(const Settings &settings = {});
 Settings &settings();
 Record &record();
+// The calling thread's, which starts as 0.
+int &current_gpu();
 // Takes them out of the record.
 std::vector<std::string> violations();
 

@@ -231,7 +231,8 @@ TEST(Libraries, CudnnListsOneUsableAlgorithmAmongTraps) {
     rig.cudnnSetConvolutionMathType(window, CUDNN_FMA_MATH);
     EXPECT_THAT(use(list[0].algo, mib), HasSubstr("not deterministic"));
     EXPECT_THAT(use(list[2].algo, mib), HasSubstr("not supported"));
-    EXPECT_THAT(use(list[3].algo, mib), HasSubstr("too small"));
+    EXPECT_THAT(use(list[3].algo, mib), HasSubstr("not supported"));
+    EXPECT_THAT(use(list[4].algo, mib), HasSubstr("too small"));
     EXPECT_THAT(use(list[5].algo, list[5].memory), HasSubstr("too small"));
     EXPECT_THAT(use(list[5].algo, Rig::bytes), HasSubstr("not wholly in device memory"));
     EXPECT_EQ(use(list[5].algo, mib), "");

@@ -21,6 +21,19 @@ TEST_P(Ops, MatchTheReferences) {
 INSTANTIATE_TEST_SUITE_P(Gpu, Ops, in_every_precision([](auto) { return op_cases::groups(); }),
                          label);
 
+using PlainConvolution = OnGpu;
+
+TEST_P(PlainConvolution, MatchesTheReferences) {
+    setenv("SPIKEFIT_GPU_CUDNN", "0", 1);
+    const auto outcome = op_cases::run(sfit_cuda_backend, config_for(precision), name);
+    unsetenv("SPIKEFIT_GPU_CUDNN");
+    EXPECT_THAT(outcome.failures, testing::IsEmpty());
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, PlainConvolution,
+                         in_every_precision([](auto) { return std::vector<std::string>{"conv"}; }),
+                         label);
+
 using Parity = OnGpu;
 
 TEST_P(Parity, TrainsAndInfers) {

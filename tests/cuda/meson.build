@@ -96,6 +96,7 @@ emulator_library = shared_library(
   'card/machine.cpp',
   'card/memory.cpp',
   'card/numbers.cpp',
+  'card/nvml.cpp',
   'card/runtime.cpp',
   'card/streams.cpp',
   'simt/fiber.cpp',
@@ -139,6 +140,7 @@ cuda_emulated_test = executable(
   'cuda_emulated_test',
   'embedding_test.cpp',
   'emulator_test.cpp',
+  'passes_test.cpp',
   'products_test.cpp',
   'replay_test.cpp',
   'runtime_test.cpp',
@@ -148,7 +150,8 @@ cuda_emulated_test = executable(
 test(
   'cuda_emulated',
   cuda_emulated_test,
-  args: '--gtest_filter=-*.Slowly*:Gpu/Ops.*_bf16', # the slow suite runs those
+  # The slow suite runs those.
+  args: '--gtest_filter=-*.Slowly*:Gpu/Ops.*_bf16:Gpu/Plain*_bf16:Gpu/Plain*_fp32',
   protocol: 'gtest',
   timeout: 600,
   priority: 1,
@@ -164,6 +167,15 @@ foreach seed, filter : {'0': '*.Slowly*', '1': '-*.Slowly*', '2': '-*.Slowly*'}
     timeout: 1800,
   )
 endforeach
+
+# Preloaded, it takes the place of libspikefit and puts any program on the emulated card.
+emulated_spikefit_library = shared_library(
+  'spikefit_emulated',
+  'verdict.cpp',
+  link_whole: layer_libraries,
+  link_with: emulator_library,
+  include_directories: internal_includes,
+)
 
 executable('cuda_emulated_bandwidth', link_whole: bandwidth_library, dependencies: emulated_dep)
 

@@ -99,7 +99,7 @@ TEST(Together, TheCallersCommunicatorIsCheckedUsedAndLeftOpen) {
         choices::read_weights(choices::make_net(plan.get(), options).get());
     EXPECT_THAT(record().gpus, testing::ElementsAre(ranks::size() - 1 - ranks::rank()));
 
-    api.cudaSetDevice((record().current_gpu + 1) % ranks::size());
+    api.cudaSetDevice((current_gpu() + 1) % ranks::size());
     sfit_net *net = nullptr;
     sfit_error error{};
     EXPECT_EQ(sfit_net_create(plan.get(), &options, &net, &error), SFIT_INVALID);
@@ -149,6 +149,16 @@ TEST(Together, NcclTakesItsMemoryFirstAndAWaitCostsTheHostNothing) {
     settings().polls_until_ready = INT64_MAX; // so that a wait by the host would never end
     EXPECT_TRUE(gpu.sum() && gpu.copy(gpu.area(1), gpu.area(0))) << gpu.error.message;
     settings().polls_until_ready = 1;
+}
+
+TEST(Together, TheLargestExchangeTakesNoMemoryThatWasNotCounted) {
+    const int64_t count = (small_message_bytes / sizeof(float) / ranks::size() + 1) * ranks::size();
+    Channel gpu(ranks::rank(), count * sizeof(float));
+    ASSERT_EQ(gpu.status, SFIT_OK) << gpu.error.message;
+    const uint64_t counted = gpu.runtime.used_bytes(gpu.device);
+    ASSERT_TRUE(gpu.exchange({SFIT_ALL_REDUCE, 0, gpu.area(0), nullptr, count, false, ""}));
+    ASSERT_TRUE(gpu.wait());
+    EXPECT_EQ(gpu.runtime.used_bytes(gpu.device), counted);
 }
 
 TEST(Together, ARemovedEventWaitIsCaughtInEitherDirection) {

@@ -1,4 +1,5 @@
 // CUDA graphs on the emulator: that they are used, what they may take, and each way to do without.
+#include "device/cuda/api.h"
 #include "tests/cuda/emulator.h"
 #include "tests/cuda/trainer.h"
 
@@ -117,6 +118,17 @@ TEST_F(Graphs, AreNotUsedWhileOpsAreTimed) {
         trainer.net, [](void *, size_t, double, double) {}, nullptr);
     EXPECT_EQ(train(trainer), expected);
     EXPECT_EQ(record().graph_launches, 0);
+}
+
+TEST_F(Graphs, AreDroppedOnceAConvolutionIsDoneInAnotherWay) {
+    Trainer trainer(Trainer::plan());
+    train(trainer, 4);
+    ASSERT_GT(record().graphs, 0);
+    settings().refusal = CUDNN_STATUS_NOT_SUPPORTED;
+    sfit_net_trace(
+        trainer.net, [](void *, size_t, double, double) {}, nullptr);
+    EXPECT_FALSE(train(trainer, 1).empty()) << trainer.error.message;
+    EXPECT_EQ(record().graphs, 0);
 }
 
 // The third step is the first to be captured whole.

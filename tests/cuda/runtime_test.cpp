@@ -7,11 +7,13 @@
 
 #include <array>
 #include <cstdlib>
+#include <utility>
 
 namespace emulator {
 namespace {
 
 using testing::Contains;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
@@ -36,9 +38,11 @@ TEST(Cards, EachLackIsNamedWithItsRemedy) {
         {[](Card &c) { c.driver = 0; }, "no NVIDIA driver"},
         {[](Card &c) { c.driver = CUDART_VERSION - 1000; }, "update the driver"},
         {[](Card &c) { c.count = 0; }, "CUDA_VISIBLE_DEVICES"},
-        {[](Card &c) { c.major = 6; }, "too old"},
+        {[](Card &c) { c.major = 5; }, "5.2 is the least"},
+        {[](Card &c) { c.major = 6, c.runtime = 13000; }, "rebuild with tools/build --cuda 12"},
+        {[](Card &c) { c.minor = 6, c.cudnn_version = 92301; }, "install another release"},
         {[](Card &c) {
-             c = {"V100", 7, 0}, c.cudnn_version = 91100;
+             c = {"V100", 7, 0}, c.runtime = 12090, c.cudnn_version = 91100;
          },
          "tools/build --cuda 12"},
         {[](Card &c) { c.missing_library = SFIT_CUDA_CUBLAS; }, "library 1 is missing"},
@@ -57,14 +61,51 @@ TEST(Cards, EachLackIsNamedWithItsRemedy) {
     }
 }
 
-// A V100 where this build's CUDA has one, and otherwise the oldest card that it does.
 TEST(Cards, BeforeAmpereHaveFp16AndNeitherBf16NorTf32) {
-    settings().card = CUDART_VERSION < 13000 ? Card{"V100", 7, 0} : Card{"T4", 7, 5};
-    const Gpu gpu(config_for(SFIT_PRECISION_BF16));
-    EXPECT_EQ(gpu.opened, SFIT_UNSUPPORTED);
-    EXPECT_THAT(gpu.error.message, HasSubstr("--precision fp16"));
-    EXPECT_TRUE(trains(SFIT_PRECISION_FP16));
-    EXPECT_TRUE(trains(SFIT_PRECISION_FP32, true));
+    for (const Card &card : {Card{"Tesla M60", 5, 2}, Card{"V100", 7, 0}}) {
+        reset();
+        settings().card = card;
+        settings().card.runtime = 12090;
+        const Gpu gpu(config_for(SFIT_PRECISION_BF16));
+        EXPECT_EQ(gpu.opened, SFIT_UNSUPPORTED);
+        EXPECT_THAT(gpu.error.message, HasSubstr("--precision fp16"));
+        EXPECT_TRUE(trains(SFIT_PRECISION_FP16));
+        EXPECT_TRUE(trains(SFIT_PRECISION_FP32, true));
+        EXPECT_EQ(record().calls_off_tensor_cores > 0, card.major < 7);
+    }
+}
+
+TEST(Cards, WithIdleTensorCoresSaySoAtTheStart) {
+    const auto warnings = [](const Card &card, sfit_precision precision, bool tf32) {
+        settings().card = card;
+        settings().card.runtime = 12090;
+        Warnings log(precision);
+        log.config.allow_tf32 = tf32;
+        EXPECT_EQ(Gpu(log.config).opened, SFIT_OK);
+        return log.lines;
+    };
+    EXPECT_THAT(warnings({}, SFIT_PRECISION_FP32, false),
+                ElementsAre(HasSubstr("--precision bf16 or --tf32")));
+    EXPECT_THAT(warnings({"V100", 7, 0}, SFIT_PRECISION_FP32, true),
+                ElementsAre(HasSubstr("--precision fp16")));
+    EXPECT_THAT(warnings({}, SFIT_PRECISION_FP32, true), IsEmpty());
+    EXPECT_THAT(warnings({}, SFIT_PRECISION_BF16, false), IsEmpty());
+    EXPECT_THAT(warnings({"GTX 1080 Ti", 6, 1}, SFIT_PRECISION_FP32, false), IsEmpty());
+}
+
+TEST(Switches, AWrongValueIsRefusedByName) {
+    const std::pair<const char *, const char *> wrong[] = {
+        {"SPIKEFIT_GPU_CUDNN", "off"},        {"SPIKEFIT_GPU_TENSOR_CORES", "2"},
+        {"SPIKEFIT_GPU_NVML", "no"},          {"SPIKEFIT_GPU_FAST_CELLS", "00"},
+        {"SPIKEFIT_GPU_REHEARSAL", "false"},  {"SPIKEFIT_GPU_TIMEOUT", "0"},
+        {"SPIKEFIT_GPU_ALGORITHM", "gemm"},   {"SPIKEFIT_GPU_ALGORITHM", "12"},
+        {"SPIKEFIT_GPU_ALGORITHM", "1,1,1,1"}};
+    for (const auto &[name, value] : wrong) {
+        const Variable variable(name, value);
+        const Gpu gpu;
+        EXPECT_EQ(gpu.opened, SFIT_INVALID) << name << "=" << value;
+        EXPECT_THAT(gpu.error.message, HasSubstr(std::string(name) + " must be"));
+    }
 }
 
 TEST(Cards, AHungOneIsAnErrorAndNotAHang) {
@@ -116,13 +157,84 @@ TEST(Arena, LeavesRoomOnTheCardForModulesThatLoadLater) {
     EXPECT_EQ(record().device_allocations, 0);
 }
 
+// Whether an arena is given after another program has taken 2 GiB during our start.
+sfit_status allocate_beside_a_growing_neighbour() {
+    Gpu gpu;
+    settings().card.taken_bytes += 2048 * mib;
+    return gpu.allocate(16 * mib, 1024 * mib);
+}
+
+TEST(Arena, IsNotChargedForOtherProgramsWhereNvmlTellsThemApart) {
+    EXPECT_EQ(allocate_beside_a_growing_neighbour(), SFIT_OK);
+    {
+        const Variable off("SPIKEFIT_GPU_NVML", "0");
+        EXPECT_EQ(allocate_beside_a_growing_neighbour(), SFIT_DOES_NOT_FIT);
+    }
+    settings().card.hides_processes = true;
+    EXPECT_EQ(allocate_beside_a_growing_neighbour(), SFIT_DOES_NOT_FIT);
+    reset();
+    settings().card.missing_library = SFIT_CUDA_NVML;
+    EXPECT_TRUE(trains());
+}
+
+TEST(Arena, IsHeldToTheBudgetWithTheKernelsThatConvolutionsLoad) {
+    const auto create = [] {
+        reset();
+        settings().convolution_kernel_bytes = 700 * mib;
+        const Trainer trainer(Trainer::plan(SFIT_PRECISION_FP32, 1100 * mib));
+        return std::pair(trainer.created, std::string(trainer.error.message));
+    };
+    EXPECT_THAT(create(), testing::Pair(SFIT_DOES_NOT_FIT, HasSubstr("over the budget")));
+    const Variable off("SPIKEFIT_GPU_REHEARSAL", "0");
+    EXPECT_EQ(create().first, SFIT_OK);
+}
+
+// The status of a first step, before and during which the process takes more of the card.
+sfit_status step_with_growth(const sfit_device_config &config, uint64_t before, uint64_t during) {
+    Gpu gpu(config);
+    EXPECT_EQ(gpu.allocate(16 * mib, 1024 * mib), SFIT_OK);
+    record().library_bytes += before;
+    EXPECT_EQ(runtime.begin(gpu.device, 0, nullptr, 0, nullptr), SFIT_OK);
+    record().library_bytes += during;
+    const sfit_status status = runtime.end(gpu.device, 0, nullptr, 0, nullptr);
+    record().library_bytes = 0;
+    return status;
+}
+
+TEST(Arena, IsHeldToTheBudgetWithWhatTheFirstStepsTake) {
+    Warnings log(SFIT_PRECISION_FP16);
+    EXPECT_EQ(step_with_growth(log.config, 0, 700 * mib), SFIT_DOES_NOT_FIT);
+    EXPECT_EQ(step_with_growth(log.config, 700 * mib, 100 * mib), SFIT_OK);
+    EXPECT_THAT(log.lines, IsEmpty());
+    settings().card.hides_processes = true;
+    EXPECT_EQ(step_with_growth(log.config, 0, 700 * mib), SFIT_OK);
+    EXPECT_THAT(log.lines, ElementsAre(HasSubstr("over the budget")));
+}
+
+TEST(Arena, EachStageOfTheStartIsListed) {
+    Trainer trainer(Trainer::plan());
+    ASSERT_EQ(trainer.submit(0), SFIT_OK);
+    std::vector<std::string> names;
+    auto stage = SFIT_INIT(sfit_memory_stage_info);
+    for (uint64_t before = 0; sfit_net_memory_stage(trainer.net, names.size(), &stage);) {
+        EXPECT_GE(stage.bytes, std::exchange(before, stage.bytes)) << stage.name;
+        names.emplace_back(stage.name);
+    }
+    EXPECT_THAT(names, ElementsAre("context", "first kernel", "cuBLAS", "cuDNN",
+                                   "algorithms and NCCL", "arena", "rehearsal", "first steps"));
+    auto measured = SFIT_INIT(sfit_net_info);
+    sfit_net_describe(trainer.net, &measured);
+    EXPECT_TRUE(stage.per_process);
+    EXPECT_EQ(stage.bytes, measured.device_bytes);
+}
+
 // ---- Libraries ----
 
 // cuDNN's limit is far too large to reach here, so it is lowered: on the card, then for the host.
 TEST(Libraries, CallsAboveTheElementLimitAreSplit) {
     EXPECT_TRUE(trains());
     settings().element_limit = record().largest_tensor / 2;
-    EXPECT_THROW(trains(), std::runtime_error);
+    trains();
     EXPECT_THAT(violations(), Contains(HasSubstr("element limit")));
     settings().call_elements = settings().element_limit;
     EXPECT_TRUE(trains());
@@ -136,15 +248,6 @@ TEST(Libraries, SlowlyPassTheOpCasesInSlabsOfAnySize) {
             EXPECT_THAT(failures("conv", config_for(precision)), IsEmpty());
         }
     }
-}
-
-TEST(Libraries, ABatchIsSplitUntilAnAlgorithmFitsTheWorkspace) {
-    settings().workspace_per_frame = 3 * mib / 2;
-    EXPECT_TRUE(trains());
-    settings().workspace_per_frame = 1024 * mib;
-    const Trainer trainer(Trainer::plan());
-    EXPECT_EQ(trainer.created, SFIT_UNSUPPORTED);
-    EXPECT_THAT(trainer.error.message, HasSubstr("no deterministic algorithm"));
 }
 
 TEST(Libraries, UseTf32OnRequest) {
@@ -233,8 +336,8 @@ TEST(Net, IsRefusedByAFullCardBeforeAnythingIsAllocated) {
     EXPECT_EQ(record().device_allocations, 0);
 }
 
-// Makes a net, trains a step and reads it, with one call failing.
-void live_with_failure(const parity::Plan &plan, int64_t call) {
+// Makes a net, trains a step and reads it, with one call failing. No weights if that was an error.
+std::vector<float> live_with_failure(const parity::Plan &plan, int64_t call) {
     Settings fresh;
     fresh.failing_call = call;
     reset(fresh);
@@ -244,22 +347,29 @@ void live_with_failure(const parity::Plan &plan, int64_t call) {
     status = status == SFIT_OK ? trainer.submit(0) : status;
     status = status == SFIT_OK ? trainer.collect() : status;
     status = status == SFIT_OK ? trainer.read(weights) : status;
-    if (record().failed_call.empty()) {
-        EXPECT_EQ(status, SFIT_OK) << trainer.error.message;
-    } else {
-        EXPECT_EQ(status, SFIT_DEVICE) << "call " << call << ", " << record().failed_call;
-        EXPECT_THAT(trainer.error.message, HasSubstr("failed"));
-    }
     EXPECT_EQ(record().open_ranges, 0);
+    // Only cuDNN's convolutions and NVML can be done without.
+    const std::string failed = record().failed_call;
+    const bool optional = failed.rfind("cudnn", 0) == 0 || failed == "cudaDeviceGetPCIBusId";
+    if (status == SFIT_OK) {
+        EXPECT_TRUE(failed.empty() || optional) << failed;
+        return weights;
+    }
+    EXPECT_EQ(status, SFIT_DEVICE) << "call " << call << ", " << failed;
+    EXPECT_THAT(trainer.error.message, HasSubstr("failed"));
+    return {};
 }
 
-TEST(Net, TurnsAFailureAtEachCallIntoAnErrorAndLeaksNothing) {
+TEST(Net, SurvivesAFailureAtEachCallOrMakesItAnErrorAndLeaksNothing) {
     const parity::Plan plan = Trainer::plan();
-    live_with_failure(plan, -1);
+    const std::vector<float> expected = live_with_failure(plan, -1);
     const int64_t calls = record().calls; // those of sfit_net_destroy too
     EXPECT_GT(calls, 100);
     for (int64_t call = 0; call < calls; call++) {
-        live_with_failure(plan, call);
+        const std::vector<float> weights = live_with_failure(plan, call);
+        if (!weights.empty()) {
+            EXPECT_THAT(weights, testing::Pointwise(testing::FloatNear(1e-5F), expected)) << call;
+        }
         EXPECT_EQ(record().live_objects, 0) << "call " << call << ", " << record().failed_call;
     }
 }
@@ -298,7 +408,7 @@ TEST(Mutation, SlowlySoDoesEachRemovedFromTheCell) {
 
 TEST(Mutation, AShortWorkspaceIsCaught) {
     settings().workspace_shortfall = 1;
-    EXPECT_THROW(trains(), std::runtime_error);
+    trains();
     EXPECT_THAT(violations(), Contains(HasSubstr("workspace is too small")));
 
     // The plan's scratch ends 256 bytes before the back end thinks that it does.

@@ -22,7 +22,7 @@ class Trainer {
   public:
     static constexpr int batch_size = 3;
 
-    static parity::Plan plan(sfit_precision precision = SFIT_PRECISION_FP32) {
+    static parity::Plan plan(sfit_precision precision = SFIT_PRECISION_FP32, uint64_t budget = 0) {
         static const parity::Model model = parity::parse(R"({
           "format": 1, "timesteps": 2, "input": {"shape": [2, 4, 4], "encoding": "direct"},
           "layers": [
@@ -38,6 +38,7 @@ class Trainer {
         options.batch = batch_size;
         options.device = SFIT_DEVICE_CUDA;
         options.precision = precision;
+        options.budget = budget;
         options.card = "a100-40gb";
         return parity::plan(c, options);
     }

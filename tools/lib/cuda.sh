@@ -3,21 +3,24 @@
 # shellcheck source=dependencies.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/dependencies.sh"
 
-conda_cuda=(cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev libcublas-dev cuda-nvtx-dev nccl)
-# The last releases that support sm_70 (V100).
-conda_cuda12=(cuda-version=12.9 libcudnn-dev=9.10 "${conda_cuda[@]}")
-conda_cuda13=(cuda-version=13 libcudnn-dev=9 "${conda_cuda[@]}")
+conda_cuda=(cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev libcublas-dev cuda-nvtx-dev)
+# The last releases that support Maxwell, Pascal and Volta (sm_52 to sm_70).
+conda_cuda12=(cuda-version=12.9 libcudnn-dev=9.10 'nccl>=2.26,<2.28' "${conda_cuda[@]}")
+# cuDNN 9.23.1 is reported not to be deterministic on sm_86.
+conda_cuda13=(cuda-version=13 'libcudnn-dev>=9,<10,!=9.23.1.*' nccl "${conda_cuda[@]}")
 
 check_cuda_choice() {
     [[ $1 =~ ^(12|13|none)$ ]] || bad_usage "--cuda takes 12, 13 or none, not '$1'"
 }
 
 # is_toolkit PREFIX RELEASES: whether PREFIX has an nvcc whose major release matches the pattern
-# RELEASES and which, with the present host compiler, compiles against everything that is used.
+# RELEASES and which, with the present host compiler, compiles against everything that is used,
+# with a cuDNN other than 9.23.1.
 is_toolkit() {
     [[ -x $1/bin/nvcc && $("$1/bin/nvcc" --version) =~ release\ ($2)\. ]] || return 1
-    "$1/bin/nvcc" -I "$1/include" -x cu -c /dev/null -o /dev/null -include cublas_v2.h \
-        -include cudnn.h -include nvtx3/nvToolsExt.h >/dev/null 2>&1
+    "$1/bin/nvcc" -I "$1/include" -x cu -c - -o /dev/null -include cublas_v2.h \
+        -include cudnn.h -include nvtx3/nvToolsExt.h >/dev/null 2>&1 \
+        <<<'static_assert(CUDNN_VERSION != 92301, "not deterministic");'
 }
 
 # find_cuda RELEASES: sets $cuda_root to the first such toolkit on this machine, or fails.

@@ -19,6 +19,8 @@ extern "C" {
 
 #define SFIT_CUDA_PLAIN_FUNCTIONS(X)                                                               \
     X(cudaDriverGetVersion)                                                                        \
+    X(cudaRuntimeGetVersion)                                                                       \
+    X(cudaDeviceGetPCIBusId)                                                                       \
     X(cudaGetDeviceCount)                                                                          \
     X(cudaGetDeviceProperties)                                                                     \
     X(cudaGetDevice)                                                                               \

@@ -11,7 +11,7 @@ typedef struct sfit_cuda_card {
     double gigabytes_per_second; /* of its memory */
     double fp32_teraflops;
     double tf32_teraflops;   /* 0 before Ampere, which also brought bf16 */
-    double tensor_teraflops; /* dense 16-bit products summed in fp32 */
+    double tensor_teraflops; /* dense 16-bit products summed in fp32; 0 before Volta */
 } sfit_cuda_card;
 
 /* NULL names the default card. */

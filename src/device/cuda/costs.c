@@ -30,11 +30,9 @@ typedef struct speeds {
 } speeds;
 
 static double teraflops(const sfit_cuda_card *card, const sfit_device_config *config) {
-    if (config->precision != SFIT_PRECISION_FP32) {
-        return TENSOR_SHARE * card->tensor_teraflops;
-    }
-    const double tf32 = config->allow_tf32 ? TENSOR_SHARE * card->tf32_teraflops : 0;
-    return fmax(FP32_SHARE * card->fp32_teraflops, tf32);
+    const double tf32 = config->allow_tf32 ? card->tf32_teraflops : 0;
+    const double tensor = config->precision == SFIT_PRECISION_FP32 ? tf32 : card->tensor_teraflops;
+    return fmax(FP32_SHARE * card->fp32_teraflops, TENSOR_SHARE * tensor);
 }
 
 static sfit_status open_model(const sfit_device_config *config, void **model, sfit_error *error) {

@@ -21,23 +21,23 @@ static cudaGraph_t record(const sfit_cuda_api *api, cudaStream_t stream, sfit_cu
     return graph;
 }
 
-static cudaGraphExec_t instantiate(const sfit_cuda_api *api, cudaStream_t stream, cudaGraph_t graph,
-                                   uint64_t *allowance) {
+static cudaGraphExec_t instantiate(const sfit_cuda_meter *meter, cudaStream_t stream,
+                                   cudaGraph_t graph, uint64_t *allowance) {
+    const sfit_cuda_api *api = meter->api;
     size_t nodes = 0;
-    size_t before = 0;
-    size_t after = 0;
-    size_t total = 0;
+    sfit_cuda_reading before = {0};
+    sfit_cuda_reading after = {0};
     cudaGraphExec_t made = NULL;
     if (api->cudaGraphGetNodes(graph, NULL, &nodes) != cudaSuccess ||
         nodes > *allowance / MOST_NODE_BYTES ||
-        api->cudaMemGetInfo(&before, &total) != cudaSuccess ||
+        sfit_cuda_meter_read(meter, &before, NULL) != SFIT_OK ||
         api->cudaGraphInstantiateWithFlags(&made, graph, 0) != cudaSuccess) {
         return NULL;
     }
     /* Without the upload, the first launch would take the memory unseen. */
     const bool measured = api->cudaGraphUpload(made, stream) == cudaSuccess &&
-                          api->cudaMemGetInfo(&after, &total) == cudaSuccess;
-    const uint64_t taken = before > after ? before - after : 0;
+                          sfit_cuda_meter_read(meter, &after, NULL) == SFIT_OK;
+    const uint64_t taken = sfit_cuda_growth(&before, &after);
     if (!measured || taken > *allowance) {
         (void)api->cudaGraphExecDestroy(made);
         return NULL;
@@ -46,13 +46,13 @@ static cudaGraphExec_t instantiate(const sfit_cuda_api *api, cudaStream_t stream
     return made;
 }
 
-cudaGraphExec_t sfit_cuda_capture(const sfit_cuda_api *api, cudaStream_t stream,
+cudaGraphExec_t sfit_cuda_capture(const sfit_cuda_meter *meter, cudaStream_t stream,
                                   sfit_cuda_work *work, void *context, uint64_t *allowance) {
-    cudaGraph_t graph = record(api, stream, work, context);
+    cudaGraph_t graph = record(meter->api, stream, work, context);
     if (!graph) {
         return NULL;
     }
-    cudaGraphExec_t made = instantiate(api, stream, graph, allowance);
-    (void)api->cudaGraphDestroy(graph);
+    cudaGraphExec_t made = instantiate(meter, stream, graph, allowance);
+    (void)meter->api->cudaGraphDestroy(graph);
     return made;
 }

@@ -2,14 +2,18 @@
 
 #include "device/cuda/presence.h"
 #include "device/cuda/results.h"
+#include "device/cuda/switches.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #define BUILT_MAJOR (CUDART_VERSION / 1000)
-#define VOLTA 70
-#define TURING 75
-#define LAST_CUDNN_FOR_VOLTA 91099
+#define LAST_CUDNN_BEFORE_TURING 91099
+
+/* This release's forward convolutions are reported to differ from run to run on these cards, and a
+ * replay would then not give the forward's spikes. */
+#define UNSTEADY_CUDNN 92301
+#define UNSTEADY_CAPABILITY 86
 
 /* CUDA tells what is in use on a card, but not by whom. More than this, just after our context
  * was made, is put down to other programs. */
@@ -23,11 +27,12 @@ static sfit_status find_driver(const sfit_cuda_api *api, sfit_cuda_facts *facts,
                          "no NVIDIA driver was found (libcuda.so.1): run on a machine with a GPU, "
                          "install its driver, or pass --device cpu; plans for a GPU need none");
     }
-    if (facts->driver / 1000 < BUILT_MAJOR) {
+    SFIT_CUDA(api, cudaRuntimeGetVersion, &facts->runtime);
+    if (facts->driver / 1000 < facts->runtime / 1000) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED,
                          "the NVIDIA driver is too old: it runs CUDA %d.%d, and this build needs "
                          "%d; update the driver%s",
-                         facts->driver / 1000, facts->driver % 1000 / 10, BUILT_MAJOR,
+                         facts->driver / 1000, facts->driver % 1000 / 10, facts->runtime / 1000,
                          facts->driver >= 12000 ? ", or rebuild with tools/build --cuda 12" : "");
     }
     return SFIT_OK;
@@ -59,44 +64,55 @@ static sfit_status find_card(const sfit_device_config *config, const sfit_cuda_a
     snprintf(facts->name, sizeof facts->name, "%.127s", card.name);
     facts->capability = card.major * 10 + card.minor;
     facts->total_bytes = card.totalGlobalMem;
-    if (facts->capability < VOLTA) {
+    if (facts->capability < SFIT_MAXWELL) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED,
-                         "the %s (compute capability %d.%d) is too old: 7.0 is the least; pass "
+                         "the %s (compute capability %d.%d) is too old: 5.2 is the least; pass "
                          "--device cpu",
                          facts->name, card.major, card.minor);
     }
-    if (facts->capability < TURING && BUILT_MAJOR > 12) {
+    if (facts->capability < SFIT_TURING && facts->runtime >= 13000) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED,
                          "the %s (compute capability %d.%d) is too old for this build's CUDA %d: "
                          "rebuild with tools/build --cuda 12",
-                         facts->name, card.major, card.minor, BUILT_MAJOR);
+                         facts->name, card.major, card.minor, facts->runtime / 1000);
     }
     return SFIT_OK;
 }
 
-static sfit_status find_libraries(sfit_cuda_api *api, sfit_cuda_facts *facts, sfit_error *error) {
+static sfit_status find_cublas(sfit_cuda_api *api, sfit_cuda_facts *facts, sfit_error *error) {
     SFIT_TRY(sfit_cuda_load(api, SFIT_CUDA_CUBLAS, error));
     SFIT_CUBLAS(api, cublasGetProperty, MAJOR_VERSION, &facts->cublas[0]);
     SFIT_CUBLAS(api, cublasGetProperty, MINOR_VERSION, &facts->cublas[1]);
+    return SFIT_OK;
+}
+
+static sfit_status find_cudnn(sfit_cuda_api *api, sfit_cuda_facts *facts, sfit_error *error) {
     SFIT_TRY(sfit_cuda_load(api, SFIT_CUDA_CUDNN, error));
     facts->cudnn = api->cudnnGetVersion();
     facts->cudnn_cuda = api->cudnnGetCudartVersion();
-    if (facts->capability < TURING && facts->cudnn > LAST_CUDNN_FOR_VOLTA) {
+    if (facts->capability < SFIT_TURING && facts->cudnn > LAST_CUDNN_BEFORE_TURING) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED,
                          "cuDNN %zu.%zu no longer runs on the %s, which needs 9.10 or older: "
                          "rebuild with tools/build --cuda 12, which fetches it",
                          facts->cudnn / 10000, facts->cudnn / 100 % 100, facts->name);
     }
+    if (facts->capability == UNSTEADY_CAPABILITY && facts->cudnn == UNSTEADY_CUDNN) {
+        return SFIT_FAIL(error, SFIT_UNSUPPORTED,
+                         "cuDNN 9.23.1 does not give the same result twice on the %s, which exact "
+                         "gradients need: install another release, such as 9.24",
+                         facts->name);
+    }
     return SFIT_OK;
 }
 
-sfit_status sfit_cuda_inspect(const sfit_device_config *config, sfit_cuda_api *api,
+sfit_status sfit_cuda_inspect(const sfit_device_config *config, bool with_cudnn, sfit_cuda_api *api,
                               sfit_cuda_facts *facts, sfit_error *error) {
     *facts = (sfit_cuda_facts){0};
     SFIT_TRY(sfit_cuda_load(api, SFIT_CUDA_RUNTIME, error));
     SFIT_TRY(find_driver(api, facts, error));
     SFIT_TRY(find_card(config, api, facts, error));
-    SFIT_TRY(find_libraries(api, facts, error));
+    SFIT_TRY(find_cublas(api, facts, error));
+    SFIT_TRY(with_cudnn ? find_cudnn(api, facts, error) : SFIT_OK);
 
     size_t free_bytes = 0;
     size_t total_bytes = 0;
@@ -159,8 +175,11 @@ void sfit_cuda_describe_own(const sfit_device_config *config, sfit_device_info *
     sfit_cuda_api api = {0};
     sfit_cuda_facts facts;
     sfit_error problem = {""};
+    sfit_cuda_switches switches;
+    /* A wrong switch is for `open` to refuse: it does not make the card one to pass over. */
+    const bool with_cudnn = sfit_cuda_read_switches(&switches, NULL) != SFIT_OK || switches.cudnn;
     info->built = true;
-    info->usable = sfit_cuda_inspect(config, &api, &facts, &problem) == SFIT_OK;
+    info->usable = sfit_cuda_inspect(config, with_cudnn, &api, &facts, &problem) == SFIT_OK;
     info->present = facts.count > 0 || sfit_cuda_gpu_is_present();
     info->count = facts.count;
     info->total_bytes = facts.total_bytes;

@@ -5,9 +5,18 @@
 #include "device/backend.h"
 #include "device/cuda/api.h"
 
+/* Compute capabilities. */
+enum {
+    SFIT_MAXWELL = 52,
+    SFIT_VOLTA = 70, /* brought tensor cores, for fp16 */
+    SFIT_TURING = 75,
+    SFIT_AMPERE = 80 /* brought bf16 and TF32 */
+};
+
 /* What was not reached stays zero. */
 typedef struct sfit_cuda_facts {
-    int driver; /* the newest CUDA that it runs, as 1000 * major + 10 * minor */
+    int driver;  /* the newest CUDA that it runs, as 1000 * major + 10 * minor */
+    int runtime; /* the release that is linked, likewise */
     int count, ordinal;
     char name[128];
     int capability; /* 70 for 7.0 */
@@ -18,9 +27,9 @@ typedef struct sfit_cuda_facts {
     uint64_t context_bytes; /* our share of what is then in use */
 } sfit_cuda_facts;
 
-/* On success `api` is complete but for NCCL, and the chosen GPU is the thread's current one. No
- * other GPU gets a context. */
-sfit_status sfit_cuda_inspect(const sfit_device_config *config, sfit_cuda_api *api,
+/* On success `api` is complete but for NCCL, NVML and a cuDNN that is switched off, and the chosen
+ * GPU is the thread's current one. No other GPU gets a context. */
+sfit_status sfit_cuda_inspect(const sfit_device_config *config, bool with_cudnn, sfit_cuda_api *api,
                               sfit_cuda_facts *facts, sfit_error *error);
 
 void sfit_cuda_describe(sfit_device_info *info);

@@ -56,17 +56,23 @@ static matrix transpose(matrix m) {
     return (matrix){m.data, m.type, m.columns, m.rows, m.pitch, true};
 }
 
+static cublasComputeType_t compute_type(const sfit_cuda_context *context) {
+    if (context->real == SFIT_F32) {
+        return context->tensor_cores ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    }
+    return context->switches->tensor_cores ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_PEDANTIC;
+}
+
 /* c = a b or, with `accumulate`, c += a b. */
 static sfit_status multiply(const sfit_cuda_linear *linear, matrix a, matrix b, matrix c,
                             bool accumulate, sfit_error *error) {
     const float alpha = 1.0F;
     const float beta = accumulate ? 1.0F : 0.0F;
-    const bool tf32 = linear->context->allow_tf32 && a.type == CUDA_R_32F;
     SFIT_CUBLAS(linear->context->api, cublasGemmEx, linear->handle,
                 a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
                 c.rows, c.columns, a.columns, &alpha, a.data, a.type, a.pitch, b.data, b.type,
-                b.pitch, &beta, c.data, c.type, c.pitch,
-                tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+                b.pitch, &beta, c.data, c.type, c.pitch, compute_type(linear->context),
+                CUBLAS_GEMM_DEFAULT);
     return SFIT_OK;
 }
 

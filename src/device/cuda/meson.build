@@ -3,14 +3,20 @@ cuda_planning_sources = files('cards.c', 'costs.c', 'presence.c', 'staging.c')
 
 # All the rest but the loader, which tests replace with one of their own.
 cuda_runtime_sources = files(
+  'budget.c',
+  'choice.c',
   'convolution.c',
+  'dnn.c',
   'graph.c',
   'inspect.c',
   'linear.c',
+  'meter.c',
   'queue.c',
+  'rehearsal.c',
   'replay.c',
   'runtime.c',
   'slab.c',
+  'switches.c',
 )
 
 device_sources += cuda_planning_sources

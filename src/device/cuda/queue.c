@@ -2,33 +2,15 @@
 
 #include "base/checked.h"
 #include "device/cuda/results.h"
+#include "device/cuda/switches.h"
 
 #include <sched.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
-
-#define TIMEOUT_VARIABLE "SPIKEFIT_GPU_TIMEOUT"
-#define DEFAULT_TIMEOUT_SECONDS 600.0
 
 /* A short wait keeps its core, to see the end promptly; a long one leaves it to the loader. */
 #define SPIN_SECONDS 2e-3
 #define NAP_NANOSECONDS 50000
-
-static sfit_status read_timeout(double *seconds, sfit_error *error) {
-    const char *text = getenv(TIMEOUT_VARIABLE);
-    *seconds = DEFAULT_TIMEOUT_SECONDS;
-    if (!text || !text[0]) {
-        return SFIT_OK;
-    }
-    char *end = NULL;
-    *seconds = strtod(text, &end);
-    if (*end || !isfinite(*seconds) || *seconds <= 0) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         TIMEOUT_VARIABLE " must be a positive number of seconds");
-    }
-    return SFIT_OK;
-}
 
 /* A failed call may leave anything in its result, which must not then be destroyed. */
 sfit_status sfit_cuda_create_stream(const sfit_cuda_api *api, cudaStream_t *stream,
@@ -56,7 +38,6 @@ sfit_status sfit_cuda_queue_open(sfit_cuda_queue *queue, sfit_cuda_api *api, int
                                  cudaStream_t callers, sfit_error *error) {
     queue->api = api;
     queue->ordinal = ordinal;
-    SFIT_TRY(read_timeout(&queue->timeout_seconds, error));
     SFIT_TRY(sfit_cuda_create_event(api, &queue->marker, error));
     queue->compute = callers;
     queue->owns_compute = !callers;
@@ -146,7 +127,7 @@ sfit_status sfit_cuda_queue_await(sfit_cuda_queue *queue, sfit_cuda_question que
         if (waited > queue->timeout_seconds) {
             return SFIT_FAIL(error, SFIT_DEVICE,
                              "the GPU has not finished after %g s: check it with nvidia-smi, or "
-                             "allow more seconds in " TIMEOUT_VARIABLE,
+                             "allow more seconds in " SFIT_CUDA_TIMEOUT_VARIABLE,
                              queue->timeout_seconds);
         }
         if (waited < SPIN_SECONDS) {
@@ -179,8 +160,9 @@ sfit_status sfit_cuda_queue_order(sfit_cuda_queue *queue, cudaStream_t first, cu
 }
 
 /* Holds back the copy stream, and if need be the host, until nothing reads the slot's buffers. */
-static sfit_status claim(sfit_cuda_queue *queue, sfit_cuda_slot *slot, sfit_error *error) {
-    if (slot->in_flight) {
+static sfit_status claim(sfit_cuda_queue *queue, sfit_cuda_slot *slot, bool uploads,
+                         sfit_error *error) {
+    if (slot->in_flight && uploads) {
         SFIT_TRY(sfit_cuda_queue_drain(queue, queue->copy, error));
         SFIT_CUDA(queue->api, cudaStreamWaitEvent, queue->copy, slot->done, 0);
     }
@@ -196,7 +178,7 @@ sfit_status sfit_cuda_queue_begin(sfit_cuda_queue *queue, int32_t slot,
                                   const sfit_transfer *uploads, size_t count, sfit_error *error) {
     sfit_cuda_slot *own = &queue->slots[slot];
     SFIT_TRY(check_size(uploads, count, queue->upload_bytes, error));
-    SFIT_TRY(claim(queue, own, error));
+    SFIT_TRY(claim(queue, own, count > 0, error));
     size_t offset = 0;
     for (size_t i = 0; i < count; offset += uploads[i++].bytes) {
         if (uploads[i].bytes > 0) {

@@ -33,13 +33,16 @@ typedef struct sfit_cuda_queue {
     sfit_cuda_observer observer;
     cudaStream_t compute, copy;
     bool owns_compute;
-    void *callers_communicator; /* for the layer above; may be NULL */
     cudaEvent_t marker;
     sfit_cuda_slot slots[SFIT_MAX_QUEUE_DEPTH];
     uint64_t upload_bytes, download_bytes;
     double timeout_seconds;
     bool loose_work; /* something was launched that no slot's `done` follows */
     bool hung;       /* a wait was given up: any call that synchronises might never return */
+
+    /* For the layer above. */
+    void *callers_communicator; /* may be NULL */
+    uint64_t largest_exchange_bytes;
 } sfit_cuda_queue;
 
 /* That of a device which the CUDA runtime has opened. */
@@ -54,8 +57,8 @@ sfit_status sfit_cuda_create_stream(const sfit_cuda_api *api, cudaStream_t *stre
 sfit_status sfit_cuda_create_event(const sfit_cuda_api *api, cudaEvent_t *event, sfit_error *error);
 void sfit_cuda_destroy_event(const sfit_cuda_api *api, cudaEvent_t event);
 
-/* `queue` starts as zeros, and is closed whether or not these succeed. `callers` is NULL, or the
- * stream to compute on. */
+/* `queue` starts as zeros but for its time-out, and is closed whether or not these succeed.
+ * `callers` is NULL, or the stream to compute on. */
 sfit_status sfit_cuda_queue_open(sfit_cuda_queue *queue, sfit_cuda_api *api, int ordinal,
                                  cudaStream_t callers, sfit_error *error);
 sfit_status sfit_cuda_queue_pin(sfit_cuda_queue *queue, const sfit_memory_request *request,

@@ -3,10 +3,7 @@
 #include "device/cuda/graph.h"
 #include "device/cuda/results.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-#define SWITCH_VARIABLE "SPIKEFIT_GPU_GRAPHS"
 
 #define SHORTEST_RUN 4  /* fewer ops are not worth a graph */
 #define LONGEST_RUN 128 /* so that the card does not wait for the host to list a whole step */
@@ -30,24 +27,24 @@ typedef struct sfit_cuda_runs {
 
 sfit_status sfit_cuda_replay_open(sfit_cuda_replay *replay, const sfit_hooks *hooks,
                                   sfit_error *error) {
-    const char *wanted = getenv(SWITCH_VARIABLE);
-    if (wanted && strcmp(wanted, "0") == 0) {
-        return SFIT_OK;
-    }
-    if (wanted && wanted[0] && strcmp(wanted, "1") != 0) {
-        return SFIT_FAIL(error, SFIT_INVALID, SWITCH_VARIABLE " must be 0 (off) or 1 (on)");
-    }
     replay->runs = sfit_allocate(hooks, 1, sizeof *replay->runs);
     return replay->runs ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
-void sfit_cuda_replay_close(sfit_cuda_replay *replay) {
-    const sfit_cuda_runs *runs = replay->runs;
+void sfit_cuda_replay_forget(sfit_cuda_replay *replay) {
+    sfit_cuda_runs *runs = replay->runs;
     for (size_t i = 0; runs && i < runs->known_count && !replay->queue->hung; i++) {
         if (runs->known[i].graph) {
             (void)replay->queue->api->cudaGraphExecDestroy(runs->known[i].graph);
         }
     }
+    if (runs) {
+        runs->known_count = runs->known_op_count = 0;
+    }
+}
+
+void sfit_cuda_replay_close(sfit_cuda_replay *replay) {
+    sfit_cuda_replay_forget(replay);
     sfit_release(replay->runs);
 }
 
@@ -143,8 +140,10 @@ static cudaGraphExec_t graph_for_held(sfit_cuda_replay *replay) {
         return NULL;
     }
     if (!run->graph && replay->allowance > 0) {
-        run->graph = sfit_cuda_capture(replay->queue->api, replay->queue->compute, enqueue_held,
-                                       replay, &replay->allowance);
+        replay->capturing = true;
+        run->graph = sfit_cuda_capture(replay->meter, replay->queue->compute, enqueue_held, replay,
+                                       &replay->allowance);
+        replay->capturing = false;
         replay->allowance = run->graph ? replay->allowance : 0;
     }
     return run->graph;

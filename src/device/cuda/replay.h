@@ -7,6 +7,7 @@
 #ifndef SFIT_DEVICE_CUDA_REPLAY_H
 #define SFIT_DEVICE_CUDA_REPLAY_H
 
+#include "device/cuda/meter.h"
 #include "device/cuda/queue.h"
 
 /* The most of the card's memory that graphs are ever allowed. */
@@ -17,11 +18,13 @@ typedef sfit_status sfit_cuda_enqueue(void *device, const sfit_op *op, const cha
 
 typedef struct sfit_cuda_replay {
     sfit_cuda_queue *queue;
+    const sfit_cuda_meter *meter;
     sfit_cuda_enqueue *enqueue; /* puts one op on the queue's stream */
     void *device;
     struct sfit_cuda_runs *runs; /* NULL if the user has turned graphs off */
     uint64_t allowance;          /* left for more graphs; 0 once one has been refused */
     bool holding;                /* between `begin` and `end` */
+    bool capturing;
     int64_t steps;
     uint64_t replayed_ops;
 } sfit_cuda_replay;
@@ -29,11 +32,13 @@ typedef struct sfit_cuda_replay {
 /* That of a device which the CUDA runtime has opened. */
 sfit_cuda_replay *sfit_cuda_replay_of(void *device);
 
-/* `replay` starts as zeros but for its first three fields, and is closed whether or not this
- * succeeds. Nothing is captured until it is given an allowance. */
+/* `replay` starts as zeros but for its first four fields, and is closed whether or not this
+ * succeeds. Nothing is captured unless it is opened and given an allowance. */
 sfit_status sfit_cuda_replay_open(sfit_cuda_replay *replay, const sfit_hooks *hooks,
                                   sfit_error *error);
 void sfit_cuda_replay_close(sfit_cuda_replay *replay);
+/* Drops every graph, once an op is no longer done in the way that it was captured. */
+void sfit_cuda_replay_forget(sfit_cuda_replay *replay);
 
 /* An op may be held back until the next flush, which then reports its failure. `label` must last
  * until then. Ending flushes too. */

@@ -1,30 +1,24 @@
 /* The CUDA back end of a build with CUDA. */
-#include "base/checked.h"
 #include "base/hooks.h"
+#include "device/cuda/budget.h"
 #include "device/cuda/convolution.h"
 #include "device/cuda/costs.h"
-#include "device/cuda/inspect.h"
 #include "device/cuda/linear.h"
-#include "device/cuda/queue.h"
-#include "device/cuda/replay.h"
+#include "device/cuda/rehearsal.h"
 #include "device/cuda/results.h"
 #include "device/op_traits.h"
 #include "kernels/cuda/geometry.h"
 #include "kernels/cuda/launchers.h"
 
-#include <stdlib.h>
-
-#define AMPERE 80
-
-/* The libraries load each kernel at its first use, which is after the arena is made. */
-#define LATE_BYTES (UINT64_C(128) << 20U)
-
 typedef struct gpu {
     sfit_cuda_api api;
+    sfit_cuda_switches switches;
     sfit_cuda_facts facts;
     sfit_cuda_context context;
+    sfit_cuda_budget budget;
     sfit_cuda_queue queue;
     sfit_cuda_replay replay;
+    sfit_cuda_rehearsal rehearsal;
     sfit_cuda_convolution convolution;
     sfit_cuda_linear linear;
     void *arena, *pinned; /* no arena if it is the caller's */
@@ -83,9 +77,19 @@ static sfit_status refuse_op(const sfit_op *op, sfit_error *error) {
     return SFIT_FAIL(error, SFIT_INTERNAL, "no CUDA kernel does \"%s\"", sfit_op_name(op->kind));
 }
 
+static sfit_status convolve(gpu *self, const sfit_op *op, sfit_error *error) {
+    const int64_t refusals = self->convolution.refusals;
+    const sfit_status status =
+        sfit_cuda_convolution_launch(&self->convolution, op, self->replay.capturing, error);
+    if (self->convolution.refusals != refusals) {
+        sfit_cuda_replay_forget(&self->replay);
+    }
+    return status;
+}
+
 static sfit_status enqueue(gpu *self, const sfit_op *op, sfit_error *error) {
     if (sfit_cuda_is_convolution(op->kind)) {
-        return sfit_cuda_convolution_launch(&self->convolution, op, error);
+        return convolve(self, op, error);
     }
     if (sfit_cuda_is_linear(op->kind)) {
         return sfit_cuda_linear_launch(&self->linear, op, error);
@@ -124,24 +128,63 @@ static sfit_status probe(gpu *self, sfit_error *error) {
     return sfit_cuda_queue_drain(&self->queue, self->queue.compute, error);
 }
 
-static sfit_status start(gpu *self, const sfit_device_config *config, sfit_error *error) {
-    SFIT_TRY(sfit_cuda_inspect(config, &self->api, &self->facts, error));
-    if (config->precision == SFIT_PRECISION_BF16 && self->facts.capability < AMPERE) {
+static sfit_status settle_precision(gpu *self, const sfit_device_config *config,
+                                    sfit_error *error) {
+    const int capability = self->facts.capability;
+    const bool fp32 = config->precision == SFIT_PRECISION_FP32;
+    if (config->precision == SFIT_PRECISION_BF16 && capability < SFIT_AMPERE) {
         return SFIT_FAIL(error, SFIT_UNSUPPORTED, "the %s has no bf16: use --precision fp16",
                          self->facts.name);
     }
-    SFIT_TRY(
-        sfit_cuda_queue_open(&self->queue, &self->api, self->facts.ordinal, config->stream, error));
-    self->queue.callers_communicator = config->communicator;
-    self->context = (sfit_cuda_context){
-        &self->api, self->queue.compute, sfit_cuda_real_storage(config->precision),
-        config->allow_tf32 && self->facts.capability >= AMPERE, config->hooks};
-    self->replay =
-        (sfit_cuda_replay){.queue = &self->queue, .enqueue = enqueue_in_range, .device = self};
-    SFIT_TRY(sfit_cuda_replay_open(&self->replay, config->hooks, error));
+    const bool offered =
+        fp32 ? config->allow_tf32 && capability >= SFIT_AMPERE : capability >= SFIT_VOLTA;
+    self->context.real = sfit_cuda_real_storage(config->precision);
+    self->context.tensor_cores = offered && self->switches.tensor_cores;
+    if (fp32 && !offered && capability >= SFIT_VOLTA && config->local_rank == 0) {
+        sfit_log(config->hooks, SFIT_LOG_WARNING,
+                 "fp32 leaves the tensor cores of the %s idle, and can be several times slower "
+                 "than --precision %s",
+                 self->facts.name, capability >= SFIT_AMPERE ? "bf16 or --tf32" : "fp16");
+    }
+    return SFIT_OK;
+}
+
+static sfit_status open_queue(gpu *self, const sfit_device_config *config, sfit_error *error) {
+    sfit_cuda_queue *queue = &self->queue;
+    queue->timeout_seconds = self->switches.timeout_seconds;
+    queue->callers_communicator = config->communicator;
+    queue->largest_exchange_bytes = config->largest_exchange_bytes;
+    SFIT_TRY(sfit_cuda_queue_open(queue, &self->api, self->facts.ordinal, config->stream, error));
+    self->context.stream = queue->compute;
+    self->replay = (sfit_cuda_replay){
+        .queue = queue, .meter = &self->budget.meter, .enqueue = enqueue_in_range, .device = self};
+    return self->switches.graphs ? sfit_cuda_replay_open(&self->replay, config->hooks, error)
+                                 : SFIT_OK;
+}
+
+static sfit_status start(gpu *self, const sfit_device_config *config, sfit_error *error) {
+    sfit_cuda_budget *budget = &self->budget;
+    self->context =
+        (sfit_cuda_context){.api = &self->api, .switches = &self->switches, .hooks = config->hooks};
+    self->convolution.context = &self->context;
+    *budget = (sfit_cuda_budget){.card = self->facts.name,
+                                 .hooks = config->hooks,
+                                 .callers_process = config->on_current_gpu};
+    SFIT_TRY(sfit_cuda_read_switches(&self->switches, error));
+    SFIT_TRY(sfit_cuda_inspect(config, self->switches.cudnn, &self->api, &self->facts, error));
+    SFIT_TRY(settle_precision(self, config, error));
+    sfit_cuda_meter_open(&budget->meter, &self->api, &self->facts, self->switches.nvml);
+    SFIT_TRY(sfit_cuda_budget_mark(budget, "context", error));
+    SFIT_TRY(open_queue(self, config, error));
     SFIT_TRY(probe(self, error));
+    SFIT_TRY(sfit_cuda_budget_mark(budget, "first kernel", error));
     SFIT_TRY(sfit_cuda_linear_open(&self->linear, &self->context, error));
-    return sfit_cuda_convolution_open(&self->convolution, &self->context, error);
+    SFIT_TRY(sfit_cuda_budget_mark(budget, "cuBLAS", error));
+    if (!self->switches.cudnn) {
+        return SFIT_OK;
+    }
+    SFIT_TRY(sfit_cudnn_open(&self->convolution.cudnn, &self->context, error));
+    return sfit_cuda_budget_mark(budget, "cuDNN", error);
 }
 
 /* There is nobody to tell of a failure here, so each part is released whatever became of the
@@ -159,7 +202,7 @@ static void close_gpu(void *device) {
     }
     sfit_cuda_replay_close(&self->replay);
     if (!queue->hung) {
-        sfit_cuda_convolution_close(&self->convolution);
+        sfit_cudnn_close(&self->convolution.cudnn);
         sfit_cuda_linear_close(&self->linear);
         if (self->arena) {
             (void)self->api.cudaFree(self->arena);
@@ -169,7 +212,9 @@ static void close_gpu(void *device) {
         }
         sfit_cuda_queue_close(queue);
     }
-    sfit_release(self->convolution.choices);
+    sfit_cuda_meter_close(&self->budget.meter);
+    sfit_release(self->convolution.prepared);
+    sfit_release(self->rehearsal.ops);
     sfit_release(self);
 }
 
@@ -189,86 +234,42 @@ static sfit_status open_gpu(const sfit_device_config *config, void **device, sfi
 
 static sfit_status prepare(void *device, const sfit_op *op, sfit_error *error) {
     gpu *self = device;
-    if (sfit_cuda_is_linear(op->kind) || op->kind == SFIT_OP_ZERO || LAUNCHERS[op->kind]) {
+    if (op->kind == SFIT_OP_ZERO || LAUNCHERS[op->kind]) {
         return SFIT_OK;
     }
-    if (!sfit_cuda_is_convolution(op->kind)) {
+    if (sfit_cuda_is_convolution(op->kind)) {
+        SFIT_TRY(enter(self, error));
+        SFIT_TRY(sfit_cuda_convolution_prepare(&self->convolution, op, error));
+    } else if (!sfit_cuda_is_linear(op->kind)) {
         return refuse_op(op, error);
     }
-    SFIT_TRY(enter(self, error));
-    return sfit_cuda_convolution_prepare(&self->convolution, op, error);
+    return self->switches.rehearsal
+               ? sfit_cuda_rehearsal_add(&self->rehearsal, op, self->context.hooks, error)
+               : SFIT_OK;
 }
 
-static sfit_status measure(gpu *self, uint64_t *free_bytes, uint64_t *used, sfit_error *error) {
-    size_t now_free = 0;
-    size_t total = 0;
-    SFIT_TRY(enter(self, error));
-    SFIT_CUDA(&self->api, cudaMemGetInfo, &now_free, &total);
-    const uint64_t at_start = self->facts.free_bytes;
-    *free_bytes = now_free;
-    *used = self->facts.context_bytes + (at_start > now_free ? at_start - now_free : 0);
-    return SFIT_OK;
-}
-
-static sfit_status refuse_for_room(const gpu *self, uint64_t needed, uint64_t free_bytes,
-                                   sfit_error *error) {
-    return SFIT_FAIL(error, SFIT_DOES_NOT_FIT,
-                     "the plan needs %s more on the %s, which has %s free: lower --budget, or "
-                     "stop whatever else is using the card",
-                     sfit_size_format(needed).text, self->facts.name,
-                     sfit_size_format(free_bytes).text);
-}
-
-/* Graphs get only what is left over, so they never keep a plan from running: of the plan's
- * allowance for CUDA, of the budget, and of the card. */
-static uint64_t graph_allowance(const sfit_memory_request *request, uint64_t used,
-                                uint64_t spare_bytes) {
-    const int64_t outside = (int64_t)(used + LATE_BYTES);
-    int64_t left =
-        sfit_min(SFIT_CUDA_GRAPH_BYTES, (int64_t)sfit_cuda_costs.context_bytes - outside);
-    left = sfit_min(left, (int64_t)spare_bytes);
-    if (request->budget && request->budget < INT64_MAX) {
-        left = sfit_min(left, (int64_t)(request->budget - request->arena_bytes) - outside);
+static sfit_status make_arena(gpu *self, uint64_t bytes, sfit_error *error) {
+    void *made = NULL;
+    const cudaError_t result = self->api.cudaMalloc(&made, bytes);
+    if (result == cudaErrorMemoryAllocation) {
+        return sfit_cuda_budget_refuse_arena(&self->budget, error);
     }
-    return (uint64_t)sfit_max(left, 0);
-}
-
-static sfit_status check_budget(const gpu *self, const sfit_memory_request *request, uint64_t used,
-                                sfit_error *error) {
-    const uint64_t total = sfit_add(request->arena_bytes, used + LATE_BYTES);
-    if (request->budget && total > request->budget) {
-        return SFIT_FAIL(error, SFIT_DOES_NOT_FIT,
-                         "CUDA and its libraries take %s on the %s, so this plan needs %s, which "
-                         "is over the budget of %s",
-                         sfit_size_format(used + LATE_BYTES).text, self->facts.name,
-                         sfit_size_format(total).text, sfit_size_format(request->budget).text);
-    }
-    return SFIT_OK;
+    SFIT_TRY(sfit_cuda_check(&self->api, result, "cudaMalloc", error));
+    self->arena = made;
+    return sfit_cuda_budget_mark(&self->budget, "arena", error);
 }
 
 static sfit_status allocate(void *device, const sfit_memory_request *request, void **arena,
                             sfit_error *error) {
     gpu *self = device;
-    uint64_t free_bytes = 0;
-    uint64_t used = 0;
     SFIT_TRY(enter(self, error));
     SFIT_TRY(sfit_cuda_queue_pin(&self->queue, request, error));
-    SFIT_TRY(measure(self, &free_bytes, &used, error));
-    SFIT_TRY(check_budget(self, request, used, error));
-    void *made = request->callers_arena;
-    const uint64_t needed = sfit_add(made ? 0 : request->arena_bytes, LATE_BYTES);
-    if (needed > free_bytes) {
-        return refuse_for_room(self, needed, free_bytes, error);
-    }
-    if (!made) {
-        const cudaError_t result = self->api.cudaMalloc(&made, request->arena_bytes);
-        if (result == cudaErrorMemoryAllocation) {
-            return refuse_for_room(self, needed, free_bytes, error);
-        }
-        SFIT_TRY(sfit_cuda_check(&self->api, result, "cudaMalloc", error));
-        self->arena = made;
-    }
-    self->replay.allowance = graph_allowance(request, used, free_bytes - needed);
+    SFIT_TRY(sfit_cuda_budget_admit(&self->budget, request, error));
+    SFIT_TRY(request->callers_arena ? SFIT_OK : make_arena(self, request->arena_bytes, error));
+    void *made = request->callers_arena ? request->callers_arena : self->arena;
+    SFIT_TRY(
+        sfit_cuda_rehearse(&self->rehearsal, &self->replay, made, request->arena_bytes, error));
+    SFIT_TRY(sfit_cuda_budget_confirm(&self->budget, &self->replay.allowance, error));
     *arena = made;
     return SFIT_OK;
 }
@@ -298,9 +299,19 @@ static sfit_status allocate_pinned(void *device, uint64_t bytes, void **memory, 
 }
 
 static uint64_t used_bytes(void *device) {
-    uint64_t free_bytes = 0;
-    uint64_t used = 0;
-    return measure(device, &free_bytes, &used, NULL) == SFIT_OK ? used : 0;
+    gpu *self = device;
+    sfit_cuda_reading reading;
+    const bool known = enter(self, NULL) == SFIT_OK &&
+                       sfit_cuda_meter_read(&self->budget.meter, &reading, NULL) == SFIT_OK;
+    return known ? reading.used_bytes : 0;
+}
+
+static bool algorithm(void *device, size_t index, sfit_algorithm_info *info) {
+    return sfit_cuda_convolution_describe(&((gpu *)device)->convolution, index, info);
+}
+
+static bool memory_stage(void *device, size_t index, sfit_memory_stage_info *info) {
+    return sfit_cuda_budget_stage(&((gpu *)device)->budget, index, info);
 }
 
 static sfit_status launch(void *device, const sfit_op *op, const char *label, sfit_error *error) {
@@ -321,6 +332,7 @@ static sfit_status begin(void *device, int32_t slot, const sfit_transfer *upload
                          sfit_error *error) {
     gpu *self = device;
     SFIT_TRY(catch_up(self, error));
+    SFIT_TRY(sfit_cuda_budget_begin(&self->budget, error));
     sfit_cuda_replay_begin(&self->replay);
     return sfit_cuda_queue_begin(&self->queue, slot, uploads, count, error);
 }
@@ -329,6 +341,8 @@ static sfit_status end(void *device, int32_t slot, const sfit_transfer *download
                        sfit_error *error) {
     gpu *self = device;
     SFIT_TRY(sfit_cuda_replay_end(&self->replay, error));
+    SFIT_TRY(enter(self, error));
+    SFIT_TRY(sfit_cuda_budget_end(&self->budget, error));
     return sfit_cuda_queue_end(&self->queue, slot, downloads, count, error);
 }
 
@@ -397,6 +411,8 @@ static const sfit_runtime RUNTIME = {
     .copy = copy_on_card,
     .follow = follow,
     .lead = lead,
+    .algorithm = algorithm,
+    .memory_stage = memory_stage,
 };
 
 const sfit_backend sfit_cuda_backend = {

@@ -5,13 +5,15 @@
 #include "base/hooks.h"
 #include "device/cuda/api.h"
 #include "device/cuda/staging.h"
+#include "device/cuda/switches.h"
 
 /* What cuDNN's and cuBLAS's callers both need. */
 typedef struct sfit_cuda_context {
     const sfit_cuda_api *api;
     cudaStream_t stream;
     sfit_storage real;
-    bool allow_tf32;
+    bool tensor_cores; /* for fp32, that is TF32 */
+    const sfit_cuda_switches *switches;
     const sfit_hooks *hooks;
 } sfit_cuda_context;
 

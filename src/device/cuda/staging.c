@@ -6,7 +6,7 @@
 
 /* The copies of a slab's input and output together: enough work to fill any card. */
 #define SLAB_BYTES (128 * MIB)
-#define MOST_ELEMENTS (INT32_MAX) /* cuDNN's limit for a tensor */
+#define MOST_ELEMENTS (SFIT_CUDA_MOST_ELEMENTS)
 #define WEIGHT_SLAB_BYTES (32 * MIB)
 #define LEAST_WORKSPACE (4 * MIB)
 #define CUDNN_WORKSPACE (192 * MIB)
@@ -31,6 +31,10 @@ bool sfit_cuda_is_linear(sfit_op_kind kind) {
 
 bool sfit_cuda_is_weight_gradient(sfit_op_kind kind) {
     return kind == SFIT_OP_CONV_WEIGHT_GRADIENT || kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT;
+}
+
+int sfit_cuda_pass(sfit_op_kind kind) {
+    return (int)kind - (sfit_cuda_is_linear(kind) ? SFIT_OP_LINEAR : SFIT_OP_CONV);
 }
 
 static sfit_cuda_copy padded_copy(const sfit_tensor *operand, sfit_storage real) {

@@ -11,6 +11,8 @@
 #include "kernels/op.h"
 #include "spikefit.h"
 
+#define SFIT_CUDA_MOST_ELEMENTS INT32_MAX /* cuDNN's limit for a tensor */
+
 typedef struct sfit_cuda_copy {
     bool needed;        /* if not, the library uses the operand where it lies */
     int64_t offset;     /* in the scratch */
@@ -29,6 +31,8 @@ sfit_storage sfit_cuda_real_storage(sfit_precision precision);
 bool sfit_cuda_is_convolution(sfit_op_kind kind);
 bool sfit_cuda_is_linear(sfit_op_kind kind);
 bool sfit_cuda_is_weight_gradient(sfit_op_kind kind);
+/* Of either: 0 for the forward pass, 1 for the input's gradient and 2 for the weights'. */
+int sfit_cuda_pass(sfit_op_kind kind);
 
 /* No size in it grows when the op's extents shrink. */
 sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real);

@@ -122,11 +122,11 @@ std::vector<Algorithm> Convolution::algorithms() const {
         settings().seed + (groups - 1) + uint64_t{2} * (dilation[0] - 1) + (dilation[1] - 1);
     const auto number = [&](size_t i) { return numbers[(turn + i) % numbers.size()]; };
     list.push_back({number(0), false, true, 0, 0});
-    list.push_back({number(1), true, true, oversized, oversized});
+    list.push_back({number(1), true, true, 0, 0, false});
     list.push_back({number(2), true, true, 0, oversized});
     list.push_back({number(3), true, true, needed / 2, needed});
     for (size_t i = 4; i < numbers.size(); i++) {
-        list.push_back({number(i), false, true, 0, 0});
+        list.push_back({number(i), i == 4 && settings().slow_algorithm, true, 0, 0, true, true});
     }
     return list;
 }

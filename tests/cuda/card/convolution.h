@@ -27,6 +27,7 @@ struct Algorithm {
     int number;
     bool supported, deterministic;
     size_t listed_bytes, workspace_bytes; // what the list says it needs, and what it does
+    bool can_be_sized = true, slow = false;
 };
 
 struct Convolution {
@@ -36,7 +37,7 @@ struct Convolution {
                                                cudnnConvolutionDescriptor_t window,
                                                cudnnTensorDescriptor_t y);
 
-    // "Fastest" first: every algorithm that must not be used comes before the one that may.
+    // "Fastest" first: every algorithm that must not be used comes before the fast one that may.
     std::vector<Algorithm> algorithms() const;
     Range range(Pass operand, const void *data) const;
     // The operand that the pass computes is written through its pointer.

@@ -149,14 +149,18 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                                  "a matrix product is empty")) {
         return CUBLAS_STATUS_INVALID_VALUE;
     }
+    const bool pedantic = compute == CUBLAS_COMPUTE_32F_PEDANTIC;
     const bool tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32 && a_type == CUDA_R_32F;
     if (!card.require(real_of(a_type) && card_supports(*real_of(a_type)) && b_type == a_type &&
                           (c_type == a_type || c_type == CUDA_R_32F),
                       "cublasGemmEx has no such combination of types on this card") ||
-        !card.require((compute == CUBLAS_COMPUTE_32F || tf32) &&
+        !card.require((compute == CUBLAS_COMPUTE_32F || pedantic || tf32) &&
                           (c_type == CUDA_R_32F || state->sums_in_fp32),
                       "a product is not summed in fp32")) {
         return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+    if (pedantic && a_type != CUDA_R_32F) {
+        idle_tensor_cores();
     }
     const Real input = tf32 ? tensor_core_f32() : *real_of(a_type);
     const auto stored = [](const void *data, Real type, bool turned, size_t rows, size_t columns,

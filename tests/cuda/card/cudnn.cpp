@@ -29,7 +29,10 @@ cudnnStatus_t release(Kind kind, const void *handle) {
 
 // The math type that a list reports. For fp32 it may be the default, which allows TF32, even when
 // the descriptor forbids that.
-cudnnMathType_t listed_math(const Convolution &c) {
+cudnnMathType_t listed_math(const Convolution &c, const Algorithm &algorithm) {
+    if (algorithm.slow) {
+        return c.type == Real::f32 ? CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH;
+    }
     const bool forgets = c.math == CUDNN_FMA_MATH && settings().seed / 2 % 2 == 1;
     return forgets ? CUDNN_DEFAULT_MATH : c.math;
 }
@@ -49,7 +52,7 @@ cudnnStatus_t list(cudnnHandle_t handle, const Described &c, int wanted, int *co
                       -1.0F,
                       a.listed_bytes,
                       a.deterministic ? CUDNN_DETERMINISTIC : CUDNN_NON_DETERMINISTIC,
-                      listed_math(*c),
+                      listed_math(*c, a),
                       {}};
     }
     return CUDNN_STATUS_SUCCESS;
@@ -69,6 +72,9 @@ cudnnStatus_t measure(cudnnHandle_t handle, const Described &c, int number, size
         return CUDNN_STATUS_BAD_PARAM;
     }
     const Algorithm algorithm = look_up(*c, number);
+    if (!algorithm.can_be_sized) {
+        return CUDNN_STATUS_INTERNAL_ERROR;
+    }
     *bytes = algorithm.workspace_bytes -
              std::min(algorithm.workspace_bytes, settings().workspace_shortfall);
     return algorithm.supported ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED_SHAPE;
@@ -87,15 +93,18 @@ bool is_sound(const Convolution &c, const Call &call) {
     std::array<Range, 3> operands = {c.range(Pass::y, call.y), c.range(Pass::x, call.x),
                                      c.range(Pass::weight, call.weight)};
     std::swap(operands[2], operands.at(static_cast<size_t>(c.pass)));
-    return m.require(algorithm.supported, "a convolution's algorithm is not supported") &&
+    return m.require(algorithm.supported && algorithm.can_be_sized,
+                     "a convolution's algorithm is not supported") &&
            m.require(algorithm.deterministic, "a convolution's algorithm is not deterministic") &&
            m.require(call.workspace.bytes >= algorithm.workspace_bytes,
                      "a convolution's workspace is too small for its algorithm") &&
            m.require(operands[0].aligned(16) && operands[1].aligned(16) && operands[2].aligned(16),
                      "a convolution's operand is not aligned to 16 bytes") &&
-           m.require(c.type == Real::f32 ? c.math != CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION
-                                         : c.math == CUDNN_TENSOR_OP_MATH,
-                     "a convolution's math type halves fp32, or keeps 16 bits off tensor cores") &&
+           m.require(c.type != Real::f32 || c.math != CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION,
+                     "a convolution's math type halves fp32") &&
+           m.require(settings().card.major >= 7 || c.math == CUDNN_FMA_MATH ||
+                         c.math == CUDNN_DEFAULT_MATH,
+                     "a convolution asks for tensor cores on a card without them") &&
            check_operands(operands[0], operands[1], operands[2], call.workspace);
 }
 
@@ -109,6 +118,16 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Described &c, const Call &cal
     if (m.sticky_error != cudaSuccess || !m.load(Module::cudnn)) {
         return CUDNN_STATUS_EXECUTION_FAILED;
     }
+    const bool slow = look_up(*c, call.algorithm).slow;
+    if (!slow && m.settings.refusal != 0) {
+        return static_cast<cudnnStatus_t>(m.settings.refusal);
+    }
+    if (c->type != Real::f32 && c->math != CUDNN_TENSOR_OP_MATH) {
+        idle_tensor_cores();
+    }
+    m.record.library_bytes +=
+        m.record.convolutions++ == 0 ? m.settings.convolution_kernel_bytes : 0;
+    m.record.slow_convolutions += slow ? 1 : 0;
     const Real input =
         c->type == Real::f32 && c->math != CUDNN_FMA_MATH ? tensor_core_f32() : c->type;
     const float alpha = *static_cast<const float *>(call.alpha);

@@ -47,6 +47,13 @@ inline Real tensor_core_f32() {
     return Real::tf32;
 }
 
+// For a call in 16 bits that cannot use them.
+inline void idle_tensor_cores() {
+    record().calls_off_tensor_cores++;
+    machine().require(settings().card.major < 7 || settings().idle_tensor_cores_expected,
+                      "a call keeps 16 bits off tensor cores");
+}
+
 inline bool card_supports(Real type) {
     return type != Real::bf16 || settings().card.major >= 8;
 }

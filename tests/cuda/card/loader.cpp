@@ -11,7 +11,7 @@ void (*emulator::fill_nccl)(sfit_cuda_api *api);
 
 sfit_status sfit_cuda_load(sfit_cuda_api *api, sfit_cuda_library library, sfit_error *error) {
     const std::array fill = {emulator::fill_runtime, emulator::fill_cublas, emulator::fill_cudnn,
-                             emulator::fill_nccl};
+                             emulator::fill_nccl, emulator::fill_nvml};
     if (emulator::settings().card.missing_library == library || fill.at(library) == nullptr) {
         if (error != nullptr) {
             std::snprintf(error->message, sizeof error->message, "library %d is missing", library);

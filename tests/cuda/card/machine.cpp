@@ -1,5 +1,7 @@
 #include "tests/cuda/card/machine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <string_view>
@@ -12,9 +14,9 @@ std::unique_ptr<Machine> current;
 
 // Only what queues work, or stays on the host. CUDA forbids less, but the back end needs no more.
 bool may_be_captured(std::string_view call) {
-    const std::array<std::string_view, 7> starts = {
-        "cudaLaunchKernel", "cudaMemsetAsync", "cudaSetDevice",   "cublasSetWorkspace",
-        "cublasGemmEx",     "cudnnSet",        "cudnnConvolution"};
+    const std::array<std::string_view, 8> starts = {
+        "cudaLaunchKernel", "cudaMemsetAsync", "cudaSetDevice",       "cublasSetWorkspace",
+        "cublasGemmEx",     "cudnnSet",        "cudnnGetConvolution", "cudnnConvolution"};
     return std::any_of(starts.begin(), starts.end(),
                        [&](std::string_view start) { return call.rfind(start, 0) == 0; });
 }
@@ -57,16 +59,22 @@ bool Machine::load(Module module) {
     return true;
 }
 
-uint64_t Machine::free_bytes() const {
-    uint64_t used = settings.card.taken_bytes + memory.device_bytes() + record.graph_bytes +
+uint64_t Machine::own_bytes() const {
+    uint64_t used = record.library_bytes + memory.device_bytes() + record.graph_bytes +
                     (count(Kind::cublas) + count(Kind::cudnn)) * handle_bytes;
     for (const Module module : modules_) {
         used += module == Module::context ? context_bytes : module_bytes;
     }
-    return settings.card.bytes - std::min(used, settings.card.bytes);
+    return used;
+}
+
+uint64_t Machine::free_bytes() const {
+    const Card &card = settings.card;
+    return card.bytes - std::min(card.taken_bytes + own_bytes(), card.bytes);
 }
 
 void Machine::launch(Stream &stream, std::function<void()> work) {
+    record.most_bytes = std::max(record.most_bytes, own_bytes());
     Streams::push(stream, [this, work = std::move(work)] {
         record.launches++;
         work();
@@ -121,6 +129,20 @@ void reset(const Settings &settings) {
     auto next = std::make_unique<Machine>(settings);
     next->record.violations = violations();
     current = std::move(next);
+    current_gpu() = 0;
+}
+
+// Not thread_local: that is the kernels' shared memory, and gets poisoned.
+int &current_gpu() {
+    static const pthread_key_t key = [] {
+        pthread_key_t made{};
+        pthread_key_create(&made, [](void *gpu) { delete static_cast<int *>(gpu); });
+        return made;
+    }();
+    if (pthread_getspecific(key) == nullptr) {
+        pthread_setspecific(key, new int(0));
+    }
+    return *static_cast<int *>(pthread_getspecific(key));
 }
 
 Settings &settings() {

@@ -45,6 +45,7 @@ struct Machine {
     bool require(bool holds, const char *what);
     // Loads a module at its first use. False if the card has no room for it.
     bool load(Module module);
+    uint64_t own_bytes() const; // this process's
     uint64_t free_bytes() const;
     // Queues work that counts in Record::launches when it runs.
     void launch(Stream &stream, std::function<void()> work);

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <list>
 #include <utility>
 
@@ -92,7 +93,7 @@ struct Communicator {
     int tag = 0, rank = 0, size = 0, gpu = 0;
     ncclResult_t error = ncclSuccess;
     std::function<bool()> in_progress; // returns true when it no longer is
-    std::set<Call> connected;
+    std::set<std::pair<Call, bool>> connected;
     std::shared_ptr<Round> round; // the one under way
     int64_t unfinished = 0;
     bool finalized = false, aborted = false;
@@ -179,7 +180,7 @@ bool is_valid(const Collective &c) {
     const size_t place = c.header.call == Call::all_reduce ? 0 : c.on->rank * shard.bytes;
     return m.require(!c.on->in_progress && !c.on->finalized,
                      "a collective is called on a communicator in progress or finalized") &&
-           m.require(c.on->gpu == record().current_gpu, "a collective is called on another GPU") &&
+           m.require(c.on->gpu == current_gpu(), "a collective is called on another GPU") &&
            m.require(c.header.type == ncclFloat32 || c.header.type == ncclFloat64,
                      "a collective's type is unknown to the stand-in") &&
            m.require(m.memory.space_of(whole) == Space::device &&
@@ -208,7 +209,9 @@ ncclResult_t collect(const Header &header, const void *send, void *receive, nccl
     if (!is_valid(*c)) {
         return ncclInvalidArgument;
     }
-    settings().card.taken_bytes += on->connected.insert(header.call).second ? connection_bytes : 0;
+    const bool large = std::max(c->send.bytes, c->receive.bytes) > small_message_bytes;
+    record().library_bytes +=
+        on->connected.emplace(header.call, large).second ? connection_bytes : 0;
     const auto enqueue = [c, stream] {
         c->on->unfinished++;
         Streams::push(*stream, [c] { c->begin(); });
@@ -236,14 +239,19 @@ ncclResult_t release(ncclComm_t handle, bool abort) {
     abandoned.push_back(abort ? on->round : nullptr);
     on->aborted = true;
     on->in_progress = nullptr;
-    settings().card.taken_bytes -= on->connected.size() * connection_bytes;
+    record().gpus.insert(current_gpu()); // NCCL ends by going back to the thread's GPU
+    record().library_bytes -= on->connected.size() * connection_bytes;
     machine().release(Kind::communicator, handle);
     return ncclSuccess;
 }
 
 const char *last_error = "";
 
+// NCCL_HOSTID makes NCCL take each process for another machine.
 bool has_own_gpu(Communicator &on) {
+    if (std::getenv("NCCL_HOSTID") != nullptr) {
+        return true;
+    }
     std::set<int> gpus;
     for (int peer = 0; peer < on.size; peer++) {
         gpus.insert(*on.round->from<int>(peer));
@@ -286,7 +294,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size, ncclUniqueId i
     }
     on->rank = rank;
     on->size = size;
-    on->gpu = record().current_gpu;
+    on->gpu = current_gpu();
     on->start({Call::init, static_cast<uint64_t>(size), 0}, {&on->gpu, sizeof on->gpu});
     on->in_progress = [self = on.get()] {
         const bool over = self->round_is_over();

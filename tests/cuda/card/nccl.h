@@ -6,8 +6,10 @@
 
 namespace emulator {
 
-// Taken of the card at a communicator's first use of each collective.
+// Taken of the card at a communicator's first use of each collective, and again at its first use
+// for a message of more than `small_message_bytes`.
 constexpr uint64_t connection_bytes = 100 * mib;
+constexpr uint64_t small_message_bytes = 4 * mib + 4096;
 
 struct NcclFaults {
     bool link_is_cut = false;   // nothing arrives

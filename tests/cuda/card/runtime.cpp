@@ -14,9 +14,13 @@ struct Event {
     int64_t polls = 0;
 };
 
+int runtime_version() {
+    return settings().card.runtime != 0 ? settings().card.runtime : CUDART_VERSION;
+}
+
 cudaError_t driver_status() {
     const Card &card = settings().card;
-    if (card.driver / 1000 < CUDART_VERSION / 1000) {
+    if (card.driver / 1000 < runtime_version() / 1000) {
         return cudaErrorInsufficientDriver;
     }
     return card.count > 0 ? cudaSuccess : cudaErrorNoDevice;
@@ -27,7 +31,7 @@ cudaError_t context_status() {
     if (driver_status() != cudaSuccess) {
         return driver_status();
     }
-    record().gpus.insert(record().current_gpu);
+    record().gpus.insert(current_gpu());
     return machine().load(Module::context) ? machine().sticky_error : cudaErrorMemoryAllocation;
 }
 
@@ -122,6 +126,16 @@ cudaError_t cudaDriverGetVersion(int *version) {
     return cudaSuccess;
 }
 
+cudaError_t cudaRuntimeGetVersion(int *version) {
+    *version = runtime_version();
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *text, int size, int device) {
+    std::snprintf(text, size, "0000:%02x:00.0", device);
+    return driver_status();
+}
+
 cudaError_t cudaGetDeviceCount(int *count) {
     if (driver_status() == cudaSuccess) {
         *count = settings().card.count;
@@ -130,7 +144,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaGetDevice(int *device) {
-    *device = record().current_gpu;
+    *device = current_gpu();
     return driver_status();
 }
 
@@ -149,7 +163,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
 
 cudaError_t cudaSetDevice(int device) {
     const bool exists = device >= 0 && device < settings().card.count;
-    record().current_gpu = exists ? device : record().current_gpu;
+    current_gpu() = exists ? device : current_gpu();
     return exists || driver_status() != cudaSuccess ? context_status() : cudaErrorInvalidDevice;
 }
 

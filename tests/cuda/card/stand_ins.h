@@ -14,6 +14,7 @@ void fill_runtime(sfit_cuda_api *api);
 void fill_graphs(sfit_cuda_api *api);
 void fill_cublas(sfit_cuda_api *api);
 void fill_cudnn(sfit_cuda_api *api);
+void fill_nvml(sfit_cuda_api *api);
 // NCCL's stand-in needs MPI, so it sets this in the programs that link it. Else it is missing.
 extern void (*fill_nccl)(sfit_cuda_api *api);
 
