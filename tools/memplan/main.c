@@ -86,7 +86,8 @@ int main(int argc, char **argv) {
         .name = "memplan",
         .usage = "MODEL [flags]",
         .summary = "Plans a training step, with no device and no data: whether it fits, where the\n"
-                   "memory goes and what to change. MODEL is a file or a name such as vgg16.",
+                   "memory goes and what to change. MODEL is a file, a name such as vgg16, or\n"
+                   "the folder of a run.",
         .notes = "Exit status: 0 fits, 1 failed, 2 bad arguments or model, 3 does not fit.",
         .operand = &args.request.settings.model,
         .groups = {{"Report", flags, &args}, sfit_settings_flags(&args.request.settings)},

@@ -1,6 +1,7 @@
 #include "study.h"
 
 #include "command.h"
+#include "common/models.h"
 #include "common/process.h"
 
 #include <langinfo.h>
@@ -61,6 +62,8 @@ sfit_status sfit_study_open(const sfit_request *request, sfit_study *study, sfit
     *study = (sfit_study){.settings = request->settings, .info = SFIT_INIT(sfit_plan_info)};
     const sfit_job_purpose purpose = request->measure ? SFIT_JOB_RUN : SFIT_JOB_PLAN;
     SFIT_TOOL_TRY(sfit_job_open(&study->settings, purpose, &study->job, error));
+    SFIT_TOOL_TRY(sfit_model_audit(study->job.model, study->job.timesteps, sfit_models_print_remark,
+                                   NULL, error));
     SFIT_TOOL_TRY(make_report(request, study, error));
     SFIT_TOOL_TRY(list_assumptions(study, error));
     study->was_run = request->measure && study->info.fits;
