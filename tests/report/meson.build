@@ -1,11 +1,12 @@
 report_test = executable(
   'report_test',
+  'library_test.cpp',
   'report_test.cpp',
   cpp_args: [
     '-DMEMPLAN="@0@"'.format(memplan_program.full_path()),
     '-DSFIT_PROGRAM="@0@"'.format(spikefit_program.full_path()),
   ],
-  dependencies: [test_dep, jansson_dep],
+  dependencies: [test_dep, jansson_dep, spikefit_dep],
   override_options: test_options,
 )
 test(

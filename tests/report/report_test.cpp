@@ -197,11 +197,9 @@ TEST_F(Report, ABudgetAboveTheCardsMemoryIsLoweredToIt) {
     EXPECT_EQ(small["asked_budget_bytes"].number() / (1 << 30), 24);
     EXPECT_EQ(replan(small["command"].text())["asked_budget_bytes"].text(), "null");
 
-    const Outcome large =
-        memplan("vgg16-3b --device cuda --card rtx-2080ti --budget 24GB --batch 1 "
-                "--timesteps 1");
+    const Outcome large = memplan(step + "80000");
     EXPECT_EQ(large.status, 3);
-    EXPECT_THAT(large.out, StartsWith("vgg16-3b does not fit in 10.57GiB"));
+    EXPECT_THAT(large.out, StartsWith("fashion does not fit in 10.57GiB"));
     EXPECT_THAT(large.out, HasSubstr("A budget of 24.00GiB is more than rtx-2080ti has"));
     EXPECT_THAT(large.err, HasSubstr("all that the card has"));
 }
