@@ -148,3 +148,9 @@ need_linters() {
 want_chromium() {
     has chromium || apt_install chromium || say "Chromium is not installed; its tests are skipped"
 }
+
+# Likewise Slurm, and the tools that give its test a network of its own.
+want_slurm() {
+    { has slurmctld && has ip; } || apt_install slurm-wlm iproute2 ||
+        say "Slurm is not installed; its tests are skipped"
+}
