@@ -35,7 +35,9 @@ template <class T> struct Spell {
     }
 };
 template <class R, class... A> struct Spell<R(A...)> {
-    static string it() { return Spell<R>::it() + "(" + (string() + ... + (Spell<A>::it() + ",")) + ")"; }
+    static string it() {
+        return Spell<R>::it() + "(" + (string() + ... + (Spell<A>::it() + ",")) + ")";
+    }
 };
 NAMES
 int main() { LINES }
@@ -106,7 +108,9 @@ class Declarations(unittest.TestCase):
         self.assertEqual(said, by_the_compiler(library.header, list(said)))
 
     def test_every_function_of_the_library_is_declared(self):
-        listed = subprocess.check_output(["nm", "-D", "--defined-only", _files.library()], text=True)
+        listed = subprocess.check_output(
+            ["nm", "-D", "--defined-only", _files.library()], text=True
+        )
         exported = set(re.findall(r" T (sfit_\w+)", listed))
         self.assertEqual(exported, set(library.header.functions))
 

@@ -166,7 +166,8 @@ class Handle:
         self.close = weakref.finalize(
             self, _destroy, destroy, self._address, os.getpid(), tuple(needs)
         )
-        self.close.atexit = False  # another thread may still be using it
+        # At exit another thread may still be using it.
+        self.close.atexit = False  # type: ignore[misc]
         call(create, *arguments, self._address)
 
     @property

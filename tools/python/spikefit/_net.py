@@ -1,6 +1,7 @@
 """Nets: a plan with its memory and its weights."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import Borrower
+from ._callbacks import Callbacks
 from ._errors import DoesNotFit, InvalidInput
 from ._library import (
     Handle,
@@ -27,7 +29,7 @@ from ._library import (
 from ._model import Shape
 from ._passes import Arrays, Pass, borrow_inputs, new_array
 from ._plan import Plan
-from ._runner import Callbacks, Runner
+from ._runner import Runner
 from ._world import World
 
 
@@ -79,7 +81,7 @@ class Net:
         memory = Borrower(plan.device, stream)
         address, size = (None, None) if arena is None else memory.arena(arena)
         callbacks = Callbacks()
-        progress = callbacks.wrap("sfit_progress_callback", on_progress)
+        progress = callbacks.wrap(library.header.types["sfit_progress_callback"], on_progress)
         options = new(
             "sfit_net_options",
             seed=seed,
@@ -268,9 +270,19 @@ class Net:
         names = None if classes is None else strings(classes)
         self._runner.call(library.sfit_net_save, encode(path), names)
 
-    def load(self, path: PathLike, *, partial: bool = False) -> None:
-        """Reads weights. With `partial`, the tensors that the file lacks keep their values."""
-        self._runner.change(library.sfit_net_load, encode(path), partial)
+    def load(self, path: PathLike, *, partial: bool = False, key: str | None = None) -> None:
+        """Reads weights, and warns of what it leaves out.
+
+        With `partial`, tensors that the file lacks, or has in another shape, keep their values.
+        `key` says where the weights are in a file that has several sets, such as "ema".
+        """
+        remarks: list[tuple[int, bytes]] = []
+        remark = library.header.types["sfit_remark_callback"](lambda _, *said: remarks.append(said))
+        options = new("sfit_load_options", key=key, remark=remark, partial=partial)
+        self._runner.change(library.sfit_net_load_with, encode(path), options)
+        for level, line in remarks:
+            if level == constant("SFIT_LOG_WARNING"):
+                warnings.warn(plain(line), stacklevel=2)
 
     @property
     def classes(self) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from numbers import Real
 from typing import Any, Literal
 
+from ._callbacks import Callbacks
 from ._devices import describe_device, device_number, nearest_card
 from ._errors import DoesNotFit, InvalidInput, Remedy
 from ._library import (
@@ -62,6 +63,11 @@ def _count(value: int | str | None, what: str) -> int | str | None:
     if isinstance(value, str) and not (value == "max" and what in ("batch", "timesteps")):
         raise InvalidInput(f"{what} is {value!r}; it must be a number")
     return None if value == "max" else value
+
+
+def _process_bytes(of_step: Callable[[int, int], int], model_timesteps: int, options: Any) -> int:
+    tried = options.contents
+    return _bytes(of_step(tried.batch, tried.timesteps or model_timesteps), "process_bytes")
 
 
 class Plan:
@@ -177,11 +183,14 @@ class Plan:
             max_timesteps=given["timesteps"] == "max",
             fixed=strings(given["fixed"]),
         )
-        if callable(of_step := given["process_bytes"]):  # of the batch and timesteps that are tried
-            steps, kind = self.source.timesteps, dict(wording._fields_)["process_bytes"]
-            wording.process_bytes = kind(lambda _, at: of_step(at[0].batch, at[0].timesteps or steps))
+        self._callbacks = Callbacks()
+        if callable(given["process_bytes"]):
+            of_options = partial(_process_bytes, given["process_bytes"], self.source.timesteps)
+            kind = dict(wording._fields_)["process_bytes"]
+            wording.process_bytes = self._callbacks.wrap(kind, of_options, failed=0)
         arguments = model, options, wording
-        self._report = Handle("report", library.sfit_report_create, *arguments, needs=arguments)
+        with self._callbacks.raising():
+            self._report = Handle("report", library.sfit_report_create, *arguments, needs=arguments)
         self._address = describe(
             library.sfit_report_describe, "sfit_report_info", self._report
         ).plan
@@ -237,7 +246,7 @@ class Plan:
 
     def _written(self, function: Any, *arguments: Any) -> str:
         text = ctypes.c_char_p()
-        with self._lock:
+        with self._lock, self._callbacks.raising():
             call(function, self._report, *arguments, text)
             return plain(text.value)
 

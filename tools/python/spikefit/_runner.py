@@ -1,37 +1,17 @@
 """The calls on one C net: one at a time, open to Ctrl-C, and with callbacks that may raise."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import _interrupts
+from ._callbacks import Callbacks
 from ._errors import Cancelled, InvalidInput
 from ._library import Handle, call, library
 from ._plan import Plan
 
 # A step that is planned to be shorter than this ends before anyone could mind.
 _WORTH_CANCELLING_SECONDS = 0.02
-
-
-class Callbacks:
-    """C cannot unwind, so a callback's exception is kept until the call has returned."""
-
-    def __init__(self) -> None:
-        self.failure: BaseException | None = None
-        self.stop: Callable[[], None] | None = None
-
-    def wrap(self, kind: str, function: Callable[..., object] | None) -> Any:
-        def guarded(_context: int, *arguments: Any) -> None:
-            try:
-                if self.failure is None and function is not None:
-                    function(*arguments)
-            except BaseException as failure:
-                self.failure = failure
-                if self.stop is not None:
-                    self.stop()
-
-        return None if function is None else library.header.types[kind](guarded)
 
 
 class Runner:
@@ -84,15 +64,9 @@ class Runner:
                 self._run(function, arguments)
 
     def _run(self, function: Any, arguments: tuple[Any, ...]) -> None:
-        callbacks = self._callbacks
-        callbacks.stop = self._stop if self._stoppable else None
-        try:
-            with _interrupts.deferred(callbacks.stop if self._long else None):
-                call(function, self._handle, *arguments)
-        finally:
-            failure, callbacks.failure, callbacks.stop = callbacks.failure, None, None
-            if failure is not None:
-                raise failure from failure.__cause__
+        stop = self._stop if self._stoppable else None
+        with self._callbacks.raising(stop, long=self._long):
+            call(function, self._handle, *arguments)
 
     def _stop(self) -> None:
         library.sfit_net_cancel(self._handle)
