@@ -22,3 +22,5 @@ subdir('memplan')
 if get_option('python') != 'none'
   subdir('python')
 endif
+# tools/wheel compiles this itself. It is here so that tools/lint has flags for it.
+static_library('newer_runtime', 'python/portable/newer_runtime.c', build_by_default: false)

@@ -29,3 +29,13 @@ if import('fs').is_dir('torch')
     kwargs: python_tests,
   )
 endif
+
+# wheel/run compiles this itself. It is here so that tools/lint has flags for it.
+if cuda_found
+  static_library(
+    'probe',
+    'wheel/probe.c',
+    dependencies: [base_dep, cuda_headers_dep],
+    build_by_default: false,
+  )
+endif
