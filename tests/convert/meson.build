@@ -10,7 +10,7 @@ test('state_dict', state_dict_test, protocol: 'gtest', env: {'OMP_WAIT_POLICY': 
 test(
   'converter',
   find_program('with-peers'),
-  args: files('run.py'),
+  args: [files('../python/lib/harness.py'), meson.current_source_dir()],
   env: {'SPIKEFIT': spikefit_program.full_path()},
   depends: spikefit_program,
   protocol: 'gtest',

@@ -76,7 +76,8 @@ class Operations(Case):
         result = self.convert(net, torch.randn(5, 6))
         self.assertEqual(result.model["loss"]["over_time"], "last")
         self.assertEqual(self.layers["dropout"]["mask"], "per_sequence")
-        self.assertRegex(" ".join(result.notes), "running variance.*spare.bias, spare.weight")
+        self.assertEqual(self.layers["norm"]["statistics"], "once")
+        self.assertIn("spare.bias, spare.weight", " ".join(result.notes))
         self.assertRaises(ConversionError, load_trained, net, result.weights_path)
         load_trained(net, result.weights_path, partial=True)
 
@@ -96,7 +97,6 @@ class Operations(Case):
             (nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1)), "computed or borrowed"),
             (nn.BatchNorm2d(4, affine=False), "without affine"),
             (nn.BatchNorm2d(4, momentum=None), "cumulative"),
-            (nn.BatchNorm2d(4).eval(), "stays in eval mode"),
             (lambda x: x.detach(), "stops or replaces the gradient"),
             (torch.no_grad()(torch.relu), "stops or replaces the gradient"),
             (lambda x: x + torch.randn_like(x), "randn_like"),

@@ -1,6 +1,6 @@
 """Converts snnTorch, SpikingJelly and Norse modules for spikefit, and loads the weights back."""
 
-from .check import Agreement
+from .agreement import Agreement
 from .conversion import Conversion, convert
 from .graph import ConversionError
 from .weights import load_trained

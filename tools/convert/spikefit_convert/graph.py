@@ -30,6 +30,16 @@ class Node:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     calls: list[int] = field(default_factory=list)  # how many steps each call took at once
     hoisted: bool = False  # its input is the same at every step
+    steps_shown: int = 0  # for which a call returned its output as a tensor
+
+    @property
+    def layer(self) -> "Node":
+        """The neuron, for a membrane."""
+        return self.inputs[0] if self.type == "membrane" else self
+
+    @property
+    def spikes(self) -> bool:
+        return "surrogate" in self.fields
 
 
 class Graph:
@@ -47,7 +57,7 @@ class Graph:
         for source in node.inputs:
             if source.type == "membrane":
                 raise Inexpressible(
-                    f'it reads the membrane of "{source.name}"; only the loss can read a membrane'
+                    f'it reads the membrane of "{source.name}"; a membrane can only be a result'
                 )
         work = (node.type, node.name, node.inputs, repr(node.fields))
         if work in self._by_work:
@@ -83,8 +93,8 @@ class Graph:
         fields = {"shape": list(shape)}
         return self.add(Node("unflatten", f"{node.name}.unflatten", shape, (node,), fields))
 
-    def leading_to(self, last: Node) -> list[Node]:
-        needed = {last}
+    def leading_to(self, results: list[Node]) -> list[Node]:
+        needed = {result.layer for result in results}
         for node in reversed(self.nodes):
             if node in needed:
                 needed.update(node.inputs)
@@ -114,7 +124,4 @@ def layers_of(nodes: list[Node]) -> list[Fields]:
 
 
 def frozen_field(parameters: list[torch.Tensor]) -> Fields:
-    trained = {parameter.requires_grad for parameter in parameters}
-    if len(trained) > 1:
-        raise Inexpressible("only some of its parameters are frozen; freeze all or none")
-    return {"frozen": True} if trained == {False} else {}
+    return {} if any(parameter.requires_grad for parameter in parameters) else {"frozen": True}

@@ -1,80 +1,86 @@
-"""From a trace to a network: the steps, the output, and what depends on how layers were called."""
+"""From a trace to a network: the steps, the results, and what depends on how layers were called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .graph import ConversionError, Node
-from .provenance import Frames, Row, When
-from .runner import Runner, borrowed
-from .tracer import Tracer
+from . import neurons
+from .graph import ConversionError, Node, Shape, layers_of, tensors_of
+from .results import Result, result_of
+from .runner import Run, Runner
+from .standins import NeedsValues
+from .values import map_tensors, tensors_in
+
+
+class Slot:
+    """In place of a tensor in what a module returns."""
+
+    def __init__(self, result: int | None) -> None:
+        self.result = result  # None for a state that a neuron returned, which no layer gives
+
+    def __repr__(self) -> str:
+        return f"Slot({self.result})"
 
 
 @dataclass
 class Network:
+    runner: Runner
+    run: Run
     nodes: list[Node]
     timesteps: int
-    on_membrane: bool
-    over_time: str | None  # None if the module gives every step
-    output_rows: tuple[Row, ...]
-    spiking: dict[str, nn.Module]
-    notes: list[str]
+    results: list[Result]
+    structure: Any  # what a call returns, with slots for its tensors
+    notes: list[str] = field(default_factory=list)
+    samples: int | None = None  # the only batch for which it holds
+    needs_values: bool = False  # the module cannot run without data
+
+    @property
+    def input(self) -> Node:
+        return self.run.tracer.graph.input
+
+    @property
+    def has_state(self) -> bool:
+        return any(life.cell.states for life in self.run.tracer.lives.values())
+
+    def is_like(self, other: "Network") -> bool:
+        def summary(network: Network) -> object:
+            results = [(r.node.type, r.node.name, r.layout) for r in network.results]
+            return layers_of(network.nodes), network.timesteps, results, repr(network.structure)
+
+        return summary(self) == summary(other)
 
 
-def _run(runner: Runner, inputs: Tensor, has_time: bool) -> tuple[Tracer, Tensor]:
-    samples = inputs.shape[0]
-    tracer = Tracer(runner.module, tuple(inputs.shape[1 + has_time :]), samples)
-    arguments = runner.arguments(inputs, has_time)
-    for call, argument in enumerate(arguments):
-        if runner.time_axis is None:
-            order = [(call, n) for n in range(samples)]
-        else:
-            order = [(t, n) for t in range(inputs.shape[1]) for n in range(samples)]
-            order.sort(key=lambda row: row[runner.time_axis or 0])
-        is_stepped = has_time or runner.calls > 1
-        rows = tuple(Row(When((t,) if is_stepped else ()), n) for t, n in order)
-        tracer.mark(argument, Frames(tracer.graph.input, rows, ()))
-    with borrowed(runner.module, training=True), tracer.watching():
-        output = runner.run(arguments)
-    return tracer, output
+def require_frames(shape: Shape, time_axis: int | None) -> None:
+    if time_axis not in (None, 0, 1):
+        raise ConversionError(f"time_axis must be None, 0 or 1, not {time_axis!r}")
+    if len(shape) - (1 if time_axis is None else 2) not in (1, 3) or 0 in shape:
+        raise ConversionError(
+            f"with time_axis={time_axis}, an input of shape {list(shape)} has no frames "
+            "of [features] or [channels, height, width]; it needs an axis for the samples, and "
+            "time_axis if it has one for the steps"
+        )
 
 
-def steps_in_a_call(runner: Runner, inputs: Tensor) -> int:
-    """Of a module whose input has no time axis; 0 if it has no state."""
-    tracer, output = _run(runner, inputs, has_time=False)
-    tracer.read_output(output)
-    return max((life.steps for life in tracer.lives.values()), default=0)
+def require_supported(module: nn.Module) -> None:
+    neurons.require_known_version(module)
+    for name, part in module.named_modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.momentum is None:
+            raise ConversionError(f'"{name}" keeps a cumulative average; give it a momentum')
+        if "_orig_mod" in vars(part):
+            raise ConversionError(f'"{name}" is compiled already; put its .original in its place')
+        if isinstance(part, nn.SyncBatchNorm) and part.training:
+            raise ConversionError(f'"{name}" is a SyncBatchNorm, but statistics stay in a process')
 
 
-def _over_time(output: Frames, samples: int, timesteps: int) -> str | None:
-    whens = {row.when for row in output.rows}
-    every = tuple(range(timesteps))
-    if len(set(output.rows)) == len(output.rows) == len(whens) * samples:
-        if whens in ({When((step,)) for step in every}, {When()}):
-            return None
-        if whens == {When(every[-1:])}:
-            return "last"
-        if whens in ({When(every)}, {When(every, is_maximum=True)}):
-            return "max" if whens.pop().is_maximum else "sum"
-        if len(whens) == 1 and all(when.steps == every and when.is_mean for when in whens):
-            return "mean"
-    raise ConversionError(
-        f"the output is scaled or leaves out some of the {timesteps} steps; it must be every "
-        "step, the last, or their mean, sum or maximum"
-    )
-
-
-def _settle_norm(node: Node, timesteps: int, notes: list[str]) -> None:
+def _settle_norm(node: Node, timesteps: int) -> None:
     if node.calls == [1] * timesteps:
         node.fields["statistics"] = "per_step"
     elif node.calls == [timesteps]:
         node.fields["statistics"] = "all_steps"
     elif node.calls == [1] and node.hoisted:
-        node.fields["statistics"] = "all_steps"
-        notes.append(
-            f'"{node.name}" runs once, before the loop over time: its running variance will be '
-            f"corrected for {timesteps} times as many values. Gradients are the same"
-        )
+        node.fields["statistics"] = "once"
     else:
         raise ConversionError(f'"{node.name}" must normalise each step once, or all steps at once')
 
@@ -86,26 +92,62 @@ def _settle_dropout(node: Node, timesteps: int) -> None:
     node.fields["mask"] = "per_sequence" if is_once else "per_step"
 
 
-def trace(runner: Runner, inputs: Tensor, has_time: bool, timesteps: int) -> Network:
-    tracer, result = _run(runner, inputs, has_time)
-    output = tracer.read_output(result)
-    on_membrane = output.node.type == "membrane"
-    nodes = tracer.graph.leading_to(output.node.inputs[0] if on_membrane else output.node)
-    if not nodes:
+def _read_results(run: Run) -> tuple[list[Result], Any]:
+    tracer = run.tracer
+    tensors = list({id(tensor): tensor for tensor in tensors_in(run.results)}.values())
+    if not tensors:
+        raise ConversionError("the module returns no tensor; pick one with forward=")
+    wanted = [tensor for tensor in tensors if not tracer.is_returned_state(tensor)] or tensors
+    results = [
+        result_of(frames, tuple(tensor.shape), tracer.samples)
+        for tensor, frames in zip(wanted, tracer.read_results(wanted), strict=True)
+    ]
+    if any(result.node is tracer.graph.input for result in results):
         raise ConversionError("the module's output is its input")
-    notes = list(dict.fromkeys(tracer.notes))
-    for node in nodes:
-        if node.type == "batch_norm":
-            _settle_norm(node, timesteps, notes)
-        elif node.type == "dropout" and "mask" not in node.fields:
-            _settle_dropout(node, timesteps)
-    spiking = {}
-    for module, life in tracer.lives.items():
-        if life.node in nodes and life.steps != timesteps:
+    places = {id(tensor): at for at, tensor in enumerate(wanted)}
+    return results, map_tensors(lambda tensor: Slot(places.get(id(tensor))), run.results)
+
+
+def network_of(runner: Runner, inputs: Tensor) -> Network:
+    """By one run."""
+    run = runner.run(inputs)
+    tracer = run.tracer
+    results, structure = _read_results(run)
+    nodes = tracer.graph.leading_to([result.node for result in results])
+    lives = {module: life for module, life in tracer.lives.items() if life.node in nodes}
+    timesteps = inputs.shape[1] if runner.has_time else runner.calls
+    timesteps = timesteps or max((life.steps for life in lives.values()), default=1)
+    for module, life in lives.items():
+        if life.steps != timesteps:
             raise ConversionError(
                 f'"{tracer.names[module]}" takes {life.steps} steps, not {timesteps}'
             )
-        if life.node in nodes and "surrogate" in life.cell.fields:
-            spiking[tracer.names[module]] = module
-    over_time = _over_time(output, inputs.shape[0], timesteps)
-    return Network(nodes, timesteps, on_membrane, over_time, output.rows, spiking, notes)
+    for node in nodes:
+        if node.type == "batch_norm" and "statistics" not in node.fields:
+            _settle_norm(node, timesteps)
+        elif node.type == "dropout" and "mask" not in node.fields:
+            _settle_dropout(node, timesteps)
+    tensors_of(nodes)  # refuses shared ones
+    notes = list(dict.fromkeys(tracer.notes))
+    return Network(runner, run, nodes, timesteps, results, structure, notes)
+
+
+def empty(shape: Shape) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def trace(runner: Runner, shape: Shape) -> Network:
+    """Without data, for inputs of this shape, which has the samples first.
+
+    Two samples are the fewest that tell the batch's axis from others. If three give the same
+    network, it holds for any batch; if not, the module's code depends on the batch's size.
+    """
+    try:
+        network = network_of(runner, empty((2, *shape[1:])))
+        if network.is_like(network_of(runner, empty((3, *shape[1:])))):
+            return network
+    except (ConversionError, NeedsValues):
+        raise
+    except Exception:  # whatever the module makes of a batch that it does not expect
+        pass
+    return replace(network_of(runner, empty(shape)), samples=shape[0])

@@ -6,13 +6,14 @@ Classes are known by name, so that only the library in use need be installed.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from .graph import Fields, Inexpressible, frozen_field
+from .graph import ConversionError, Fields, Inexpressible, frozen_field
 from .surrogates import recognise
 
 STATEFUL = {
@@ -21,6 +22,12 @@ STATEFUL = {
     "norse": {"SNNCell", "SNN", "SNNRecurrentCell", "SNNRecurrent"},
 }
 HARMLESS_OVERRIDES = {"__init__", "__repr__", "extra_repr"}
+RESETS = {
+    "snntorch": "snntorch.utils.reset(net)",
+    "spikingjelly": "spikingjelly.activation_based.functional.reset_net(net)",
+}
+# On the meta device a setting has no value, and a plan needs none. The rest count as 0.5.
+PLACEHOLDERS = {"v_leak": 0.0, "v_reset": 0.0, "graded_spikes_factor": 1.0}
 
 
 @dataclass
@@ -40,7 +47,13 @@ def _library_of(cls: type) -> str:
 
 def library(module: nn.Module) -> str | None:
     """Which library's module with a state this is, if any."""
-    for cls in type(module).__mro__:
+    kind: type = type(module)
+    return _stateful_library(kind)
+
+
+@cache
+def _stateful_library(kind: type) -> str | None:
+    for cls in kind.__mro__:
         if cls.__name__ in STATEFUL.get(_library_of(cls), ()):
             return _library_of(cls)
     return None
@@ -48,7 +61,9 @@ def library(module: nn.Module) -> str | None:
 
 def _number(value: Any, name: str) -> float:
     """The shortest decimal that reads back as the same float32."""
-    values = torch.as_tensor(value).detach().flatten()
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return PLACEHOLDERS.get(name, 0.5)
+    values = torch.as_tensor(value, device="cpu").detach().flatten()
     if not values.isfinite().all():
         raise Inexpressible(f"its {name} is not finite")
     if not (values == values[0]).all():
@@ -57,7 +72,7 @@ def _number(value: Any, name: str) -> float:
 
 
 def _constant(value: Any, name: str) -> float:
-    if isinstance(value, nn.Parameter) and value.requires_grad:
+    if isinstance(value, torch.Tensor) and value.requires_grad:
         raise Inexpressible(f"its {name} is learned, which this type of layer cannot do")
     return _number(value, name)
 
@@ -71,7 +86,8 @@ def _snntorch(module: nn.Module, kind: str, decays: list[str], states: tuple[str
             raise Inexpressible(f"it uses {option}")
     if _constant(module.graded_spikes_factor, "graded_spikes_factor") != 1:
         raise Inexpressible("its graded_spikes_factor is not 1")
-    reset = ("subtract", "zero", "none")[int(module.reset_mechanism_val)]
+    code = module.reset_mechanism_val
+    reset = module.reset_mechanism if code.is_meta else ("subtract", "zero", "none")[int(code)]
     in_force = {"_base_sub": "subtract", "_base_zero": "zero", "_base_int": "none"}
     if in_force.get(module.state_function.__name__) != reset:
         raise Inexpressible(
@@ -81,7 +97,9 @@ def _snntorch(module: nn.Module, kind: str, decays: list[str], states: tuple[str
     for name in [*decays, "threshold"]:
         value = getattr(module, name)
         cell.fields[name] = _number(value, name)
-        if isinstance(value, nn.Parameter) and value.requires_grad:
+        if value.requires_grad:
+            if value is not module._parameters.get(name):
+                raise Inexpressible(f"its {name} needs a gradient, but is not its own parameter")
             if value.numel() != 1:
                 raise Inexpressible(f"it learns {name} for each neuron; a layer learns one value")
             cell.fields[f"learn_{name}"] = True
@@ -215,9 +233,30 @@ def states_after(module: nn.Module, cell: Cell, result: Any) -> list[torch.Tenso
     return [getattr(holder, name) for name in cell.states]
 
 
+def own_states(module: nn.Module) -> list[str]:
+    """The attributes in which a known neuron keeps its state from call to call."""
+    names = {"snntorch": ("syn", "mem"), "spikingjelly": ("v",)}.get(library(module) or "", ())
+    return [name for name in names if hasattr(module, name)]
+
+
+def reset(module: nn.Module) -> None:
+    if library(module) == "spikingjelly":
+        module.reset()
+    elif library(module) == "snntorch" and hasattr(module, "reset_mem"):
+        module.reset_mem()
+
+
 def reset_all(root: nn.Module) -> None:
     for module in root.modules():
-        if library(module) == "spikingjelly":
-            module.reset()
-        elif library(module) == "snntorch" and hasattr(module, "reset_mem"):
-            module.reset_mem()
+        reset(module)
+
+
+def require_known_version(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        is_leaky = any(cls.__name__ == "Leaky" for cls in type(module).__mro__)
+        if library(module) == "snntorch" and is_leaky and not hasattr(module, "reset_delay"):
+            raise ConversionError(
+                f'"{name}" is from an snnTorch before 0.8, which resets in another way. Upgrade '
+                "snnTorch; or, to keep the old behaviour, write a model file in which each Leaky "
+                'is {"type": "lif", "tau": 1 / (1 - beta), "decay_input": false, "v_reset": null}'
+            )

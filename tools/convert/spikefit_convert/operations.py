@@ -26,6 +26,7 @@ class Site:
     keys: dict[int, str]  # of the module's parameters and buffers, by id
     read: Callable[[Tensor, int | None], Frames]
     is_traced: Callable[[Any], bool]
+    made: Node | None = None  # the last layer that the call added to
 
     def layer(self, kind: str, source: Frames, fields: Fields, **tensors: Any) -> Frames:
         shape = tuple(self.result.shape[len(source.leading) :])
@@ -46,7 +47,7 @@ class Site:
                     "its input was scaled, or reduced over time; only linear layers may follow a "
                     "mean over time, and a constant factor has no layer"
                 )
-        node = self.graph.add(node, owns_name=bool(node.tensors))
+        node = self.made = self.graph.add(node, owns_name=bool(node.tensors))
         node.calls.append(len(source.rows) // self.samples)
         node.hoisted = not source.rows[0].when.steps
         return source.of(node)
@@ -165,14 +166,13 @@ def _norm(
 ) -> Frames:
     _require(weight is not None and bias is not None, "a norm without affine parameters")
     _require(running_mean is not None, "a norm without running statistics")
-    _require(training, "a norm that stays in eval mode during training")
     _require(input.dim() in (2, 4), f"a norm over {input.dim()} axes")
     source = site.read(input, input.dim() - 1)
     samples = sorted(row.sample for row in source.rows)
     every = sorted([*range(site.samples)] * (len(samples) // site.samples))
-    _require(samples == every, "statistics over a part of the batch")
+    _require(samples == every or not training, "statistics over a part of the batch")
     tensors = {"running_mean": running_mean, "running_var": running_var}
-    fields = {"eps": eps, "momentum": momentum}
+    fields = {"eps": eps, "momentum": momentum} | ({} if training else {"statistics": "running"})
     return site.layer("batch_norm", source, fields, weight=weight, bias=bias, **tensors)
 
 
@@ -331,7 +331,8 @@ def _add(site: Site, input: Any, other: Any, alpha: float = 1) -> Frames:
     _require(all(term.shape == site.result.shape for term in terms), "a sum that broadcasts")
     if len(terms) == 1:
         constant = torch.as_tensor(other if terms[0] is input else input)
-        _require(not constant.any() and not constant.requires_grad, "adding a constant or noise")
+        is_fixed = not (constant.requires_grad or constant.is_meta)
+        _require(is_fixed and not constant.any(), "adding a constant or noise")
         return site.read(terms[0], None)
     a, b = site.read(input, None), site.read(other, None)
     _require(a.leading == b.leading, "a sum of different steps")
@@ -375,7 +376,8 @@ def _axes(input: Tensor, dim: Any) -> Shape:
 def _over_time(site: Site, input: Tensor, dim: Any, finish: Callable[[When], When]) -> Frames:
     source, axes = site.read(input, None), _axes(input, dim)
     _require(len(axes) == 1 and axes[0] < len(source.leading), "this reduction within a frame")
-    order = torch.arange(len(source.rows)).reshape(source.leading).movedim(axes[0], -1)
+    order = torch.arange(len(source.rows), device="cpu").reshape(source.leading)
+    order = order.movedim(axes[0], -1)
     rows = []
     for group in order.reshape(-1, order.shape[-1]).tolist():
         members = [source.rows[at] for at in group]

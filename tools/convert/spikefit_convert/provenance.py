@@ -3,16 +3,20 @@
 A tensor's *origins* are an integer tensor of its shape. Whatever merely moves elements about (view,
 permute, stack, indexing) is applied to the origins too, so no such operation needs a rule of its
 own. They are read when arithmetic is done, and must then make up whole frames.
+
+Most tensors are whole frames in order. Their origins are kept as one number for each frame, and are
+spelled out only when a move reaches inside the frames.
 """
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 
 from .graph import Graph, Inexpressible, Node, Shape
 
-CONSTANT = -1  # the origin of an element that does not come from the input
+CONSTANT = -1  # an origin is negative if its element does not come from the input
 ELEMENT_BITS = 32
 MOST_JOINED = 16
 
@@ -40,6 +44,9 @@ class Row:
     sample: int
 
 
+Rows = tuple[Row, ...]
+
+
 @dataclass(frozen=True)
 class Frames:
     """A tensor seen as a row of one layer's frames."""
@@ -50,6 +57,36 @@ class Frames:
 
     def of(self, node: Node) -> "Frames":
         return replace(self, node=node)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The origins of a tensor that holds these frames, one after the other."""
+
+    numbers: tuple[int, ...]
+    size: int  # of a frame
+    shape: Shape
+
+    @property
+    def frame(self) -> Shape:
+        """The last axes, if some of them make up a frame."""
+        ends = (self.shape[at:] for at in reversed(range(len(self.shape))))
+        return next((end for end in ends if math.prod(end) == self.size), ())
+
+
+Origins: TypeAlias = Whole | torch.Tensor
+
+
+def constants(like: torch.Tensor) -> Whole:
+    return Whole((CONSTANT,), like.numel(), tuple(like.shape))
+
+
+def spelled_out(origins: Origins) -> torch.Tensor:
+    if not isinstance(origins, Whole):
+        return origins
+    numbers = torch.tensor(origins.numbers, dtype=torch.int64, device="cpu")
+    elements = torch.arange(origins.size, device="cpu")
+    return ((numbers[:, None] << ELEMENT_BITS) + elements).reshape(origins.shape)
 
 
 def _steps_of(rows: set[Row]) -> set[When]:
@@ -85,36 +122,43 @@ class Ledger:
             self._listed.append((node, row))
         return self._frames[node, row]
 
-    def origins(self, frames: Frames, shape: Shape) -> torch.Tensor:
-        numbers = torch.tensor([self._number(frames.node, row) for row in frames.rows])
-        elements = torch.arange(math.prod(frames.node.shape))
-        return ((numbers[:, None] << ELEMENT_BITS) + elements).reshape(shape)
+    def origins(self, frames: Frames, shape: Shape) -> Whole:
+        numbers = tuple(self._number(frames.node, row) for row in frames.rows)
+        return Whole(numbers, math.prod(frames.node.shape), shape)
 
-    def frames(self, origins: torch.Tensor, rank: int | None = None) -> Frames:
+    def frames(self, origins: Origins, rank: int | None = None) -> Frames:
         """Adds the reshapes and concats that `origins` imply. `rank` is a frame's, if known."""
-        if origins.numel() == 0 or origins.min() == CONSTANT:
+        dims = tuple(origins.shape)
+        if 0 in dims or (min(origins.numbers) if isinstance(origins, Whole) else origins.min()) < 0:
             raise Inexpressible("some of its input is a constant")
         axes = self._leading_axes(origins)
-        if rank is not None and origins.dim() - rank < axes:
+        if rank is not None and len(dims) - rank < axes:
             raise Inexpressible("it works across samples or steps")
-        axes = axes if rank is None else origins.dim() - rank
-        shape = tuple(origins.shape[axes:])
-        table = origins.reshape(-1, math.prod(shape))
-        parts, rows = self._split(table)
-        if len(shape) != 3:
-            shape = (table.shape[1],)
-        return Frames(self._joined(parts, shape), rows, tuple(origins.shape[:axes]))
+        axes = axes if rank is None else len(dims) - rank
+        size = math.prod(dims[axes:])
+        parts, rows = self._of_one_layer(origins, size) or self._split(
+            spelled_out(origins).reshape(-1, size)
+        )
+        shape = dims[axes:] if len(dims) - axes == 3 else (size,)
+        return Frames(self._joined(parts, shape), rows, dims[:axes])
 
-    def _leading_axes(self, origins: torch.Tensor) -> int:
+    def _leading_axes(self, origins: Origins) -> int:
         """The fewest axes after which the sample no longer changes, nor the step."""
-        numbers = origins >> ELEMENT_BITS
-        for axes in range(1, origins.dim()):
-            first = numbers.reshape(math.prod(origins.shape[:axes]), -1)[0]
-            found = [self._listed[number] for number in first.unique_consecutive().tolist()]
-            rows = {row for _, row in found}
+        for axes in range(1, len(origins.shape)):
+            if isinstance(origins, Whole):
+                first = origins.numbers[: -(-math.prod(origins.shape[axes:]) // origins.size)]
+            else:
+                first = (origins[(0,) * axes] >> ELEMENT_BITS).unique_consecutive().tolist()
+            rows = {self._listed[number][1] for number in first}
             if len({row.sample for row in rows}) == 1 and len(_steps_of(rows)) <= 1:
                 return axes
-        return origins.dim()
+        return len(origins.shape)
+
+    def _of_one_layer(self, origins: Origins, size: int) -> tuple[list[Node], Rows] | None:
+        if not isinstance(origins, Whole) or origins.size != size:
+            return None
+        nodes, rows = zip(*(self._listed[number] for number in origins.numbers), strict=True)
+        return ([nodes[0]], rows) if len(set(nodes)) == 1 else None
 
     def _split(self, table: torch.Tensor) -> tuple[list[Node], tuple[Row, ...]]:
         """Each row must be the same layers' frames, whole and in order."""
@@ -126,7 +170,7 @@ class Ledger:
             node, own = found[0][0], tuple(row for _, row in found)
             size = math.prod(node.shape)
             whole = self.origins(Frames(node, own, ()), (len(own), size))
-            if not torch.equal(table[:, at : at + size], whole):
+            if not torch.equal(table[:, at : at + size], spelled_out(whole)):
                 raise Inexpressible(
                     f'the output of "{node.name}" was sliced, reordered, or mixed with other '
                     "steps; a frame can only be reshaped, or joined along its channels"

@@ -36,8 +36,8 @@ def _rounded(value: float) -> float:
 
 
 def recognise(spike: Spike, fires_at_threshold: bool) -> Fields:
-    peak = float(_probe(spike, torch.zeros(1, dtype=torch.float64))[1])
-    distances = torch.tensor([*PROBES, *(-x for x in PROBES)], dtype=torch.float64)
+    peak = float(_probe(spike, torch.zeros(1, dtype=torch.float64, device="cpu"))[1])
+    distances = torch.tensor([*PROBES, *(-x for x in PROBES)], dtype=torch.float64, device="cpu")
     x = distances / (peak if peak > 0 else 1)
     spikes, gradient = _probe(spike, x)
     if not torch.equal(spikes.double(), (x >= 0 if fires_at_threshold else x > 0).double()):

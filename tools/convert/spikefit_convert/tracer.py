@@ -6,6 +6,7 @@ is an error only if it reaches the output.
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,23 +20,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import neurons
 from .graph import ConversionError, Graph, Inexpressible, Node, Shape
+from .moves import MOVES, Call
 from .operations import RULES, Site
-from .provenance import CONSTANT, Frames, Ledger, Row, When
+from .provenance import Frames, Ledger, Origins, Row, When, constants
+from .standins import CASTS, FACTORIES, NeedsValues, StandIns
+from .unavailable import Unavailable
+from .values import map_tensors, name_of, tensors_in
 
-MOVES = {
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("permute", "transpose", "swapaxes", "movedim", "t", "T", "flip", "contiguous", "clone"),
-    *("expand", "expand_as", "repeat", "repeat_interleave", "tile", "stack", "cat", "concat"),
-    *("concatenate", "unbind", "split", "chunk", "select", "narrow", "__getitem__", "__setitem__"),
-    *("squeeze_", "unsqueeze_", "copy_"),
-}
-CASTS = {"to", "float", "type", "type_as", "cpu", "detach", "data"}
-FACTORIES = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_empty"}
+# Is shown each layer's output as the module computes it, and returns what the module goes on with.
+Tap = Callable[[Frames, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Refused:
     reasons: tuple[str, ...]
+    is_returned_state: bool = False  # as a neuron returns it beside its output
 
 
 @dataclass
@@ -46,20 +45,8 @@ class Life:
     node: Node | None = None
     membrane: Node | None = None
     steps: int = 0
+    carries: bool = False  # it would go on from the state that the call before left
     left: list[tuple[Tensor, int, bool]] = field(default_factory=list)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
-def _name_of(function: Any) -> str:
-    name = getattr(function, "__name__", str(function))
-    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
 
 
 def _fingerprint(state: Tensor) -> tuple[Tensor, int, bool]:
@@ -67,12 +54,16 @@ def _fingerprint(state: Tensor) -> tuple[Tensor, int, bool]:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, root: nn.Module, frame: Shape, samples: int) -> None:
+    def __init__(self, root: nn.Module, frame: Shape, samples: int, device: torch.device) -> None:
         super().__init__()
         self.names = {module: name for name, module in root.named_modules()}
         self.graph = Graph(frame, set(self.names.values()))
         self.samples = samples
+        self.standins = StandIns(root, device)
+        self.tap: Tap = lambda _, output: output
+        self.differentiates = True  # whatever stops a gradient is refused
         self.lives: dict[nn.Module, Life] = {}
+        self.given: dict[nn.Module, list[Shape]] = defaultdict(list)  # each call's first argument
         self.notes: list[str] = []
         self._ledger = Ledger(self.graph)
         self._keys = {id(value): key for key, value in root.state_dict(keep_vars=True).items()}
@@ -85,14 +76,14 @@ class Tracer(TorchFunctionMode):
     def mark(self, tensor: Tensor, frames: Frames) -> None:
         self._set(tensor, self._ledger.origins(frames, tuple(tensor.shape)))
 
-    def _set(self, tensor: Tensor, what: Tensor | Refused) -> None:
-        self._known[tensor] = (what, tensor._version)
+    def _set(self, tensor: Tensor, what: Origins | Refused) -> None:
+        self._known[tensor] = (what, self.standins.actual(tensor)._version)
 
-    def _get(self, tensor: Tensor) -> Tensor | Refused:
+    def _get(self, tensor: Tensor) -> Origins | Refused:
         if tensor not in self._known:
-            return _constants(tensor)
+            return constants(tensor)
         what, version = self._known[tensor]
-        if version != tensor._version and not isinstance(what, Refused):
+        if version != self.standins.actual(tensor)._version and not isinstance(what, Refused):
             return self._refuse("a tensor that it reads was changed in place through a view")
         return what
 
@@ -108,14 +99,18 @@ class Tracer(TorchFunctionMode):
         found = [self._get(tensor) for tensor in tensors_in(values) if self._is_traced(tensor)]
         return _distinct(*(what.reasons for what in found if isinstance(what, Refused)))
 
-    def read_output(self, tensor: Tensor) -> Frames:
-        reasons = self._inherited(tensor)
+    def is_returned_state(self, tensor: Tensor) -> bool:
+        what = self._get(tensor)
+        return isinstance(what, Refused) and what.is_returned_state
+
+    def read_results(self, tensors: list[Tensor]) -> list[Frames]:
+        reasons = self._inherited(tensors)
         if not reasons:
             try:
-                return self._ledger.frames(self._get(tensor))
+                return [self._ledger.frames(self._get(tensor)) for tensor in tensors]
             except Inexpressible as problem:
                 reasons = (f"the output: {problem}",)
-        raise ConversionError("\n  ".join(["spikefit cannot express:", *reasons]))
+        raise _cannot_express(reasons)
 
     # ---- Modules -------------------------------------------------------------------------------
 
@@ -127,8 +122,6 @@ class Tracer(TorchFunctionMode):
                 watched = partial(self._call_module, module, module.forward)
                 module.forward = update_wrapper(watched, module.forward)  # with its signature
                 stack.callback(_restore_forward, module, own)
-            # The trace is never differentiated, so autograd need not keep its activations.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _drop))
             stack.enter_context(self)
             yield
 
@@ -145,6 +138,8 @@ class Tracer(TorchFunctionMode):
             return forward(*args, **kwargs)
         self._stack.append(module)
         try:
+            if args and self._is_traced(args[0]):
+                self.given[module].append(tuple(args[0].shape))
             if not neurons.library(module):
                 return forward(*args, **kwargs)
             with self.paused():
@@ -159,23 +154,38 @@ class Tracer(TorchFunctionMode):
         reasons = self._inherited(source)
         try:
             if module not in self.lives:
-                with torch.autograd.graph.saved_tensors_hooks(_keep, _keep):
-                    self.lives[module] = Life(neurons.describe(module))
+                self.lives[module] = Life(neurons.describe(module))
+                given = self._begin_life(module, given)
             frames = None if reasons else self._enter_cell(module, source, given)
         except Inexpressible as problem:
             reasons, frames = _distinct(reasons, self._refuse(str(problem)).reasons), None
-        result = forward(*args, **kwargs)
+            if module not in self.lives:
+                given = _afresh(module, given)
+        try:
+            result = forward(map_tensors(self.standins.actual, source), *given, **bound.kwargs)
+        except NeedsValues:
+            if reasons:
+                raise _cannot_express(reasons) from None
+            raise
         if frames:
-            self._leave_cell(module, frames, result)
-        else:
-            for tensor in tensors_in([result, getattr(module, "v", None)]):
-                self._set(tensor, Refused(reasons))
+            return self._leave_cell(module, frames, result)
+        for tensor in tensors_in([result, getattr(module, "v", None)]):
+            self._set(tensor, Refused(reasons))
         return result
+
+    def _begin_life(self, module: nn.Module, given: list[Any]) -> list[Any]:
+        """A trace starts with all states unavailable, so one that still is has not been reset."""
+        life = self.lives[module]
+        states = neurons.states_before(module, life.cell, given)
+        life.carries = any(isinstance(state, Unavailable) for state in states)
+        return _afresh(module, given)
 
     def _enter_cell(self, module: nn.Module, source: Tensor, given: list[Any]) -> Frames:
         life = self.lives[module]
         cell = life.cell
-        _require_gradient([source, *cell.tensors.values()])
+        needs_gradient = any(tensor.requires_grad for tensor in [source, *cell.tensors.values()])
+        if self.differentiates and needs_gradient and not torch.is_grad_enabled():
+            raise Inexpressible("it runs without a gradient")
         frames = self._ledger.frames(self._get(source))
         layer = Node(cell.type, self.names[module], frames.node.shape, (frames.node,))
         layer.fields, layer.tensors = cell.fields, cell.tensors
@@ -200,7 +210,8 @@ class Tracer(TorchFunctionMode):
         if life.steps == 0:
             for state in (state for state in states if state is not None):
                 is_learned = isinstance(state, nn.Parameter) or self._is_traced(state)
-                if is_learned or (torch.as_tensor(state) != life.cell.rest).any():
+                values = torch.as_tensor(state)
+                if is_learned or (not values.is_meta and (values != life.cell.rest).any()):
                     raise Inexpressible("its state does not start from rest")
         for state, (left, *marks) in zip(states, life.left, strict=False):
             if state is not left or list(_fingerprint(state)[1:]) != marks:
@@ -209,43 +220,69 @@ class Tracer(TorchFunctionMode):
                     'gradients, leave the state alone and set the model\'s "truncate"'
                 )
 
-    def _leave_cell(self, module: nn.Module, frames: Frames, result: Any) -> None:
+    def _leave_cell(self, module: nn.Module, frames: Frames, result: Any) -> Any:
         life, node = self.lives[module], frames.node
         states = neurons.states_after(module, life.cell, result)
         life.left = [_fingerprint(state) for state in states]
         hidden = self._refuse("its state is read, but a layer gives only its output")
         for state in tensors_in([states, getattr(module, "v_seq", None)]):
             self._set(state, hidden)
+        output, *returned = tensors_in(result)
+        for state in returned:
+            self._set(state, replace(hidden, is_returned_state=True))
         if life.cell.shows_membrane:
             life.membrane = life.membrane or Node("membrane", node.name, node.shape, (node,))
             self.mark(states[-1], frames.of(life.membrane))
-        self.mark(next(tensors_in(result)), frames)
+        self.mark(output, frames)
+        passed_on = self._show(frames, output)
+        self.mark(passed_on, frames)
+        return (passed_on, *result[1:]) if isinstance(result, tuple) else passed_on
+
+    def _show(self, frames: Frames, output: Tensor) -> Tensor:
+        if all(row.when.is_plain and row.when.steps for row in frames.rows):
+            frames.node.steps_shown += len(frames.rows) // self.samples
+        return self.tap(frames, output)
 
     # ---- Functions -----------------------------------------------------------------------------
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = list(tensors_in([args, kwargs]))
-        name = _name_of(func)
-        if self._paused or name in FACTORIES or not any(map(self._is_traced, operands)):
-            return func(*args, **kwargs)
+        kwargs, name = kwargs or {}, name_of(func)
+        if self._paused:
+            return self.standins.run(func, name, args, kwargs, in_cell=True)
+        operands = tensors_in([args, kwargs])
+        if name in FACTORIES or not any(map(self._is_traced, operands)):
+            return self._run(func, name, args, kwargs)
         # Before the call, which may change them in place.
         before = {id(tensor): self._get(tensor) for tensor in operands if self._is_traced(tensor)}
-        had_gradient = any(tensor.requires_grad for tensor in operands)
+        had_gradient = any(self.standins.actual(tensor).requires_grad for tensor in operands)
         seen = args
         if name in ("add_", "__iadd__") and id(args[0]) not in before:
             seen = (args[0].clone(), *args[1:])  # a total that has had nothing added yet
-        result = func(*args, **kwargs)
-        outputs = [args[0]] if name == "__setitem__" else list(tensors_in(result))
+        result = self._run(func, name, args, kwargs)
+        outputs = [args[0]] if name == "__setitem__" else tensors_in(result)
         if name == "__bool__":
             self.notes += self._refuse("a branch depends on the data; one path was kept").reasons
-        if outputs:
-            call = Call(func, name, seen, kwargs, outputs, before, had_gradient)
-            for tensor, what in zip(outputs, self._follow(call), strict=True):
-                self._set(tensor, what)
+        if not outputs:
+            return result
+        call = Call(func, name, seen, kwargs, outputs, before, had_gradient)
+        found = self._follow(call)
+        if call.outputs[0] is not result and isinstance(result, Tensor):  # the tap replaced it
+            if any(result is operand for operand in operands):
+                self.standins.substitute(result, call.outputs[0])
+                call.outputs[0] = result
+            result = call.outputs[0]
+        for tensor, what in zip(call.outputs, found, strict=True):
+            self._set(tensor, what)
         return result
 
-    def _follow(self, call: "Call") -> list[Tensor | Refused]:
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        try:
+            return self.standins.run(func, name, args, kwargs, in_cell=False)
+        except NeedsValues:
+            why = "a branch or a number depends on a tensor's values, which a trace cannot follow"
+            raise NeedsValues(*self._refuse(why, f", in {name.strip('_')}").reasons) from None
+
+    def _follow(self, call: Call) -> list[Origins | Refused]:
         found = call.before.values()
         reasons = _distinct(*(what.reasons for what in found if isinstance(what, Refused)))
         try:
@@ -258,9 +295,10 @@ class Tracer(TorchFunctionMode):
             reasons = _distinct(reasons, refusal.reasons)
         return [Refused(reasons)] * len(call.outputs)
 
-    def _express(self, call: "Call") -> list[Tensor | Refused]:
-        result = call.outputs[0]
-        if call.had_gradient and not (result.requires_grad and torch.is_grad_enabled()):
+    def _express(self, call: Call) -> list[Origins | Refused]:
+        result = self.standins.actual(call.outputs[0])
+        has_gradient = result.requires_grad and torch.is_grad_enabled()
+        if self.differentiates and call.had_gradient and not has_gradient:
             raise Inexpressible("it stops or replaces the gradient")
         if result.dtype != torch.float32:
             raise Inexpressible(f"it gives {result.dtype}")
@@ -287,63 +325,28 @@ class Tracer(TorchFunctionMode):
         except TypeError as problem:
             raise Inexpressible(f"there is no layer for these arguments ({problem})") from None
         frames = RULES[call.name](site, *call.args, **call.kwargs)
+        if frames.node is site.made and (passed_on := self._show(frames, result)) is not result:
+            call.outputs[0] = passed_on
         others = [self._refuse("indices have no layer")] * (len(call.outputs) - 1)
         return [self._ledger.origins(frames, tuple(result.shape)), *others]
 
 
-@dataclass
-class Call:
-    function: Callable[..., Any]
-    name: str
-    args: Any
-    kwargs: dict[str, Any]
-    outputs: list[Tensor]
-    before: dict[int, Any]  # the traced operands' origins, by id
-    had_gradient: bool
-
-    def origins(self, value: Any) -> Any:
-        """`value`, with its data replaced by their origins. Indices stay as they are."""
-        if type(value) in (tuple, list):
-            return type(value)(map(self.origins, value))
-        if not isinstance(value, Tensor) or not value.is_floating_point():
-            return value
-        return self.before[id(value)] if id(value) in self.before else _constants(value)
-
-    def moved(self) -> Iterator[Tensor]:
-        args = [self.origins(arg) for arg in self.args]
-        kwargs = {key: self.origins(value) for key, value in self.kwargs.items()}
-        if self.name == "__setitem__" and not isinstance(args[2], Tensor):
-            args[2] = CONSTANT
-        if self.name.endswith("_") and self.name != "__getitem__":
-            args[0] = args[0].clone()  # other tensors' origins may be views of these
-        # Origins need not have their tensor's strides, so they cannot always be viewed.
-        function = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(self.name)
-        result = (function or self.function)(*args, **kwargs)
-        return tensors_in(args[0] if self.name == "__setitem__" else result)
+def _cannot_express(reasons: tuple[str, ...]) -> ConversionError:
+    return ConversionError("\n  ".join(["spikefit cannot express:", *reasons]))
 
 
-def _constants(like: Tensor) -> Tensor:
-    return torch.full(like.shape, CONSTANT)
+def _afresh(module: nn.Module, given: list[Any]) -> list[Any]:
+    """Resets a neuron whose state is unavailable, and returns its arguments without such states."""
+    if any(isinstance(getattr(module, name), Unavailable) for name in neurons.own_states(module)):
+        neurons.reset(module)
+    return [None if isinstance(state, Unavailable) else state for state in given]
 
 
 def _distinct(*groups: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reason for group in groups for reason in group))
 
 
-def _require_gradient(operands: list[Tensor]) -> None:
-    if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-        raise Inexpressible("it runs without a gradient")
-
-
 def _restore_forward(module: nn.Module, own: Any) -> None:
     del module.forward
     if own:
         module.forward = own
-
-
-def _drop(_: Any) -> None:
-    return None
-
-
-def _keep(tensor: Tensor) -> Tensor:
-    return tensor

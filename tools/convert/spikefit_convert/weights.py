@@ -18,9 +18,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
 
 
-def save_weights(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    copies = {key: tensor.detach().contiguous().clone() for key, tensor in tensors.items()}
-    save_file(copies, path, metadata={"format": "pt"})
+def save_weights(tensors: dict[str, torch.Tensor], path: Path, model_text: str) -> None:
+    """The file records its model, as those of the `spikefit` program do."""
+    plain = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
+    for key, tensor in plain.items():
+        if tensor.untyped_storage().nbytes() != tensor.nbytes:  # safetensors refuses a view
+            plain[key] = tensor.clone()
+    save_file(plain, path, metadata={"format": "pt", "model": model_text})
 
 
 def keys_without_a_place(module: nn.Module) -> set[str]:

@@ -1,0 +1,58 @@
+"""Tensors inside other values, and the names of PyTorch's functions."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists, dicts and data classes, with all else in them changed."""
+    is_of_pytorch = isinstance(value, tuple) and hasattr(value, "n_fields")  # as from torch.max
+    if type(value) in (tuple, list) or is_of_pytorch:
+        return type(value)([map_leaves(change, item) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(type(value), [map_leaves(change, item) for item in value])
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = map_leaves(change, item)
+        return result
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_leaves(change, getattr(value, field.name)))
+        return record
+    return change(value)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves_in(value: Any) -> list[Any]:
+    """In the order in which `map_leaves` meets them."""
+    if type(value) in (tuple, list):
+        return [leaf for item in value for leaf in leaves_in(item)]
+    found: list[Any] = []
+    map_leaves(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
+
+
+def name_of(function: Any) -> str:
+    """That of an attribute for its getter. A setter's ends in "_", as in-place functions' do."""
+    name = getattr(function, "__name__", str(function))
+    if name in ("__get__", "__set__"):
+        return getattr(function.__self__, "__name__", name) + ("_" if name == "__set__" else "")
+    return name
+
+
+def is_in_place(name: str) -> bool:
+    operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+    return name in operators or (name.endswith("_") and not name.endswith("__"))
