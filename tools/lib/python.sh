@@ -21,14 +21,19 @@ uv_create() {
     python3 -m venv "$1" && uv_install "$1/bin/python" "${@:2}"
 }
 
-# Sets $python, installing it first if need be, at the versions that the peers are pinned to.
+# pinned PACKAGE...: prints their requirements, at the versions that the peers are compared at.
+pinned() {
+    local IFS='|'
+    grep -E "^($*)==" "$root/tools/peers/requirements.txt"
+}
+
+# Sets $python, and installs it first if need be.
 # shellcheck disable=SC2034 # read by the caller
 need_test_python() {
     local wanted
     python=${SPIKEFIT_PYTHON:-$env_dir/python-tests/bin/python}
     [[ -z ${SPIKEFIT_PYTHON-} ]] || return 0
-    mapfile -t wanted < <(grep -E '^(norse|numpy|safetensors|snntorch|spikingjelly|torch|torchvision)==' \
-        "$root/tools/peers/requirements.txt")
+    mapfile -t wanted < <(pinned norse numpy safetensors snntorch spikingjelly torch torchvision)
     env_is_ready python-tests "${wanted[@]}" ||
         { [[ $route != none ]] && make_env uv_create python-tests "${wanted[@]}"; }
 }
