@@ -62,6 +62,16 @@ class Passes(unittest.TestCase):
         self.assertGreater(np.abs(by_rate).max(), 1e-4)
         np.testing.assert_allclose(by_rate, by_spikes, atol=1e-8)
 
+    def test_each_kind_of_plan_names_its_calls(self):
+        images, labels = batch()
+        self.assertRaisesRegex(spikefit.InvalidInput, 'step="split"', small_net().forward, images)
+        split = small_net(step="split")
+        self.assertRaisesRegex(spikefit.InvalidInput, "evaluate=True", split.evaluate, images)
+        outputs = split.forward(images, evaluate=True).outputs[0]
+        self.assertAlmostEqual(
+            cross_entropy(outputs, labels, 5)[0], small_net().evaluate(images, labels).loss, 5
+        )
+
     def test_a_stale_pass_is_refused(self):
         net = small_net(step="split")
         images, _ = batch()

@@ -110,11 +110,11 @@ class Borrower:
 
     def __init__(self, device: str = "cpu", stream: int | None = None) -> None:
         self.device = device  # "cuda" stands for the GPU of the first array
-        self._stream = stream
+        self.stream = stream
         self._held: list[object] = []
 
     def view(self, source: Any, name: str) -> Array:
-        array = source if isinstance(source, Array) else Array(source, self._stream, name=name)
+        array = source if isinstance(source, Array) else Array(source, self.stream, name=name)
         if self.device == "cuda" and array.device.startswith("cuda"):
             self.device = array.device
         if array.device != self.device:
@@ -155,7 +155,7 @@ class Borrower:
         if source is None:
             return None
         if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
-            device = Array(source, self._stream, name=name).device
+            device = Array(source, self.stream, name=name).device
             if device != "cpu":
                 raise InvalidInput(f"{name} are on {device}, and must be on the cpu")
             source = np.from_dlpack(source)

@@ -1,7 +1,7 @@
 """Python functions that the library calls. C cannot unwind, so their exceptions wait."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from . import _interrupts
@@ -9,6 +9,7 @@ from . import _interrupts
 
 class Callbacks:
     def __init__(self) -> None:
+        self._any = False
         self._failure: BaseException | None = None
         self._stop: Callable[[], None] | None = None
 
@@ -26,6 +27,7 @@ class Callbacks:
                     self._stop()
                 return failed
 
+        self._any = True
         return kind(guarded)
 
     @contextmanager
@@ -35,8 +37,9 @@ class Callbacks:
         `stop` cuts the call short after an exception and, if the call is `long`, after Ctrl-C.
         """
         self._stop = stop
+        cancel = stop if long else None
         try:
-            with _interrupts.deferred(stop if long else None):
+            with _interrupts.deferred(cancel) if cancel or self._any else nullcontext():
                 yield
         finally:
             failure, self._failure, self._stop = self._failure, None, None

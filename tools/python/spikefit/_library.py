@@ -8,7 +8,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count
 from typing import Any, TypeVar
 
@@ -71,8 +71,8 @@ def encode(text: PathLike) -> bytes:
 
 
 def strings(texts: Iterable[str]) -> Any:
-    """A list that ends with NULL."""
-    items = [*map(encode, texts), None]
+    """A list that ends with NULL. A lone string is a list of one."""
+    items = [*map(encode, [texts] if isinstance(texts, str) else texts), None]
     return (ctypes.c_char_p * len(items))(*items)
 
 
@@ -94,13 +94,16 @@ def _assign(target: Any, name: str, kind: Any, value: Any) -> None:
         raise _errors.InvalidInput(f"{name} is {value}, which is out of range")
 
 
+@cache
+def field_types(name: str) -> dict[str, Any]:
+    return dict(library.header.types[name]._fields_)
+
+
 def new(name: str, /, **fields: Any) -> Any:
     """A struct, as SFIT_INIT makes it, with those of the fields that are not None."""
-    kind = library.header.types[name]
-    kinds = dict(kind._fields_)
-    made = kind()
+    made, kinds = library.header.types[name](), field_types(name)
     if "struct_size" in kinds:
-        made.struct_size = ctypes.sizeof(kind)
+        made.struct_size = ctypes.sizeof(made)
     for field, value in fields.items():
         if value is not None:
             _assign(made, field, kinds[field], value)

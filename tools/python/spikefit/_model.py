@@ -88,8 +88,6 @@ def _to_json(value: object, what: str) -> str:
 def _options(overrides: Overrides) -> Any:
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_to_json(value, key)}" for key, value in overrides.items()]
-    elif isinstance(overrides, str):
-        overrides = [overrides]
     return new("sfit_model_options", overrides=strings(overrides or ()))
 
 

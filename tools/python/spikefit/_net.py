@@ -30,6 +30,7 @@ from ._model import Shape
 from ._passes import Arrays, Pass, borrow_inputs, new_array
 from ._plan import Plan
 from ._runner import Runner
+from ._sizes import format_size
 from ._world import World
 
 
@@ -80,6 +81,7 @@ class Net:
         self._shapes = {tensor.name: tensor.shape for tensor in self.model.tensors}
         memory = Borrower(plan.device, stream)
         address, size = (None, None) if arena is None else memory.arena(arena)
+        self._arrays_on = memory.device if plan.device_arrays else "cpu"
         callbacks = Callbacks()
         progress = callbacks.wrap(library.header.types["sfit_progress_callback"], on_progress)
         options = new(
@@ -103,6 +105,11 @@ class Net:
     def _batch(
         self, borrower: Borrower, inputs: Any, labels: Any, targets: Any, lengths: Any, **rest: Any
     ) -> Any:
+        if self.plan.step != "whole":
+            raise InvalidInput(
+                f'the plan has step="{self.plan.step}", so the loss is yours: train with forward() '
+                "and backward(), and evaluate with forward(inputs, evaluate=True)"
+            )
         array = borrow_inputs(self.plan, borrower, inputs)
         samples, frame = array.shape[0], self.model.output_shape
         targets = None if targets is None else borrower.view(targets, "targets")
@@ -119,8 +126,8 @@ class Net:
             **rest,
         )
 
-    def _borrower(self) -> Borrower:
-        return Borrower("cuda" if self.plan.device_arrays else "cpu", self._stream)
+    def _borrower(self, stream: int | None = None) -> Borrower:
+        return Borrower(self._arrays_on, self._stream if stream is None else stream)
 
     def _run(
         self, function: Any, borrower: Borrower, batch: Any, outputs: Any, **arrays: NDArray[Any]
@@ -214,8 +221,9 @@ class Net:
         fill, or None, for each of `model.outputs`; by default they are new NumPy arrays.
         `firing_rates` is True or an array to fill. `seed` is for dropout and rate encoding.
         """
-        stream = self._stream if stream is None else stream
-        made = Pass(self.plan, self._runner, inputs, lengths, stream)
+        if self.plan.step == "whole":
+            raise InvalidInput('forward() needs a plan with step="split" or step="gradients"')
+        made = Pass(self.plan, self._runner, self._borrower(stream), inputs, lengths)
         settings = {"seed": seed, "evaluate": evaluate, "keep_statistics": keep_statistics}
         made._run(tensors, outputs, firing_rates, **settings)
         return made
@@ -317,6 +325,10 @@ class Net:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        arena = format_size(self.plan.arena_bytes)
+        return f"<spikefit.Net: batch {self.plan.batch}, {arena} on the {self.plan.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a spikefit.Net cannot be pickled or copied; use save() or checkpoint()")

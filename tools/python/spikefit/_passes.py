@@ -53,15 +53,15 @@ class Pass:
     """
 
     def __init__(
-        self, plan: Plan, runner: Runner, inputs: Any, lengths: Any, stream: int | None
+        self, plan: Plan, runner: Runner, borrower: Borrower, inputs: Any, lengths: Any
     ) -> None:
         self._plan, self._model, self._runner = plan, plan.source, runner
-        self._borrower = Borrower("cuda" if plan.device_arrays else "cpu", stream)
+        self._borrower = borrower
         self._inputs = borrow_inputs(plan, self._borrower, inputs)
         self._input_shape = self._inputs.shape
         self._samples = self._input_shape[0]
         self._lengths = self._borrower.integers(lengths, "lengths", self._samples)
-        self._stream = stream
+        self._stream = borrower.stream
         self._channels_last = [False] * len(self._model.tensors)
         self._ticket = ctypes.c_uint64()
         self._shapes = [

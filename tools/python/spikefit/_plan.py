@@ -20,6 +20,7 @@ from ._library import (
     describe,
     each,
     encode,
+    field_types,
     library,
     new,
     plain,
@@ -186,7 +187,7 @@ class Plan:
         self._callbacks = Callbacks()
         if callable(given["process_bytes"]):
             of_options = partial(_process_bytes, given["process_bytes"], self.source.timesteps)
-            kind = dict(wording._fields_)["process_bytes"]
+            kind = field_types("sfit_report_options")["process_bytes"]
             wording.process_bytes = self._callbacks.wrap(kind, of_options, failed=0)
         arguments = model, options, wording
         with self._callbacks.raising():
