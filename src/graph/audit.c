@@ -189,7 +189,7 @@ sfit_status sfit_model_audit(const sfit_model *model, int64_t timesteps,
     if (!root) {
         return SFIT_FAIL_MEMORY(error);
     }
-    bool follows_training[SFIT_MAX_LAYERS];
+    bool follows_training[SFIT_MAX_LAYERS] = {false};
     find_what_follows_training(model, follows_training);
     const place at = {.model = model, .timesteps = timesteps > 0 ? timesteps : model->timesteps};
     for (size_t i = 0; i < sizeof rules / sizeof *rules; i++) {

@@ -142,6 +142,11 @@ sfit_status sfit_checkpoint_check(const sfit_checkpoint *checkpoint, const sfit_
     if (!ours) {
         return SFIT_FAIL_MEMORY(error);
     }
+    /* A run without `resize` had data of the model's size, which resizing leaves as it is. So a
+     * model that has gained the key, as the installed dvs-vgg has since 0.1.0, still resumes it. */
+    if (!json_object_get(json_object_get(checkpoint->model, "input"), "resize")) {
+        (void)json_object_del(json_object_get(ours, "input"), "resize");
+    }
     const char *key = unmatched_key(ours, checkpoint->model);
     key = key ? key : unmatched_key(checkpoint->model, ours);
     const sfit_status status =

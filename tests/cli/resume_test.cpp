@@ -231,7 +231,7 @@ TEST_F(Resume, AReadOnlyFolderCostsNoCheckpoint) {
     expect_as_if_unbroken(length);
 }
 
-TEST_F(Resume, ALossThatIsNotFiniteLeavesTheLastGoodCheckpoint) {
+TEST_F(Resume, ASampleThatIsNotFiniteLeavesTheLastGoodCheckpoint) {
     write_file("net.json", R"({"timesteps": 1, "input": {"shape": [1, 4, 4]},
         "layers": [{"type": "flatten"}, {"type": "linear", "out_features": 2}]})");
     std::vector<float> inputs(16 * 16, 1);
@@ -239,7 +239,7 @@ TEST_F(Resume, ALossThatIsNotFiniteLeavesTheLastGoodCheckpoint) {
     write_file("a.safetensors", labelled_arrays(inputs));
     const std::string flags = "--data a.safetensors --no-shuffle --save-every 1 ";
     const Outcome failed = run("train", job(flags));
-    expect_failure(failed, 1, "not finite at step 3");
+    expect_failure(failed, 2, "a.safetensors[9] has a value that is not finite");
     EXPECT_THAT(failed.err, HasSubstr("has a checkpoint of step 2)"));
     fs::remove("run/model.safetensors"); /* so that the weights come from the checkpoint */
     results("train", job(flags + "--steps 2"));

@@ -49,8 +49,9 @@ TEST_F(Cli, AnotherModelThanTheWeightsIsWarnedOfByKey) {
 TEST_F(Cli, TrainSaysWhatIsIdleOrSpare) {
     const std::string said =
         run("train", "--data pets --out run --set layers.fc.out_features=15 --truncate 3").err;
-    EXPECT_THAT(said, AllOf(HasSubstr("15 outputs for 3 classes"), HasSubstr("population coding"),
-                            HasSubstr("warning: truncate has no effect")));
+    EXPECT_THAT(said,
+                AllOf(HasSubstr("15 outputs for 3 classes"), HasSubstr("population coding"),
+                      HasSubstr("warning: truncate has no effect"), HasSubstr("cat, dog, fox")));
     EXPECT_THAT(run("train", "--data pets --out run --overwrite").err,
                 AllOf(Not(HasSubstr("outputs for")), Not(HasSubstr("warning"))));
 }
@@ -89,6 +90,19 @@ TEST_F(Cli, WhatIsNotFiniteIsTracedToItsSamples) {
     expect_failure(trained, 1, "loss is not finite at step 3");
     EXPECT_THAT(trained.err, AllOf(HasSubstr(named), HasSubstr("3e+38, in a.safetensors[5]")));
     expect_failure(command("eval run " + flags), 1, named);
+}
+
+TEST_F(Cli, ALongListOfTensorsIsPlannedFor) {
+    std::vector<Array> tensors(8000);
+    for (size_t i = 0; i < tensors.size(); i++) {
+        tensors[i] = {std::string(200, 'x') + std::to_string(i) + ".mem", "F32", "[0]", ""};
+    }
+    write_file("many.safetensors", safetensors(tensors));
+    const std::string flags = "--data pets --out run --overwrite --steps 0 --budget min ";
+    EXPECT_GT(results("train",
+                      flags + "--weights many.safetensors --weights-partial")["planned_peak_bytes"]
+                  .number(),
+              results("train", flags)["planned_peak_bytes"].number() + (4 << 20));
 }
 
 TEST_F(Cli, EitherLockKeepsARunOut) {
@@ -169,6 +183,21 @@ TEST_F(Released, ARunsFolderServesAsTheModel) {
     EXPECT_EQ(loss_of("shards" + data),
               loss_of(weights + " --timesteps 5 --set layers.spikes.v_threshold=0.1"));
     EXPECT_THAT(command("eval " + weights).err, HasSubstr("layers.spikes.v_threshold was 0.1"));
+}
+
+TEST_F(Released, ARunKeepsItsReadingOfTheData) {
+    expect_the_same_end("shards", "0\\.1\\.0");
+}
+
+TEST_F(Released, ARunKeepsItsInstalledModel) {
+    expect_failure(resume("installed", "--set optimizer.lr=1"), 2, "has changed; undo");
+    expect_failure(resume("installed", "--accumulate 2"), 2, "has changed; undo");
+    expect_the_same_end("installed", "input.resize");
+}
+
+TEST_F(Released, ItsCheckpointAloneResumesWithAModelThatHasGainedResize) {
+    fs::remove("installed/run.json");
+    EXPECT_THAT(resume("installed", "--steps 3").err, HasSubstr("resuming after step 2"));
 }
 
 } // namespace

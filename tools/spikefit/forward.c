@@ -97,6 +97,7 @@ sfit_status sfit_forward_prepare(sfit_session *session, sfit_plan_options use, s
     SFIT_TOOL_TRY(sfit_session_allocate(session, error));
     SFIT_TOOL_TRY(sfit_split_choose_part(session, part, error));
     SFIT_TOOL_TRY(sfit_session_name_classes(session, sfit_net_classes(session->net), error));
+    SFIT_TOOL_TRY(sfit_session_start_loader(session, (sfit_loader_options){0}, error));
     sfit_session_announce_data(session);
-    return sfit_session_start_loader(session, (sfit_loader_options){0}, error);
+    return SFIT_OK;
 }

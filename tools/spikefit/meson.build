@@ -38,6 +38,7 @@ spikefit_program = executable(
   'suspects.c',
   'tally.c',
   'train.c',
+  'weights_cost.c',
   'whole_file.c',
   run_page,
   dependencies: tool_common_dep,

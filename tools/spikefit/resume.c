@@ -141,14 +141,12 @@ static bool is_same_request(const sfit_settings *settings, const char *path) {
 }
 
 /* An installed model may change from one release to the next, and the user cannot undo that. */
-static sfit_status keep_installed_model(const sfit_resume *resume, const char *json,
-                                        const sfit_run_folder *folder, sfit_session *session,
-                                        sfit_error *error) {
+static sfit_status keep_installed_model(const char *json, const sfit_run_folder *folder,
+                                        sfit_session *session, sfit_error *error) {
     const sfit_settings *settings = &session->settings;
     sfit_job *job = &session->job;
     if (sfit_models_source(settings->model) != SFIT_MODEL_INSTALLED ||
-        sfit_checkpoint_check(resume->checkpoint, job->model, error) != SFIT_INVALID ||
-        !is_same_request(settings, folder->settings)) {
+        strcmp(json, session->model.json) == 0 || !is_same_request(settings, folder->settings)) {
         return SFIT_OK;
     }
     sfit_model *kept = NULL;
@@ -189,7 +187,7 @@ sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
     const json_t *rules = json_object_get(resume->saved, "data_rules");
     session->data_rules = rules ? json_integer_value(rules) : SFIT_DATA_RULES_0_1_0;
     return sfit_world_settle(session->ranks.world,
-                             keep_installed_model(resume, info.model, folder, session, error),
+                             keep_installed_model(info.model, folder, session, error),
                              "taking the checkpoint's model", error);
 }
 

@@ -2,8 +2,8 @@
 
 #include "common/models.h"
 #include "common/process.h"
+#include "weights_cost.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -57,14 +57,6 @@ static sfit_status list_data(sfit_session *session, sfit_error *error) {
     session->data.struct_size = sizeof session->data;
     sfit_dataset_describe(session->dataset, &session->data);
     session->has_accuracy = data->labelled && !session->model.targets_input;
-    if (labels == SFIT_LABELS_NEEDED && !data->labelled && !data->has_targets &&
-        !session->model.targets_input) {
-        return SFIT_TOOL_FAIL(
-            error, SFIT_INVALID,
-            "%s has no labels: put the files in a folder for each class, or give "
-            "arrays a tensor \"labels\" or \"targets\" ('spikefit predict' needs none)",
-            session->data_path);
-    }
     return sfit_dataset_fingerprint(session->dataset, &session->fingerprint, error);
 }
 
@@ -97,10 +89,12 @@ sfit_status sfit_session_open_data(sfit_session *session, sfit_labels labels, sf
     sfit_world_await_files(ranks->world, true);
     sfit_status status = ranks->is_first ? remark_on_model(session, error) : SFIT_OK;
     status = status == SFIT_OK ? list_data(session, error) : status;
+    const uint64_t weights_bytes =
+        session->weights_path ? sfit_weights_cost(session->weights_path) : 0;
     sfit_world_await_files(ranks->world, false);
     SFIT_TOOL_TRY(sfit_world_settle(ranks->world, status, "opening the data", error));
     SFIT_TOOL_TRY(sfit_ranks_agree_on_data(ranks, &session->fingerprint, error));
-    session->job.extra_bytes = session->data.extra_bytes;
+    session->job.extra_bytes = session->data.extra_bytes + weights_bytes;
     /* Paths may differ in length from rank to rank, but all must make the same plan. */
     return sfit_ranks_most(ranks, &session->job.extra_bytes, "sizing the list of samples", error);
 }
@@ -225,13 +219,12 @@ sfit_status sfit_session_name_classes(sfit_session *session, const char *const *
 }
 
 void sfit_session_announce_data(const sfit_session *session) {
-    const sfit_dataset_info *data = &session->data;
-    char answers[48] = "";
-    if (session->has_accuracy) {
-        snprintf(answers, sizeof answers, "; classes: %zu", data->class_count);
+    sfit_dataset_text line;
+    sfit_dataset_summary(session->dataset, &line);
+    SFIT_RANKS_NOTE(&session->ranks, "%s", line.text);
+    for (size_t i = 0; sfit_dataset_warning(session->dataset, i, &line); i++) {
+        SFIT_RANKS_NOTE(&session->ranks, "warning: %s", line.text);
     }
-    SFIT_RANKS_NOTE(&session->ranks, "%" PRId64 " training and %" PRId64 " validation samples%s",
-                    data->train_samples, data->validation_samples, answers);
 }
 
 static void name_skipped_file(void *context, const char *path, const char *reason) {
