@@ -177,6 +177,29 @@ emulated_spikefit_library = shared_library(
   include_directories: internal_includes,
 )
 
+cuda_program_test = executable(
+  'cuda_program_test',
+  'program_test.cpp',
+  cpp_args: [
+    '-DSFIT_PROGRAM="@0@"'.format(spikefit_program.full_path()),
+    '-DSFIT_EMULATED_LIBRARY="@0@"'.format(emulated_spikefit_library.full_path()),
+    '-DSFIT_VGG16="@0@"'.format(meson.project_source_root() / 'tools/models/vgg16.json'),
+  ],
+  dependencies: [test_dep, jansson_dep, codec_deps],
+  override_options: test_options,
+)
+foreach name, choice : {'': ['-*.Slowly*', []], '-slow': ['*.Slowly*', 'slow']}
+  test(
+    'cuda_program' + name,
+    cuda_program_test,
+    args: '--gtest_filter=' + choice[0],
+    suite: choice[1],
+    depends: [spikefit_program, emulated_spikefit_library],
+    protocol: 'gtest',
+    timeout: 300,
+  )
+endforeach
+
 executable('cuda_emulated_bandwidth', link_whole: bandwidth_library, dependencies: emulated_dep)
 
 if not nccl_found or not mpi_dep.found()
