@@ -31,19 +31,22 @@ sfit_calls sfit_op_calls(const sfit_schedule *schedule, int32_t op) {
     const sfit_loop *loops = schedule->loops.at;
     const sfit_loop *replaying = NULL;
     double calls = 1;
+    double whole = 1;
     for (int32_t at = schedule->ops.at[op].loop; at != SFIT_NONE; at = loops[at].parent) {
         const sfit_loop *loop = &loops[at];
         if (!sfit_loop_turn_holds(loop, op)) {
             calls *= (double)loop->extent / (double)loop->tile;
+            whole *= (double)sfit_loop_tiles(loop);
         }
         if (loop->reverses && op < loop->turn_begin && !schedule->ops.at[op].once) {
             replaying = loop;
         }
     }
     if (!replaying) {
-        return (sfit_calls){.without_replay = calls, .total = calls};
+        return (sfit_calls){.without_replay = calls, .total = calls, .whole = whole};
     }
     const double per_replay = calls * (double)replaying->tile / (double)replaying->extent;
     const double replays = sfit_revolve_replays(sfit_loop_tiles(replaying), replaying->slots);
-    return (sfit_calls){calls, per_replay, calls + per_replay * replays};
+    return (sfit_calls){calls, per_replay, calls + per_replay * replays,
+                        whole + whole / (double)sfit_loop_tiles(replaying) * replays};
 }

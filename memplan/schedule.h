@@ -124,6 +124,7 @@ typedef struct sfit_calls {
     double without_replay;
     double per_replay; /* for each further run of its time loop's forward body */
     double total;
+    double whole; /* the total, with a short tile counting as a call like any other */
 } sfit_calls;
 
 sfit_calls sfit_op_calls(const sfit_schedule *schedule, int32_t op);

@@ -92,10 +92,10 @@ static void count_traffic(const sfit_executable *step, sfit_plan_info *info) {
     for (int32_t op = 0; op < step->calls.count; op++) {
         const sfit_call *call = &step->calls.at[op];
         if (call->occasion == SFIT_ALWAYS || call->occasion == SFIT_ON_UPDATE) {
-            const double calls = sfit_op_calls(&step->schedule, op).total;
-            info->launches += calls * call->launches;
-            info->moved_bytes += calls * call->moved_bytes;
-            info->extra_bytes += calls * call->extra_bytes;
+            const sfit_calls calls = sfit_op_calls(&step->schedule, op);
+            info->launches += calls.whole * call->launches;
+            info->moved_bytes += calls.total * call->moved_bytes;
+            info->extra_bytes += calls.total * call->extra_bytes;
         }
     }
 }
