@@ -13,22 +13,18 @@ python_tests = {
   'protocol': 'gtest',
 }
 # The time-outs leave room to install PyTorch.
-foreach folder : ['binding', 'torch']
-  if import('fs').is_dir(folder)
-    name = 'python_' + folder
-    test(name, find_program('run'), args: folder, timeout: 1800, kwargs: python_tests)
-  endif
-endforeach
-if import('fs').is_dir('torch')
+foreach folder : import('fs').is_dir('torch') ? ['binding', 'torch'] : ['binding']
+  name = 'python_' + folder
+  test(name, find_program('run'), args: folder, timeout: 1800, kwargs: python_tests)
   test(
-    'python_torch_slow',
+    name + '_slow',
     find_program('run'),
-    args: ['torch', '--slow'],
+    args: [folder, '--slow'],
     suite: 'slow',
     timeout: 3600,
     kwargs: python_tests,
   )
-endif
+endforeach
 
 # wheel/run compiles this itself. It is here so that tools/lint has flags for it.
 if cuda_found

@@ -34,6 +34,7 @@ need_test_python() {
     python=${SPIKEFIT_PYTHON:-$env_dir/python-tests/bin/python}
     [[ -z ${SPIKEFIT_PYTHON-} ]] || return 0
     mapfile -t wanted < <(pinned norse numpy safetensors snntorch spikingjelly torch torchvision)
+    wanted+=('mpi4py>=4.1')
     env_is_ready python-tests "${wanted[@]}" ||
         { [[ $route != none ]] && make_env uv_create python-tests "${wanted[@]}"; }
 }

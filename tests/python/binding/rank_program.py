@@ -1,7 +1,8 @@
-"""What each rank runs for ranks_test.py: rank_program.py train FOLDER | fail | differ"""
+"""What each rank runs for ranks_test.py: rank_program.py FUNCTION [ARGUMENT]"""
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,20 +27,47 @@ def train(world, zero):
     return losses, weights(net), plan
 
 
-def main(task, folder=None):
+def train_at_every_stage(folder):
     with spikefit.World(ranks=3) as world:
-        if task == "train":
-            for zero in range(4):
-                losses, values, plan = train(world, zero)
-                name = Path(folder, f"{zero}-{world.rank}")
-                np.savez(name, **values)
-                facts = {"losses": losses, "zero": plan.zero, "kinds": plan.kinds}
-                name.with_suffix(".json").write_text(json.dumps(facts))
-        elif task == "fail" and world.rank == 1:
+        for zero in range(4):
+            losses, values, plan = train(world, zero)
+            name = Path(folder, f"{zero}-{world.rank}")
+            np.savez(name, **values)
+            facts = {"losses": losses, "zero": plan.zero, "kinds": plan.kinds}
+            name.with_suffix(".json").write_text(json.dumps(facts))
+
+
+def fail():
+    with spikefit.World() as world:
+        if world.rank == 1:
             raise ZeroDivisionError("the loader's own mistake")
-        else:
-            world.gather(np.zeros(1 + (task == "differ" and world.rank == 2)))
+        world.gather(0)
+
+
+def differ():
+    with spikefit.World() as world:
+        world.gather(np.zeros(1 + (world.rank == 2)))
+
+
+def hang():
+    """No rank ends by itself, so mpirun has no failure to end the job for."""
+    world = spikefit.World(timeout=10)
+    if world.rank != 1:
+        try:
+            world.gather(0)
+        except spikefit.RankLost as error:
+            print("caught:", error, flush=True)
+    time.sleep(1000)
+
+
+def join_a_communicator():
+    from mpi4py import MPI
+
+    rank = MPI.COMM_WORLD.rank
+    with spikefit.World(communicator=MPI.COMM_WORLD.Split(rank % 2)) as world:
+        gathered = world.gather(rank).tolist()
+    assert MPI.COMM_WORLD.allgather(gathered) == [[0, 2], [1], [0, 2]]
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -4,11 +4,13 @@ import re
 import sys
 import tempfile
 import unittest
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import rank_program
 import spikefit
+from harness import slow
 from spikefit._library import describe, library
 from support import ROOT, assert_same, run, run_python
 
@@ -59,7 +61,7 @@ class ThreeRanks(unittest.TestCase):
         with spikefit.World() as world:
             losses, values, _ = rank_program.train(world, "auto")
         with tempfile.TemporaryDirectory() as folder:
-            done = on_three_ranks(rank_program.__file__, "train", folder)
+            done = on_three_ranks(rank_program.__file__, "train_at_every_stage", folder)
             self.assertEqual(done.returncode, 0, done.stderr)
             kinds = []
             for zero, rank in np.ndindex(4, 3):
@@ -87,3 +89,16 @@ class ThreeRanks(unittest.TestCase):
         done = on_three_ranks(rank_program.__file__, "differ")
         self.assertNotEqual(done.returncode, 0)
         self.assertRegex(done.stderr, "shape of what is gathered")
+
+    @slow
+    def test_a_hang_ends_the_job(self):
+        done = on_three_ranks(rank_program.__file__, "hang")
+        self.assertNotEqual(done.returncode, 0)
+        self.assertRegex(done.stdout, "caught: .*rank 1")
+        self.assertIn("ending this rank", done.stderr)
+
+    @slow
+    @unittest.skipUnless(find_spec("mpi4py"), "mpi4py is not installed")
+    def test_the_ranks_of_an_mpi4py_communicator_can_join(self):
+        done = on_three_ranks(rank_program.__file__, "join_a_communicator")
+        self.assertEqual(done.returncode, 0, done.stderr)
