@@ -11,6 +11,9 @@ constexpr double MiB = 1 << 20;
 const char *const SPIKING = R"({"type": "batch_norm"}, {"type": "leaky", "beta": 0.5},)";
 
 string ballast(const char *when) {
+    if (!fs::exists(SFIT_BALLAST)) {
+        throw std::runtime_error(SFIT_BALLAST " has not been built");
+    }
     return string("LD_PRELOAD=" SFIT_BALLAST " BALLAST=") + when;
 }
 
