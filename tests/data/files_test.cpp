@@ -159,11 +159,14 @@ float grey_levels_apart(const std::vector<float> &ours, const std::vector<float>
 // Pillow rounds to a grey level after each of its two passes, and spikefit does not.
 TEST_F(Images, AreWithinAGreyLevelOfTorchvision) {
     const auto answers = open_tensors(fixture("torchvision.safetensors"));
+    fs::copy(fixture("images"), root);
+    fs::copy(fixture("more-images"), root);
+    options.threads = 3;
     for (const std::string shape : {"[3, 13, 19]", "[3, 8, 8]", "[1, 16, 16]"}) {
         use_model(shape);
-        ASSERT_OK(read(fixture("images")));
+        ASSERT_OK(read(root));
         EXPECT_THAT(skips, ElementsAre());
-        EXPECT_EQ(samples.size(), 33U);
+        EXPECT_EQ(samples.size(), 33U + 38);
         for (const Sample &sample : samples) {
             const std::string key = fs::path(sample.name).filename().string() + " " + shape;
             EXPECT_LE(grey_levels_apart(sample.values, values_of(answers, key)), 1.001F) << key;
@@ -202,12 +205,9 @@ TEST_F(Images, ThatCannotBeDecodedAreSkippedWithAReason) {
     put("6.bmp", huge);
     ASSERT_OK(read(root));
     EXPECT_THAT(batch_sizes, ElementsAre());
-    const char *reasons[] = {"0.jpg: the file is empty",
-                             "1.db: not a JPEG, PNG, GIF or BMP",
-                             "2.jpg: unreadable WebP",
-                             "3.jpg: unreadable JPEG",
-                             "4.png: unreadable PNG",
-                             "5.gif: unreadable GIF",
+    const char *reasons[] = {"0.jpg: the file is empty", "1.db: not a JPEG, PNG, GIF or BMP",
+                             "2.jpg: unreadable WebP",   "3.jpg: unreadable JPEG",
+                             "4.png: unreadable PNG",    "5.gif: unreadable GIF",
                              "too large at 20000x20000"};
     ASSERT_EQ(skips.size(), std::size(reasons));
     for (size_t i = 0; i < skips.size(); i++) {
@@ -228,8 +228,11 @@ TEST_F(Images, AProgressiveJpegIsReadWhereverItIsCutAfterItsFirstScanBegins) {
 TEST_F(Images, RandomDamageIsReadOrSkippedInSilence) {
     std::mt19937 random(1); // NOLINT(cert-msc32-c,cert-msc51-cpp): repeatable on purpose
     size_t files = 0;
-    for (const auto &entry : fs::directory_iterator(fixture("images"))) {
-        const std::string whole = contents(entry.path());
+    std::vector<fs::path> originals(fs::directory_iterator(fixture("images")), {});
+    originals.insert(originals.end(), fs::directory_iterator(fixture("more-images")), {});
+    std::sort(originals.begin(), originals.end());
+    for (const fs::path &original : originals) {
+        const std::string whole = contents(original);
         for (int copy = 0; copy < 20; copy++) {
             std::string bytes =
                 whole.substr(0, copy % 4 ? whole.size() : 1 + random() % whole.size());

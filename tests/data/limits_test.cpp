@@ -1,6 +1,10 @@
 // Files past the stated limits, and data that is large but within them.
 #include "tests/data/support.h"
 
+#include <malloc.h>
+#include <tiffio.h>
+#include <webp/encode.h>
+
 namespace data_test {
 namespace {
 
@@ -107,6 +111,82 @@ TEST_F(Limits, ALongClipIsNeverHeldWhole) {
     EXPECT_EQ(samples.size(), 1U);
     const int64_t code_and_test = 1 << 20;
     EXPECT_LT(growth(), sfit_loader_bytes(model.get(), 0, 0, 0) + code_and_test);
+}
+
+TEST_F(Limits, MetadataIsPassedOverInDataAndCountedInWeights) {
+    use_model("[1]");
+    const std::string path =
+        put_header(R"({"__metadata__":{"a":")" + repeated("}],\\\"", 1 << 20) +
+                       R"("},"inputs":{"dtype":"U8","shape":[3,1],"data_offsets":[0,3]}})",
+                   3);
+    const bool is_watched = watch_memory();
+    ASSERT_OK(open(path));
+    EXPECT_EQ(info().train_samples, 3);
+    EXPECT_EQ(info().extra_bytes, 0U);
+    EXPECT_TRUE(!is_watched || growth() < 1 << 20) << growth();
+    const auto weights = open_tensors(path);
+    EXPECT_TRUE(!is_watched || growth() < static_cast<int64_t>(sfit_header_bytes(path.c_str())));
+    EXPECT_EQ(sfit_header_bytes(fixture("weights.safetensors").c_str()), 0U);
+    EXPECT_EQ(sfit_header_bytes(root.c_str()), 0U);
+}
+
+TEST_F(Limits, ASplitIsCountedBeforeItIsMade) {
+    use_model("[1]");
+    ASSERT_OK(open(
+        put_header(R"({"inputs":{"dtype":"U8","shape":[3000000,1],"data_offsets":[0,3000000]},)"
+                   R"("labels":{"dtype":"U8","shape":[3000000],"data_offsets":[3000000,6000000]}})",
+                   6000000)));
+    const uint64_t stated = info().extra_bytes;
+    const bool is_watched = watch_memory();
+    ASSERT_OK(sfit_dataset_split(dataset.get(), {0.1, 0, {}}, &error));
+    EXPECT_EQ(info().validation_samples, 300000);
+    EXPECT_EQ(info().extra_bytes, stated);
+    EXPECT_LT(stated, 512U << 10U);
+    EXPECT_TRUE(!is_watched || growth() < static_cast<int64_t>(stated) + (512 << 10)) << growth();
+}
+
+void write_tiff(const std::string &path, const std::vector<uint8_t> &rgb, int width, int height) {
+    TIFF *tiff = TIFFOpen(path.c_str(), "w");
+    for (const auto &[tag, value] : {std::pair{TIFFTAG_IMAGEWIDTH, width},
+                                     {TIFFTAG_IMAGELENGTH, height},
+                                     {TIFFTAG_ROWSPERSTRIP, height},
+                                     {TIFFTAG_BITSPERSAMPLE, 8},
+                                     {TIFFTAG_SAMPLESPERPIXEL, 3},
+                                     {TIFFTAG_PLANARCONFIG, PLANARCONFIG_CONTIG},
+                                     {TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_RGB},
+                                     {TIFFTAG_COMPRESSION, COMPRESSION_LZW}}) {
+        TIFFSetField(tiff, tag, value);
+    }
+    TIFFWriteEncodedStrip(tiff, 0, const_cast<uint8_t *>(rgb.data()),
+                          static_cast<tmsize_t>(rgb.size()));
+    TIFFClose(tiff);
+}
+
+// Their libraries allocate for themselves, so the threads must take turns.
+TEST_F(Limits, LargeWebpAndTiffFilesStayInTheMemoryThatIsStated) {
+    mallopt(M_MMAP_THRESHOLD,
+            128 << 10); // or glibc keeps freed blocks, as the programs' heap does not
+    const int width = 1500;
+    const int height = 1000;
+    std::vector<uint8_t> rgb(size_t{3} * width * height);
+    for (size_t i = 0; i < rgb.size(); i++) {
+        rgb[i] = static_cast<uint8_t>(i % 3 * 100 + i / (30 * width) % 50);
+    }
+    uint8_t *bytes = nullptr;
+    const size_t size = WebPEncodeLosslessRGB(rgb.data(), width, height, 3 * width, &bytes);
+    for (const std::string name : {"1", "2", "3"}) {
+        put(name + ".webp", {bytes, bytes + size});
+        write_tiff(root + name + ".tif", rgb, width, height);
+    }
+    WebPFree(bytes);
+    options.threads = 6;
+    const bool is_watched = watch_memory();
+    ASSERT_OK(read(root));
+    ASSERT_EQ(samples.size(), 6U);
+    EXPECT_EQ(samples[0].values, samples[1].values);
+    const uint64_t stated = sfit_loader_bytes(model.get(), 0, 0, 6) + info().extra_bytes;
+    EXPECT_LT(stated, 40U << 20U);
+    EXPECT_TRUE(!is_watched || growth() <= static_cast<int64_t>(stated)) << growth();
 }
 
 // In the suite 'slow'. One folder is the worst case: its names are sorted together.

@@ -1,8 +1,10 @@
 data_test = executable(
   'data_test',
+  'arrays_test.cpp',
   'dataset_test.cpp',
   'files_test.cpp',
   'frames_test.cpp',
+  'layouts_test.cpp',
   'limits_test.cpp',
   'samples_test.cpp',
   dependencies: [test_dep, data_dep, codec_deps, threads_dep],

@@ -101,6 +101,8 @@ class DataTest : public testing::Test {
         auto wanted = SFIT_INIT(sfit_dataset_options);
         wanted.ignore_labels = ignore_labels;
         wanted.crop_time = crop_time;
+        wanted.rules = rules;
+        wanted.need_labels = need_labels;
         sfit_dataset *made = nullptr;
         const sfit_status status =
             sfit_dataset_open(model.get(), path.c_str(), &wanted, &made, &error);
@@ -123,7 +125,10 @@ class DataTest : public testing::Test {
                     fs::path(path).filename().string() + ": " + reason);
             };
             sfit_loader *made = nullptr;
-            EXPECT_EQ(sfit_loader_create(dataset.get(), &options, &made, &error), SFIT_OK);
+            const sfit_status status = sfit_loader_create(dataset.get(), &options, &made, &error);
+            if (status != SFIT_OK) {
+                return status;
+            }
             loader.reset(made);
         }
         return sfit_loader_start(loader.get(), &pass, &error);
@@ -161,7 +166,8 @@ class DataTest : public testing::Test {
 
     std::string root;
     sfit_error error{};
-    bool crop_time = false;
+    bool crop_time = false, need_labels = false;
+    int64_t rules = 0;
     sfit_loader_options options = SFIT_INIT(sfit_loader_options);
     sfit_pass pass = SFIT_INIT(sfit_pass);
     std::vector<Sample> samples;
@@ -306,6 +312,20 @@ class Dataset : public DataTest {
         return text;
     }
 
+    std::string understood() const {
+        sfit_dataset_text line;
+        sfit_dataset_summary(dataset.get(), &line);
+        return line.text;
+    }
+
+    Strings warnings() const {
+        Strings all;
+        for (sfit_dataset_text line; sfit_dataset_warning(dataset.get(), all.size(), &line);) {
+            all.emplace_back(line.text);
+        }
+        return all;
+    }
+
     Strings classes() const {
         return {info().classes, info().classes + info().class_count};
     }
@@ -336,7 +356,7 @@ inline bool is_sanitized() {
 #define EXPECT_FAILS(call, status, text)                                                           \
     do {                                                                                           \
         EXPECT_EQ((call), (status));                                                               \
-        EXPECT_THAT(error.message, HasSubstr(text));                                               \
+        EXPECT_THAT(std::string(error.message), HasSubstr(text));                                  \
     } while (false)
 
 #endif

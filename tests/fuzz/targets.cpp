@@ -194,6 +194,13 @@ bool reads(const sfit_model *model, const std::string &path, bool crop_time = fa
         return false;
     }
     const Owned<sfit_dataset> dataset{opened, sfit_dataset_destroy};
+    auto info = SFIT_INIT(sfit_dataset_info);
+    sfit_dataset_describe(opened, &info);
+    if (info.extra_bytes > 64U << 20U) { // as a small budget would refuse it
+        return false;
+    }
+    sfit_dataset_text summary;
+    sfit_dataset_summary(opened, &summary);
     sfit_fingerprint fingerprint;
     MUST(sfit_dataset_fingerprint(opened, &fingerprint, error));
     ACCEPTS(sfit_dataset_split(opened, {0.5, 0, {}}, error));
@@ -205,15 +212,16 @@ bool reads(const sfit_model *model, const std::string &path, bool crop_time = fa
     auto loaded = SFIT_INIT(sfit_loaded);
     pass.shuffle = pass.augment = true;
     MUST(sfit_loader_start(made, &pass, error));
-    MUST(sfit_loader_next(made, &batch, &loaded, error));
-    return loaded.samples > 0;
+    return ACCEPTS(sfit_loader_next(made, &batch, &loaded, error)) && loaded.samples > 0;
 }
 
 bool reads_arrays(const std::string &path) {
     static const auto sequences = parse(small_model);
     static const auto stills = parse(small_model, {"input.encoding=direct"});
     const bool as_sequences = reads(sequences.get(), path) || reads(sequences.get(), path, true);
-    return reads(stills.get(), path) || as_sequences;
+    static const auto resized = parse(small_model, {"input.resize=area"});
+    const bool as_resized = reads(resized.get(), path, true);
+    return reads(stills.get(), path) || as_sequences || as_resized;
 }
 
 const sfit_model *image_model() {
@@ -254,6 +262,20 @@ Inputs numpy_seeds(const std::string &ending) {
     return seeds;
 }
 
+bool run_npz_set(const std::string &input) {
+    static const auto model = parse(
+        small_model, {"input.encoding=direct", "input.shape=[1, 4, 5]", "input.resize=bilinear"});
+    return reads(model.get(), put("set.npz", input));
+}
+
+Inputs npz_set_seeds() {
+    Inputs seeds;
+    for (const std::string name : {"keras", "medmnist", "plain", "unnamed", "column-major"}) {
+        seeds.push_back(contents(SFIT_SOURCE_DIR "/tests/data/fixtures/sets/" + name + ".npz"));
+    }
+    return seeds;
+}
+
 // The input is a byte that gives the size of the labels' file, that file, and the images' file.
 bool run_idx(const std::string &input) {
     if (input.empty()) {
@@ -290,10 +312,28 @@ bool run_bmp(const std::string &input) {
            reads(image_model(), put("image", input));
 }
 
+// `Starts` are the letters that a file of the format may begin with.
+template <char... Starts>
+bool run_image(const std::string &input) {
+    return !input.empty() && ((input[0] == Starts) || ...) &&
+           reads(image_model(), put("image", input));
+}
+
+template <char... Starts>
+Inputs image_seeds() {
+    Inputs seeds;
+    for (const std::string &file : files_in("tests/data/fixtures/more-images")) {
+        if (((file[0] == Starts) || ...)) {
+            seeds.push_back(file);
+        }
+    }
+    return seeds;
+}
+
 // ---- Weights ------------------------------------------------------------------------------------
 
 struct Network {
-    Network() {
+    explicit Network(const std::string &json = small_model) : model(parse(json.c_str())) {
         auto options = SFIT_INIT(sfit_plan_options);
         options.threads = 1;
         sfit_plan *planned = nullptr;
@@ -303,7 +343,7 @@ struct Network {
         MUST(sfit_net_create(planned, nullptr, &made, error));
         net.reset(made);
     }
-    Owned<sfit_model> model = parse(small_model);
+    Owned<sfit_model> model;
     Owned<sfit_plan> plan{nullptr, sfit_plan_destroy};
     Owned<sfit_net> net{nullptr, sfit_net_destroy};
 };
@@ -327,6 +367,19 @@ Inputs weights_seeds() {
     sfit_net_set_split(network.net.get(), {0.25, 7, {}});
     MUST(sfit_net_save(network.net.get(), path.c_str(), classes, error));
     return {contents(path)};
+}
+
+// Nothing in torch.save's legacy format is under a checksum, so its seed leads furthest.
+bool run_torch(const std::string &input) {
+    static const Network network(contents(SFIT_SOURCE_DIR "/tests/weights/fixtures/net.json"));
+    auto options = SFIT_INIT(sfit_load_options);
+    options.partial = true;
+    const std::string path = put("weights", input);
+    if (ACCEPTS(sfit_net_load_with(network.net.get(), path.c_str(), &options, error))) {
+        return true;
+    }
+    options.key = "ema";
+    return ACCEPTS(sfit_net_load_with(network.net.get(), path.c_str(), &options, error));
 }
 
 // The input lacks the checksum at the file's end, which would stop nearly every mutation.
@@ -361,9 +414,14 @@ std::vector<Target> targets() {
         {"safetensors", run_safetensors, safetensors_seeds},
         {"npy", run_numpy, [] { return numpy_seeds(".npy"); }},
         {"npz", run_numpy, [] { return numpy_seeds(".npz"); }},
+        {"npz-set", run_npz_set, npz_set_seeds},
         {"idx", run_idx, idx_seeds},
         {"bmp", run_bmp, [] { return files_in("tests/data/fixtures/images", ".bmp"); }},
+        {"ppm", run_image<'P'>, image_seeds<'P'>},
+        {"tiff", run_image<'I', 'M'>, image_seeds<'I', 'M'>},
+        {"webp", run_image<'R'>, image_seeds<'R'>},
         {"weights", run_weights, weights_seeds},
+        {"torch", run_torch, [] { return files_in("tests/weights/fixtures", ".pth"); }},
         {"checkpoint", run_checkpoint, checkpoint_seeds},
     };
 }

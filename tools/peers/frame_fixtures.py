@@ -1,5 +1,5 @@
-"""Writes the frame files in tests/data/fixtures, what the peers read from them, and torchvision's
-crops.
+"""Writes the frame files in tests/data/fixtures, what the peers read from them, torchvision's
+crops, sets in .npz files, and what F.interpolate makes of frames.
 
 Run it with the packages of requirements.txt. NumPy and SpikingJelly write every file.
 """
@@ -120,6 +120,38 @@ def crops() -> dict[str, torch.Tensor]:
     return {name: answer.contiguous() for name, answer in answers.items()}
 
 
+def write_sets() -> None:
+    """Element i of every x is i % 251, in row-major order, and sample i has the label i % 3."""
+    folder = FIXTURES / "sets"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    many = (np.arange(130 * 9 * 15) % 251).astype("u1").reshape(130, 9, 15)
+    x, y = many.reshape(-1)[:120].reshape(6, 4, 5), np.arange(6) % 3
+    np.savez(folder / "keras.npz", x_test=x[:2], x_train=x, y_train=y, y_test=y[:2])
+    parts = {"train": 6, "val": 3, "test": 1}
+    medmnist: dict[str, Any] = {f"{part}_images": x[:count] for part, count in parts.items()}
+    medmnist |= {f"{part}_labels": y[:count, None] for part, count in parts.items()}
+    np.savez_compressed(folder / "medmnist.npz", **medmnist)
+    np.savez(folder / "plain.npz", X=x.astype(">f4"), y=y.astype("f8"), names=["a", "b", "c"])
+    np.savez(folder / "unnamed.npz", x[..., None], y)
+    np.savez(folder / "one-hot.npz", data=x, target=np.eye(4)[y])
+    np.savez(folder / "words.npz", x=x, y=np.array(["a", "b", "c"])[y])
+    np.savez(folder / "rivals.npz", x=x, data=x, y=y)
+    np.savez(folder / "lone.npz", x[0])
+    np.savez_compressed(folder / "column-major.npz", x=np.asfortranarray(many), y=np.arange(130) % 3)
+
+
+def interpolations() -> dict[str, torch.Tensor]:
+    """Sparse counts of events, shrunk by a ratio of 8 to 3 as for dvs-vgg, and enlarged."""
+    torch.manual_seed(0)
+    answers = {"frames": torch.poisson(torch.full((3, 2, 16, 11), 0.5))}
+    for mode in ["bilinear", "nearest", "area"]:
+        for size in [(6, 4), (21, 11)]:
+            name = f"{mode} {[2, *size]}"
+            answers[name] = torch.nn.functional.interpolate(answers["frames"], size, mode=mode)
+    return answers
+
+
 def main() -> None:
     shutil.rmtree(FRAMES, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -128,6 +160,8 @@ def main() -> None:
     write_others()
     save_file(read_back(), FIXTURES / "frames.safetensors")
     save_file(crops(), FIXTURES / "crops.safetensors")
+    write_sets()
+    save_file(interpolations(), FIXTURES / "interpolations.safetensors")
 
 
 if __name__ == "__main__":

@@ -140,6 +140,83 @@ def bmps() -> dict[str, bytes]:
     }
 
 
+def webps() -> dict[str, bytes]:
+    frames = {"save_all": True, "append_images": [picture().rotate(180)]}
+    inset = Image.new("RGBA", (19, 13))
+    inset.paste(picture(9, 7), (4, 2))
+    return {
+        "lossy.webp": saved(picture(35, 40), "WEBP"),
+        "lossless.webp": saved(picture(), "WEBP", lossless=True),
+        "lossy-alpha.webp": saved(picture(channels=4), "WEBP"),
+        "lossless-alpha.webp": saved(picture(channels=4), "WEBP", lossless=True),
+        "animated.webp": saved(picture(), "WEBP", **frames),
+        "inset.webp": saved(inset, "WEBP", lossless=True, exact=True, **frames),
+        "webp-named.jpg": saved(picture(), "WEBP", exif=b"Exif\0\0II*\0"),
+    }
+
+
+def tiff(pieces: list[bytes], tags: dict[int, list[int]], order: str = "<") -> bytes:
+    """A 19x13 RGB page of strips, or of tiles if the tags give their size."""
+    starts = [8 + sum(map(len, pieces[:i])) for i in range(len(pieces) + 1)]
+    offsets, sizes = (324, 325) if 322 in tags else (273, 279)
+    places = {offsets: starts[:-1], sizes: [len(piece) for piece in pieces]}
+    tags = {256: [19], 257: [13], 258: [8] * 3, 259: [1], 262: [2], 277: [3]} | places | tags
+    body, entries = b"".join(pieces), b""
+    for tag, values in sorted(tags.items()):
+        field = struct.pack(f"{order}{len(values)}H", *values)
+        if len(field) > 4:
+            body, field = body + field, struct.pack(f"{order}I", 8 + len(body))
+        entries += struct.pack(f"{order}HHI", tag, 3, len(values)) + field.ljust(4, b"\0")
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return head + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def tiffs() -> dict[str, bytes]:
+    image, rgb, rgba = picture(), noise(13, 19, 3), noise(13, 19, 4)
+    rgba[..., :3] = rgba[..., :3] * (rgba[..., 3:] / 255)
+    tiles = [zlib.compress(tile.tobytes()) for tile in noise(2, 16, 16, 3)]
+    packed = {
+        f"{name}.tif": saved(image, "TIFF", compression=name, strip_size=300)
+        for name in ["raw", "packbits", "tiff_lzw", "tiff_adobe_deflate", "jpeg"]
+    }
+    turned = {
+        f"orientation-{way}.tif": saved(
+            image, "TIFF", compression="packbits", strip_size=300, tiffinfo={274: way}
+        )
+        for way in range(2, 9)
+    }
+    others = {
+        "alpha.tif": saved(picture(channels=4), "TIFF"),
+        "grey-alpha.tif": saved(picture(channels=2), "TIFF"),
+        "palette.tif": saved(image.quantize(16), "TIFF"),
+        "fax.tif": saved(image.convert("1"), "TIFF", compression="group4"),
+        "cmyk.tif": saved(Image.frombytes("CMYK", (19, 13), noise(13, 19, 4).tobytes()), "TIFF"),
+        "float.tif": saved(Image.fromarray(noise(13, 19).astype("f4") * 1.3 - 20), "TIFF"),
+        "pages.tiff": saved(image.convert("L"), "TIFF", save_all=True, append_images=[image]),
+        "big.tif": saved(image, "TIFF", big_tiff=True),
+        "tiles.tif": tiff(tiles, {259: [8], 322: [16], 323: [16]}),
+        "planes.tif": tiff([rgb[..., c].tobytes() for c in range(3)], {284: [2]}, ">"),
+        "16-bit.tif": tiff([rgb.repeat(2).tobytes()], {258: [16] * 3}),
+        "premultiplied.tif": tiff([rgba.tobytes()], {258: [8] * 4, 277: [4], 338: [1]}),
+    }
+    return packed | turned | others
+
+
+def netpbms() -> dict[str, bytes]:
+    def text(values: NDArray[np.uint8]) -> bytes:
+        return " ".join(map(str, values.flat)).encode()
+
+    return {
+        "bytes.ppm": saved(picture(), "PPM"),
+        "bytes.pgm": saved(picture().convert("L"), "PPM"),
+        "bytes.pbm": saved(picture().convert("1"), "PPM"),
+        "deep.ppm": b"P6 19 13 1023\n" + (noise(13, 19, 3).astype("u2") * 4).astype(">u2").tobytes(),
+        "text.ppm": b"P3\r\n# A comment\r\n19 13\r\n255\r\n" + text(noise(13, 19, 3)),
+        "text.pgm": b"P2\n19 # wide\n13\n15\n" + text(noise(13, 19) % 16) + b"\n",
+        "text.pbm": b"P1\n19 13\n" + text(noise(13, 19) % 2).replace(b"1 ", b"1"),
+    }
+
+
 def expected(content: bytes, channels: int, height: int, width: int) -> torch.Tensor:
     image = Image.open(io.BytesIO(content)).convert("RGB")
     if channels == 1:
@@ -161,10 +238,16 @@ def expected(content: bytes, channels: int, height: int, width: int) -> torch.Te
 def write_images() -> None:
     ImageFile.LOAD_TRUNCATED_IMAGES = True
     answers = {}
-    for name, content in (jpegs() | pngs() | gifs() | bmps()).items():
-        (FIXTURES / "images" / name).write_bytes(content)
-        for target in TARGETS:
-            answers[f"{name} {list(target)}"] = expected(content, *target)
+    for folder, files in [
+        ("images", jpegs() | pngs() | gifs() | bmps()),
+        ("more-images", webps() | tiffs() | netpbms()),
+    ]:
+        shutil.rmtree(FIXTURES / folder, ignore_errors=True)
+        (FIXTURES / folder).mkdir(parents=True)
+        for name, content in files.items():
+            (FIXTURES / folder / name).write_bytes(content)
+            for target in TARGETS:
+                answers[f"{name} {list(target)}"] = expected(content, *target)
     save_file(answers, FIXTURES / "torchvision.safetensors")
 
 
@@ -186,8 +269,6 @@ def write_tensors() -> None:
 
 
 def main() -> None:
-    shutil.rmtree(FIXTURES / "images", ignore_errors=True)
-    (FIXTURES / "images").mkdir(parents=True)
     write_images()
     write_tensors()
 

@@ -2,15 +2,36 @@
 
 #include "common/process.h"
 
+#include <string.h>
+
+/* Release 0.1.0 counted annotations as samples, so the split of its weights is of that list. The
+ * data stays under its rules only if they give the list that was split. */
+static sfit_status try_older_rules(sfit_session *session, const sfit_fingerprint *split_data,
+                                   bool *applies, sfit_error *error) {
+    const bool are_files =
+        strcmp(session->data.kind, "images") == 0 || strcmp(session->data.kind, "frames") == 0;
+    if (!are_files || session->data.rules == SFIT_DATA_RULES_0_1_0 || !split_data->text[0]) {
+        return SFIT_OK;
+    }
+    const sfit_status status = sfit_session_reopen_data(session, SFIT_DATA_RULES_0_1_0, error);
+    SFIT_TOOL_TRY(status == SFIT_INVALID ? SFIT_OK : status);
+    SFIT_TOOL_TRY(status == SFIT_OK ? sfit_session_has_data(session, split_data, applies, error)
+                                    : SFIT_OK);
+    return *applies ? SFIT_OK : sfit_session_reopen_data(session, SFIT_DATA_RULES_NEWEST, error);
+}
+
 /* The weights' split, unless the data has a validation part of its own. It `applies` only to the
  * data that it was made of: other data may be a test set, all of which is new to the weights. */
-static sfit_status recall(const sfit_session *session, sfit_split *recorded, bool *applies,
+static sfit_status recall(sfit_session *session, sfit_split *recorded, bool *applies,
                           sfit_error *error) {
     *recorded =
         session->data.validation_samples > 0 ? (sfit_split){0} : sfit_net_split(session->net);
     *applies = false;
-    return recorded->fraction > 0 ? sfit_session_has_data(session, &recorded->data, applies, error)
-                                  : SFIT_OK;
+    if (recorded->fraction == 0) {
+        return SFIT_OK;
+    }
+    SFIT_TOOL_TRY(sfit_session_has_data(session, &recorded->data, applies, error));
+    return *applies ? SFIT_OK : try_older_rules(session, &recorded->data, applies, error);
 }
 
 sfit_status sfit_split_for_training(sfit_session *session, double fraction, sfit_error *error) {

@@ -146,9 +146,8 @@ static sfit_status parse_header(sfit_safetensors *self, sfit_error *error) {
 static const char *advice_for(const uint8_t *start) {
     const bool is_pickle = start[0] == 0x80 && start[1] >= 2 && start[1] <= 5;
     if (is_pickle || memcmp(start, "PK\3\4", 4) == 0) {
-        return "; if torch.save wrote it, convert it with: python -c \"import sys, torch, "
-               "safetensors.torch; safetensors.torch.save_file({k: v.contiguous().clone() for k, v "
-               "in torch.load(sys.argv[1], 'cpu').items()}, sys.argv[2])\" OLD.pt NEW.safetensors";
+        return "; if torch.save wrote it, load it in Python and save its tensors with "
+               "safetensors.torch.save_file";
     }
     return memcmp(start, "version ", 8) == 0 ? " but a Git LFS pointer; run `git lfs pull`" : "";
 }

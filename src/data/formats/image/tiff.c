@@ -135,17 +135,29 @@ static bool runs_upward(const page *about) {
            way == ORIENTATION_RIGHTBOT || way == ORIENTATION_LEFTBOT;
 }
 
+/* What a pixel's fourth byte is. */
+typedef enum fourth {
+    IGNORED,
+    PREMULTIPLIED_ALPHA,
+    BLACK_INK
+} fourth;
+
 typedef struct band {
     uint32_t *pixels; /* libtiff's packed ABGR, in the order stored */
     uint32_t first, rows;
-    bool is_premultiplied;
+    fourth last;
 } band;
 
-static void unpack(uint32_t pixel, bool is_premultiplied, uint8_t *rgb) {
-    const uint32_t alpha = is_premultiplied ? pixel >> 24U : 255;
+static void unpack(uint32_t pixel, fourth meaning, uint8_t *rgb) {
+    const uint32_t last = pixel >> 24U;
     for (unsigned c = 0; c < 3; c++) {
-        const uint32_t level = (pixel >> (8 * c)) & 255U;
-        rgb[c] = (uint8_t)(alpha == 255 || alpha == 0 ? level : sfit_min(level * 255 / alpha, 255));
+        uint32_t level = (pixel >> (8 * c)) & 255U;
+        if (meaning == BLACK_INK) {
+            level = ((255 - level) * (255 - last) + 127) / 255;
+        } else if (meaning == PREMULTIPLIED_ALPHA && last > 0) {
+            level = level < last ? level * 255 / last : 255;
+        }
+        rgb[c] = (uint8_t)level;
     }
 }
 
@@ -156,7 +168,7 @@ static void add_band(const page *about, const band *from, sfit_canvas *canvas) {
     const bool is_mirrored = runs_leftward(about);
     for (uint32_t line = 0; line < (is_transposed(about) ? about->width : from->rows); line++) {
         for (size_t x = 0; x < width; x++) {
-            unpack(from->pixels[line * down + x * across], from->is_premultiplied,
+            unpack(from->pixels[line * down + x * across], from->last,
                    canvas->row + 3 * (is_mirrored ? width - 1 - x : x));
         }
         const int32_t y = (int32_t)(from->first + line);
@@ -164,24 +176,32 @@ static void add_band(const page *about, const band *from, sfit_canvas *canvas) {
     }
 }
 
-/* Pillow drops alpha, but libtiff multiplies by it unless it is told that this has been done. */
-static bool settle_alpha(TIFF *tiff) {
+/* libtiff multiplies by alpha, which Pillow drops, and rounds inks otherwise. It hands four samples
+ * over untouched if it is told that they are premultiplied RGBA. */
+static fourth keep_fourth_sample(TIFF *tiff, const page *about) {
+    uint16_t colours = 0;
     uint16_t count = 0;
     const uint16_t *kinds = NULL;
-    if (!TIFFGetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds) || count != 1) {
-        return false;
+    TIFFGetField(tiff, TIFFTAG_PHOTOMETRIC, &colours);
+    TIFFGetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds);
+    fourth meaning =
+        count == 1 && kinds[0] == EXTRASAMPLE_ASSOCALPHA ? PREMULTIPLIED_ALPHA : IGNORED;
+    if (colours == PHOTOMETRIC_SEPARATED && about->samples == 4 && count == 0) {
+        TIFFSetField(tiff, TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_RGB);
+        meaning = BLACK_INK;
     }
-    const bool is_premultiplied = kinds[0] == EXTRASAMPLE_ASSOCALPHA;
-    const uint16_t told = EXTRASAMPLE_ASSOCALPHA;
-    TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, 1, &told);
-    return is_premultiplied;
+    if (count == 1 || meaning == BLACK_INK) {
+        const uint16_t told = EXTRASAMPLE_ASSOCALPHA;
+        TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, 1, &told);
+    }
+    return meaning;
 }
 
 static sfit_status read_colours(TIFF *tiff, const page *about, band *next, sfit_canvas *canvas,
                                 sfit_error *error) {
     char complaint[1024] = "";
     TIFFRGBAImage image;
-    next->is_premultiplied = settle_alpha(tiff);
+    next->last = keep_fourth_sample(tiff, about);
     if (!TIFFRGBAImageBegin(&image, tiff, 1, complaint)) {
         return SFIT_FAIL(error, SFIT_INVALID, "%s", complaint);
     }
