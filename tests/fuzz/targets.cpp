@@ -414,7 +414,7 @@ std::vector<Target> targets() {
         {"safetensors", run_safetensors, safetensors_seeds},
         {"npy", run_numpy, [] { return numpy_seeds(".npy"); }},
         {"npz", run_numpy, [] { return numpy_seeds(".npz"); }},
-        {"npz-set", run_npz_set, npz_set_seeds},
+        {"npz_set", run_npz_set, npz_set_seeds},
         {"idx", run_idx, idx_seeds},
         {"bmp", run_bmp, [] { return files_in("tests/data/fixtures/images", ".bmp"); }},
         {"ppm", run_image<'P'>, image_seeds<'P'>},
