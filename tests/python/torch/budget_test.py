@@ -1,14 +1,13 @@
 """Budgets, plans, and calls unlike the example."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import spikefit
 import torch
 from networks import STEPS, Net, Residual, SnnTorchNet, flat_net, norse_net
+from spikefit._files import program
 from spikingjelly.activation_based import layer, neuron
 from support import FRAMES, IMAGES, Case, weighted
 from torch import nn
@@ -92,7 +91,7 @@ class Budgets(Case):
 
     def test_a_plan_has_memplans_fields_and_prints_its_report(self):
         net, _ = self.compiled(Residual(), FRAMES, time_axis=0, budget="1GiB")
-        memplan = Path(os.environ["SPIKEFIT_BUILD"], "tools/memplan/memplan")
+        memplan = program("memplan")
         printed = subprocess.check_output([memplan, "fashion", "--device=cpu", "--json"])
         self.assertLessEqual(json.loads(printed).keys() - {"command"}, set(dir(net.plan)))
         self.assertRegex(str(net.plan), r"(?s)Residual.*block\.0")
