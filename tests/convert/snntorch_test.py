@@ -1,8 +1,5 @@
 """snnTorch's networks, with hidden and with explicit state."""
 
-import re
-import subprocess
-import sys
 from typing import Any
 
 import snntorch as snn
@@ -129,21 +126,18 @@ class SnnTorch(Case):
             load_trained(other, weights)
         self.assertTrue(torch.equal(other.fc1.bias, before))
 
-    def test_the_advice_on_a_pickle_makes_weights_that_load(self) -> None:
+    def test_weights_from_torch_save_load_and_are_checked(self) -> None:
         net, inputs = Explicit(), torch.randn(5, 12)
         net.half().float()
         result = self.convert(net, inputs)
         expected = self.predict(result.model_path, result.weights_path, inputs)
-        old, new = self.folder / "old.pt", self.folder / "new.safetensors"
+        saved = self.folder / "saved.pt"
         state = nn.DataParallel(net).state_dict()
-        torch.save({k: v.half() if v.dim() else v for k, v in state.items()}, old)
+        torch.save({k: v.half() if v.dim() else v for k, v in state.items()}, saved)
         flags = ["--data", self.folder / "inputs.safetensors", "--out", self.folder / "out.csv"]
-        message = self.spikefit("predict", result.model_path, "--weights", old, *flags).stderr
-        (script,) = re.findall(r'python -c "(.*)" OLD.pt NEW.safetensors', message)
-        subprocess.run([sys.executable, "-c", script, old, new], check=True)
-        self.assertTrue(torch.equal(self.predict(result.model_path, new, inputs), expected))
+        self.assertTrue(torch.equal(self.predict(result.model_path, saved, inputs), expected))
         flags += ["--set", "layers.lif2.beta=0.5"]
-        refused = self.spikefit("predict", result.model_path, "--weights", new, *flags)
+        refused = self.spikefit("predict", result.model_path, "--weights", saved, *flags)
         self.assertEqual(refused.returncode, 2)
         self.assertIn('"module.lif2.beta" has 0.7', refused.stderr)
 
