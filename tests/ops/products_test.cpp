@@ -59,7 +59,8 @@ sfit_status forced_cost(void *model, const sfit_op *op, sfit_op_cost *cost, sfit
         return sfit_cpu_cost(model, op, cost, error);
     }
     const sfit_product p = sfit_cpu_product(cpu, op);
-    *cost = {sfit_method_scratch_bytes(cpu, forced, &p), 0};
+    *cost = {};
+    cost->scratch_bytes = sfit_method_scratch_bytes(cpu, forced, &p);
     return SFIT_OK;
 }
 
