@@ -1,14 +1,14 @@
-/* The fused cell's backward passes: CELL_SUMS and CELL_BACKWARD.
+/* The fused cell's backward passes: CELL_SUMS and CELL_BACKWARD. These are the general kernels; the
+ * fast ones are in quad_backward.cuh.
  *
  * Both replay the neurons, then walk back through time. Shared memory holds one segment of steps,
  * so a longer sequence is first run forward to find each segment's starting state. The short
  * segment comes first, which makes that extra run as short as it can be. */
 #include "kernels/cuda/cell.cuh"
+#include "kernels/cuda/quad_backward.cuh"
 #include "kernels/cuda/totals.cuh"
 
 namespace {
-
-constexpr int SEGMENT = SFIT_CUDA_SEGMENT_STEPS;
 
 /* Steps fetched ahead on the way back. */
 constexpr int RING = 2;
@@ -467,16 +467,14 @@ cudaError_t add_bias_stripes(const sfit_op *op, int64_t stripes, cudaStream_t st
                                 stream);
 }
 
-} // namespace
-
-cudaError_t sfit_cuda_cell_sums(const sfit_op *op, cudaStream_t stream) {
+cudaError_t general_sums(const sfit_op *op, cudaStream_t stream) {
     const backward_args args = backward_args_for(op);
     SFIT_LAUNCH_TRY(launch_backward<sum_gatherer>(args, stream));
     return add_stripes(args.norm_scratch, args.grid.tiling.stripes, sum_count(op->cell),
                        op->cell.sums.data, stream);
 }
 
-cudaError_t sfit_cuda_cell_backward(const sfit_op *op, cudaStream_t stream) {
+cudaError_t general_backward(const sfit_op *op, cudaStream_t stream) {
     const sfit_cell_args &cell = op->cell;
     if (cell.sums.data) {
         const mean_task means = {cell, op->at, static_cast<float *>(op->scratch.data)};
@@ -495,4 +493,32 @@ cudaError_t sfit_cuda_cell_backward(const sfit_op *op, cudaStream_t stream) {
                                SFIT_LEARNED_KINDS, SFIT_LEARNED_KINDS, args.learned, false},
                               stream));
     return launch_each(1, stream, learned_task{cell, args.learned});
+}
+
+} // namespace
+
+cudaError_t sfit_cuda_general_cell_backward(const sfit_op *op, cudaStream_t stream) {
+    return op->kind == SFIT_OP_CELL_SUMS ? general_sums(op, stream) : general_backward(op, stream);
+}
+
+cudaError_t sfit_cuda_cell_sums(const sfit_op *op, cudaStream_t stream) {
+    if (sfit_cuda_quads_for(op) == SFIT_CUDA_NO_QUADS) {
+        return general_sums(op, stream);
+    }
+    SFIT_LAUNCH_TRY(launch_quad_backward<quad_sums>(op, stream));
+    return add_stripes(op->scratch.data, sfit_cuda_quad_tiling(op).stripes, sum_count(op->cell),
+                       op->cell.sums.data, stream);
+}
+
+cudaError_t sfit_cuda_cell_backward(const sfit_op *op, cudaStream_t stream) {
+    if (sfit_cuda_quads_for(op) == SFIT_CUDA_NO_QUADS) {
+        return general_backward(op, stream);
+    }
+    if (op->cell.has_norm) {
+        return launch_quad_backward<quad_norm_writer>(op, stream);
+    }
+    SFIT_LAUNCH_TRY(launch_quad_backward<quad_plain_writer>(op, stream));
+    return op->cell.bias_gradient.data
+               ? add_bias_stripes(op, sfit_cuda_quad_tiling(op).stripes, stream)
+               : cudaSuccess;
 }

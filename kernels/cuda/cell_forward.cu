@@ -1,5 +1,7 @@
-/* Norm, neuron, pool and packing in one pass over time, with the membranes in registers. */
+/* CELL: norm, neuron, pool and packing in one pass over time, with the membranes in registers.
+ * This is the general kernel; the fast one is in quad_forward.cuh. */
 #include "kernels/cuda/cell.cuh"
+#include "kernels/cuda/quad_forward.cuh"
 
 namespace {
 
@@ -62,21 +64,6 @@ SFIT_DEVICE_FUNCTION void emit(const cell_args &args, const cell_place &place, i
     store_real<A>(cell.y, element, count, h);
 }
 
-/* One atomic addition for each block. The whole block must call this. */
-SFIT_DEVICE_FUNCTION void add_fired(void *total, unsigned fired) {
-    __shared__ unsigned of_thread[THREADS];
-    of_thread[thread_in_block()] = fired;
-    __syncthreads();
-    if (thread_in_block() == 0) {
-        unsigned long long sum = 0;
-#pragma unroll 16
-        for (const unsigned count : of_thread) {
-            sum += count;
-        }
-        atomicAdd(static_cast<unsigned long long *>(total), sum);
-    }
-}
-
 template <typename A>
 SFIT_KERNEL cell_kernel(const cell_args args) {
     const sfit_cell_args &cell = args.cell;
@@ -95,13 +82,11 @@ SFIT_KERNEL cell_kernel(const cell_args args) {
     });
     store_state(args, address_in(args, cell.state_out, place), state);
     if (cell.fired.data) {
-        add_fired(cell.fired.data, fired);
+        add_count(cell.fired.data, fired);
     }
 }
 
-} // namespace
-
-cudaError_t sfit_cuda_cell(const sfit_op *op, cudaStream_t stream) {
+cudaError_t launch_general(const sfit_op *op, cudaStream_t stream) {
     cell_args args = cell_args_for(op);
     if (op->at.replay) {
         args.cell.fired.data = nullptr;
@@ -109,4 +94,16 @@ cudaError_t sfit_cuda_cell(const sfit_op *op, cudaStream_t stream) {
     return with_form(op->cell, [&](auto form) {
         return launch_blocks(cell_kernel<decltype(form)>, cell_blocks(args), stream, args);
     });
+}
+
+} // namespace
+
+cudaError_t sfit_cuda_cell(const sfit_op *op, cudaStream_t stream) {
+    return sfit_cuda_quads_for(op) == SFIT_CUDA_NO_QUADS ? launch_general(op, stream)
+                                                         : launch_quad_forward(op, stream);
+}
+
+cudaError_t sfit_cuda_general_cell(const sfit_op *op, cudaStream_t stream) {
+    return op->kind == SFIT_OP_CELL ? launch_general(op, stream)
+                                    : sfit_cuda_general_cell_backward(op, stream);
 }

@@ -11,8 +11,9 @@ enum {
     SFIT_CUDA_WARP = 32,
     SFIT_CUDA_THREADS = 128,
     SFIT_CUDA_VECTOR_BYTES = 16,
-    SFIT_CUDA_LINE_LANES = 8,       /* threads whose vectors fill a cache line */
-    SFIT_CUDA_SEGMENT_STEPS = 8,    /* a cell's backward pass holds so many states at once */
+    SFIT_CUDA_LINE_LANES = 8,    /* threads whose vectors fill a cache line */
+    SFIT_CUDA_SEGMENT_STEPS = 8, /* a cell's backward pass holds so many states at once */
+    SFIT_CUDA_QUAD_PLACES = 4,
     SFIT_CUDA_RUN_ROWS = 16,        /* rows that a thread sums in fp32 before it goes to double */
     SFIT_CUDA_SUMMING_BLOCKS = 1024 /* each leaves partial results in scratch */
 };
@@ -126,9 +127,10 @@ typedef struct sfit_cuda_cell_scratch {
     int64_t learned, checkpoints, bytes;
 } sfit_cuda_cell_scratch;
 
-SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_cell_scratch_for(const sfit_op *op) {
+SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_tiled_scratch(const sfit_op *op,
+                                                           sfit_cuda_tiling tiling,
+                                                           int64_t thread_neurons) {
     const sfit_cell_args *cell = &op->cell;
-    const sfit_cuda_tiling tiling = sfit_cuda_cell_grid_for(op).tiling;
     const int64_t blocks = tiling.tiles * tiling.stripes;
     const int64_t sums = sfit_cuda_sums_bytes(sfit_cuda_cell_groups(cell), cell->z.channels);
     const int64_t copies = op->kind == SFIT_OP_CELL_SUMS ? tiling.stripes : 1;
@@ -136,8 +138,8 @@ SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_cell_scratch_for(const sfit_op *op)
     const int64_t learned = learns ? (1 + blocks) * SFIT_LEARNED_KINDS : 0;
     const int64_t segments = sfit_ceil_div(cell->y.steps, sfit_cuda_segment_steps(cell));
     const int64_t saved = cell->has_neuron ? sfit_max(segments - 2, 0) : 0;
-    const int64_t states = blocks * SFIT_CUDA_THREADS * sfit_cuda_thread_channels(&cell->z) *
-                           sfit_neuron_states(&cell->neuron);
+    const int64_t states =
+        blocks * SFIT_CUDA_THREADS * thread_neurons * sfit_neuron_states(&cell->neuron);
     sfit_cuda_cell_scratch scratch;
     const int64_t of_bias = cell->bias_gradient.channels ? tiling.stripes * cell->z.channels : 0;
     scratch.learned =
@@ -147,6 +149,67 @@ SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_cell_scratch_for(const sfit_op *op)
     return scratch;
 }
 
+SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_cell_scratch_for(const sfit_op *op) {
+    return sfit_cuda_tiled_scratch(op, sfit_cuda_cell_grid_for(op).tiling,
+                                   sfit_cuda_thread_channels(&op->cell.z));
+}
+
+/* The four places that a thread of the fast cell kernels holds: see quad.cuh. */
+typedef enum sfit_cuda_quads {
+    SFIT_CUDA_NO_QUADS, /* the op takes the general kernels */
+    SFIT_CUDA_WINDOWS,
+    SFIT_CUDA_FOUR_PIXELS,
+    SFIT_CUDA_FOUR_SAMPLES
+} sfit_cuda_quads;
+
+/* What the fast kernels ask of a layer, whatever its samples and steps. */
+SFIT_INLINE bool sfit_cuda_cell_is_common(const sfit_op *op) {
+    const sfit_cell_args *cell = &op->cell;
+    const sfit_neuron *n = &cell->neuron;
+    const bool halves = cell->pooling == SFIT_POOL_MAX && cell->pool_size[0] == 2 &&
+                        cell->pool_size[1] == 2 && cell->z.height % 2 == 0 &&
+                        cell->z.width % 2 == 0;
+    const bool smooth = n->surrogate <= SFIT_SURROGATE_SIGMOID && n->alpha > 0.0F;
+    return cell->has_neuron && !n->unfolded && !cell->emit_membrane && !cell->lengths.channels &&
+           sfit_cuda_thread_channels(&cell->z) == 8 &&
+           (cell->pooling == SFIT_POOL_NONE || halves) && (op->kind == SFIT_OP_CELL || smooth);
+}
+
+SFIT_INLINE sfit_cuda_quads sfit_cuda_quads_for(const sfit_op *op) {
+    const sfit_cell_args *cell = &op->cell;
+    const sfit_tensor *z = &cell->z;
+    /* Quads, and the bytes within four samples, are counted in 31 bits. */
+    const bool fits = z->samples * sfit_pixels(z) <= INT32_MAX &&
+                      sfit_frame_bytes(z) * sfit_max(cell->y.steps, 2) <= INT32_MAX / 4;
+    const bool adds_each_step =
+        op->accumulate && op->kind == SFIT_OP_CELL_BACKWARD && (z->steps > 1 || cell->has_norm);
+    if (!sfit_cuda_cell_is_common(op) || !fits || adds_each_step) {
+        return SFIT_CUDA_NO_QUADS;
+    }
+    if (cell->pooling == SFIT_POOL_MAX) {
+        return SFIT_CUDA_WINDOWS;
+    }
+    if (sfit_pixels(z) % SFIT_CUDA_QUAD_PLACES == 0) {
+        return SFIT_CUDA_FOUR_PIXELS;
+    }
+    return z->samples % SFIT_CUDA_QUAD_PLACES == 0 ? SFIT_CUDA_FOUR_SAMPLES : SFIT_CUDA_NO_QUADS;
+}
+
+SFIT_INLINE sfit_cuda_tiling sfit_cuda_quad_tiling(const sfit_op *op) {
+    const sfit_tensor *z = &op->cell.z;
+    const int64_t quads = sfit_ceil_div(z->samples * sfit_pixels(z), SFIT_CUDA_QUAD_PLACES);
+    const int64_t blocks = (op->kind == SFIT_OP_CELL_SUMS ? 1 : 2) * SFIT_CUDA_SUMMING_BLOCKS;
+    sfit_cuda_tiling tiling =
+        sfit_cuda_tile(sfit_cuda_stored_channels(&op->cell.y) / 2, SFIT_CUDA_WARP);
+    tiling.stripes = sfit_min(sfit_ceil_div(quads, SFIT_CUDA_THREADS / tiling.lanes),
+                              sfit_ceil_div(blocks, tiling.tiles));
+    return tiling;
+}
+
+SFIT_INLINE sfit_cuda_cell_scratch sfit_cuda_quad_scratch_for(const sfit_op *op) {
+    return sfit_cuda_tiled_scratch(op, sfit_cuda_quad_tiling(op), 2 * SFIT_CUDA_QUAD_PLACES);
+}
+
 /* The scratch of an op that needs neither cuDNN nor cuBLAS. */
 SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
     switch (op->kind) {
@@ -154,7 +217,9 @@ SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
         return sfit_cuda_column_scratch(&op->norm.x, op->norm.per_step ? op->norm.x.steps : 1);
     case SFIT_OP_CELL_SUMS:
     case SFIT_OP_CELL_BACKWARD:
-        return sfit_cuda_cell_scratch_for(op).bytes;
+        /* Which kernel runs can change with a tile's size, or be switched after planning. */
+        return sfit_max(sfit_cuda_cell_scratch_for(op).bytes,
+                        sfit_cuda_cell_is_common(op) ? sfit_cuda_quad_scratch_for(op).bytes : 0);
     case SFIT_OP_BIAS_GRADIENT:
         return sfit_cuda_column_scratch(&op->map.x, 1);
     case SFIT_OP_LOSS_GATHER:
@@ -175,12 +240,19 @@ SFIT_INLINE bool sfit_cuda_cell_learns(const sfit_cell_args *cell) {
     return learns;
 }
 
+/* The general kernel needs the norm's means worked out beforehand. */
+SFIT_INLINE int32_t sfit_cuda_cell_backward_launches(const sfit_op *op) {
+    const sfit_cell_args *cell = &op->cell;
+    const bool means = cell->sums.channels && sfit_cuda_quads_for(op) == SFIT_CUDA_NO_QUADS;
+    return 1 + (means ? 1 : 0) + (cell->bias_gradient.channels ? 1 : 0) +
+           (sfit_cuda_cell_learns(cell) ? 2 : 0);
+}
+
 /* The kernels that such an op launches. Most sums take two: one for parts, one for their total. */
 SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
     switch (op->kind) {
     case SFIT_OP_CELL_BACKWARD:
-        return 1 + (op->cell.sums.channels ? 1 : 0) + (op->cell.bias_gradient.channels ? 1 : 0) +
-               (sfit_cuda_cell_learns(&op->cell) ? 2 : 0);
+        return sfit_cuda_cell_backward_launches(op);
     case SFIT_OP_LOSS_GATHER:
         return (op->loss.reduced.channels ? 1 : 0) + (op->loss.over_time == SFIT_OVER_EACH ? 2 : 0);
     case SFIT_OP_NORM_SUMS:

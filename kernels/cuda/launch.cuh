@@ -20,6 +20,7 @@
     } while (0)
 
 constexpr int THREADS = SFIT_CUDA_THREADS;
+constexpr int SEGMENT = SFIT_CUDA_SEGMENT_STEPS;
 
 template <typename Args>
 static cudaError_t launch_blocks(void (*kernel)(Args), int64_t blocks, cudaStream_t stream,

@@ -34,6 +34,10 @@ sfit_cuda_launcher sfit_cuda_norm_channels; /* NORM_STATISTICS and NORM_GRADIENT
 sfit_cuda_launcher sfit_cuda_cell;
 sfit_cuda_launcher sfit_cuda_cell_sums;
 sfit_cuda_launcher sfit_cuda_cell_backward;
+/* For diagnosis: any of those three without the fast kernels, and the last two. Spikes and states
+ * keep their bits, and gradients differ by rounding. */
+sfit_cuda_launcher sfit_cuda_general_cell;
+sfit_cuda_launcher sfit_cuda_general_cell_backward;
 sfit_cuda_launcher sfit_cuda_loss_gather;
 sfit_cuda_launcher sfit_cuda_loss;
 sfit_cuda_launcher sfit_cuda_loss_backward;

@@ -31,6 +31,26 @@ static SFIT_DEVICE_FUNCTION double sum_in_block(double value, int columns) {
     return sum;
 }
 
+/* Counts need no order, so each block makes one atomic addition. The whole block must call this. */
+static SFIT_DEVICE_FUNCTION void add_count(void *total, unsigned mine) {
+    __shared__ unsigned of_warp[THREADS / SFIT_CUDA_WARP];
+#pragma unroll
+    for (int distance = 1; distance < SFIT_CUDA_WARP; distance *= 2) {
+        mine += __shfl_xor_sync(0xFFFFFFFFU, mine, distance);
+    }
+    if (thread_in_block() % SFIT_CUDA_WARP == 0) {
+        of_warp[thread_in_block() / SFIT_CUDA_WARP] = mine;
+    }
+    __syncthreads();
+    if (thread_in_block() == 0) {
+        unsigned long long sum = 0;
+        for (const unsigned count : of_warp) {
+            sum += count;
+        }
+        atomicAdd(static_cast<unsigned long long *>(total), sum);
+    }
+}
+
 template <typename Total>
 static SFIT_KERNEL totals_kernel(const totals_args<Total> args) {
     const int thread = thread_in_block();

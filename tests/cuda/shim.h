@@ -65,6 +65,43 @@ inline void atomicAdd(unsigned long long *address, unsigned long long value,
     *address += value; // threads take turns
 }
 
+inline float f16_of_pair(unsigned pair, int which) {
+    return f16_to_float(static_cast<uint16_t>(pair >> (16 * which)));
+}
+
+inline unsigned f16_pair(float first, float second) {
+    return float_to_f16(first) | unsigned{float_to_f16(second)} << 16U;
+}
+
+inline unsigned bf16_pair(float first, float second) {
+    return float_to_bf16(first) | unsigned{float_to_bf16(second)} << 16U;
+}
+
+// A card's approximations are not these bit for bit, so their last bit is spoiled here too.
+inline float approximately(float exact) {
+    if (!isnormal(exact)) {
+        return isfinite(exact) ? 0.0F : exact;
+    }
+    return __uint_as_float(__float_as_uint(exact) ^ 1U);
+}
+
+inline float fast_reciprocal(float x) {
+    return approximately(1.0F / x);
+}
+
+inline float fast_exp2(float x) {
+    return approximately(exp2f(x));
+}
+
+template <typename T>
+T in_register(T value) {
+    return value;
+}
+
+inline char *global_in_register(char *global) {
+    return global;
+}
+
 // nvcc splits the access of a type that is less aligned than it is large.
 template <typename T>
 constexpr bool is_one_access = sizeof(T) <= 16 && std::alignment_of_v<T> == sizeof(T);
@@ -83,6 +120,13 @@ void store_aligned(void *address, T value, emulator::Site site = emulator::Site:
     static_assert(is_one_access<T>);
     emulator::check_access(address, sizeof(T), site);
     memcpy(address, &value, sizeof value);
+}
+
+inline void store_if(bool wanted, void *address, unsigned value,
+                     emulator::Site site = emulator::Site::here()) {
+    if (wanted) {
+        store_aligned(address, value, site);
+    }
 }
 
 template <typename Args>

@@ -20,6 +20,7 @@ struct Cell {
     ReferenceNeuron neuron{};
     sfit_cell_args args{};
     bool ties = false; // every value is exact in any precision, and many lie right at the threshold
+    bool is_common = false; // it has nothing that would keep a GPU from its fast kernels
     // `wide` is z with y's steps, and `neurons` has one step.
     sfit_tensor z_shape{}, y_shape{}, wide{}, neurons{}, state_shape{};
     Values z{}, statistics{}, gamma{}, beta{}, state_in{}, carry_in{}, dy{};
@@ -53,6 +54,9 @@ struct Cell {
             return plane == 0 ? args.neuron.initial : 0;
         }
         return state_in[state_index(at, plane)];
+    }
+    [[nodiscard]] bool counts(const Place &at, int64_t step) const {
+        return is_common || batch.has(at.sample, step);
     }
     [[nodiscard]] bool reaches_output(const Place &at) const {
         return at.pixel / wide.width < y_shape.height * args.pool_size[0] &&
@@ -118,7 +122,7 @@ void run_neuron_backward(Cell &c, const Place &at, Tape &tape) {
         inputs[step] = tape.input(c.input(at, step));
         take_step(c.neuron, run, inputs[step]);
         tape.seed(c.args.emit_membrane ? run.h : run.spike, c.d[c.wide_index(at, step)]);
-        if (!c.rate_gradient.empty() && c.batch.has(at.sample, step)) {
+        if (!c.rate_gradient.empty() && c.counts(at, step)) {
             tape.seed(run.spike, c.rate_gradient[0]);
         }
         if (c.args.truncate > 0 && (c.batch.first_step + step + 1) % c.args.truncate == 0) {
@@ -180,7 +184,7 @@ void simulate(Maker &make, Cell &c) {
 }
 
 void place_lengths(const Cell &c, Trial &trial) {
-    if (c.batch.ragged) {
+    if (c.batch.ragged && !c.is_common) {
         const auto lengths = c.batch.lengths.begin();
         trial.place_raw(trial.op.cell.lengths, Type::I32, c.wide.samples,
                         Values(lengths, lengths + c.wide.samples));
@@ -231,18 +235,17 @@ void expect_fired(Maker &make, const Cell &c, Trial &trial) {
     trial.op.at.replay = make.between(0, 4) == 0;
     for (size_t i = 0; !trial.op.at.replay && i < c.spikes.size(); i++) {
         const Place at = place_of(c.wide, i);
-        fired += c.spikes[i] == 1 && c.reaches_output(at) && c.batch.has(at.sample, at.step);
+        fired += c.spikes[i] == 1 && c.reaches_output(at) && c.counts(at, at.step);
     }
     trial.expect_raw(a.fired, Type::U32,
                      {static_cast<double>(fired & UINT32_MAX), static_cast<double>(fired >> 32U)},
                      0);
 }
 
-void forward_case(Maker &make, const Cell &c) {
+void forward_case(Maker &make, const Cell &c, bool packs) {
     Trial &trial = add_cell(make, c, SFIT_OP_CELL);
     sfit_cell_args &a = trial.op.cell;
     sfit_tensor y = c.y_shape;
-    const bool packs = a.has_neuron && !a.emit_membrane && make.between(0, 2) > 0;
     if (packs && a.pooling == SFIT_POOL_AVERAGE) {
         y.storage = SFIT_COUNTS;
         y.scale = 1 / static_cast<float>(a.pool_size[0] * a.pool_size[1]);
@@ -330,7 +333,8 @@ void backward_case(Maker &make, const Cell &c, const Values &sums) {
         trial.alias(a.dz, a.z);
         trial.expect(a.dz, dz);
     } else {
-        trial.op.accumulate = make.coin();
+        trial.op.accumulate =
+            make.coin() && (!c.is_common || (c.z_shape.steps == 1 && !a.has_norm));
         make.output(trial, a.dz, c.z_shape, dz);
     }
     if (!c.carry_in.empty()) {
@@ -351,12 +355,16 @@ struct Recipe {
     Output output;
     NeuronFamily family;
     bool has_norm, ties;
+    // Of a common cell, these two are not left to chance.
+    bool is_common = false, per_step = false;
+    sfit_surrogate surrogate = SFIT_SURROGATE_ATAN;
 };
 
-void choose_pool(Maker &make, Shape shape, Output output, sfit_cell_args &a) {
+void choose_pool(Maker &make, Shape shape, const Recipe &recipe, sfit_cell_args &a) {
+    const Output output = recipe.output;
     a.pool_size[0] = a.pool_size[1] = 1;
     if (output == MAXIMUM || output == AVERAGE) {
-        const bool usual = make.coin();
+        const bool usual = make.coin() || recipe.is_common;
         a.pooling = output == MAXIMUM ? SFIT_POOL_MAX : SFIT_POOL_AVERAGE;
         a.pool_size[0] = std::min(shape.height, usual ? 2 : make.between(1, 4));
         a.pool_size[1] = std::min(shape.width, usual ? 2 : make.between(1, 4));
@@ -366,11 +374,15 @@ void choose_pool(Maker &make, Shape shape, Output output, sfit_cell_args &a) {
 void cell_case(Maker &make, Shape shape, const Recipe &recipe) {
     const bool has_neuron = recipe.output != NORM_ONLY;
     const bool has_norm = recipe.has_norm || !has_neuron;
-    const bool per_step = has_norm && make.coin();
+    const bool per_step = has_norm && (recipe.is_common ? recipe.per_step : make.coin());
     const sfit_tensor wide = tensor_of(shape, make.real);
     Cell c{Batch(make, wide, make.between(0, 2), has_norm && !per_step)};
     c.ties = recipe.ties;
     c.neuron = some_neuron(make, has_neuron ? recipe.family : FOLDED, c.ties);
+    c.is_common = recipe.is_common;
+    if (c.is_common) {
+        c.neuron.coefficients.surrogate = recipe.surrogate;
+    }
     sfit_cell_args &a = c.args;
     a.has_neuron = has_neuron;
     a.has_norm = has_norm;
@@ -378,8 +390,8 @@ void cell_case(Maker &make, Shape shape, const Recipe &recipe) {
     a.emit_membrane = recipe.output == MEMBRANE;
     a.neuron = c.neuron.coefficients;
     a.truncate = has_neuron && make.coin() ? make.between(1, 5) : 0;
-    choose_pool(make, shape, recipe.output, a);
-    const bool held = !has_norm && shape.steps < 10 && make.coin();
+    choose_pool(make, shape, recipe, a);
+    const bool held = !has_norm && shape.steps < 12 && make.coin();
     c.wide = c.y_shape = wide;
     c.z_shape = tensor_of(held ? with_steps(shape, 1) : shape, make.real);
     c.neurons = tensor_of(with_steps(shape, 1));
@@ -387,7 +399,11 @@ void cell_case(Maker &make, Shape shape, const Recipe &recipe) {
     c.y_shape.height /= a.pool_size[0];
     c.y_shape.width /= a.pool_size[1];
     simulate(make, c);
-    forward_case(make, c);
+    const bool packs = has_neuron && !a.emit_membrane && make.between(0, 2) > 0;
+    forward_case(make, c, packs);
+    if (c.is_common) {
+        forward_case(make, c, !packs);
+    }
     backward_case(make, c, a.has_norm ? sums_case(make, c) : Values{});
 }
 
@@ -412,6 +428,34 @@ void cell_cases(Maker &make) {
         }
     }
     cell_case(make, {1, 1100, 1, 1, 70}, {SPIKES, FOLDED, true, false});
+}
+
+// Sequences end at each edge of a GPU's segments and pages, and rows at those of its tiles.
+void common_cell_cases(Maker &make) {
+    const int32_t steps[] = {10, 1, 17, 4, 8, 27, 3, 9, 16, 35, 7};
+    const int32_t channels[] = {8, 72, 24, 64, 16, 40, 32};
+    for (int turn = 0; turn < 54; turn++) {
+        const int places = turn % 3; // a window, four pixels or four samples
+        const int norm = turn / 3 % 3;
+        const Shape shapes[] = {{make.between(1, 3), 0, 2 * make.between(1, 2), 6, 0},
+                                {make.between(1, 3), 0, 4, make.between(1, 5), 0},
+                                {4 * make.between(1, 2), 0, 1, 1 + 2 * make.between(0, 2), 0}};
+        Shape shape = with_steps(shapes[places], steps[turn % std::size(steps)]);
+        shape.channels = channels[turn % std::size(channels)];
+        const bool ties = norm == 0 && shape.steps < 5;
+        cell_case(make, shape,
+                  {places == 0 ? MAXIMUM : SPIKES, FOLDED, norm > 0, ties, true, norm == 2,
+                   static_cast<sfit_surrogate>(turn / 9 % 3)});
+    }
+}
+
+// So many neurons that a GPU's threads each come back for more.
+void wide_cell_cases(Maker &make) {
+    cell_case(make, {1, 17, 92, 92, 72}, {MAXIMUM, FOLDED, true, false, true, true});
+    cell_case(make, {2, 2, 66, 128, 72}, {SPIKES, FOLDED, true, false, true});
+    for (int turn = 0; turn < 2; turn++) {
+        cell_case(make, {2, 2, 66, 128, 72}, {MAXIMUM, FOLDED, false, false, true});
+    }
 }
 
 } // namespace op_cases

@@ -3,6 +3,7 @@
 extern "C" {
 #include "device/cpu/host.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cuda/geometry.h"
 }
 
 #include <gmock/gmock.h>
@@ -13,6 +14,7 @@ extern "C" {
 #include <filesystem>
 #include <fstream>
 #include <numeric>
+#include <set>
 
 namespace {
 
@@ -72,6 +74,24 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Ops,
                              return variant.param.isa +
                                     ("_threads_" + std::to_string(variant.param.threads));
                          });
+
+TEST(Cases, ReachEveryFastCellKernelOfAGpuInEveryWay) {
+    for (const sfit_precision precision : {SFIT_PRECISION_FP16, SFIT_PRECISION_BF16}) {
+        op_cases::Maker make(precision);
+        op_cases::common_cell_cases(make);
+        std::set<std::vector<int>> ways;
+        for (const op_cases::Trial &trial : make.trials) {
+            const sfit_cell_args &cell = trial.op.cell;
+            const sfit_cuda_quads quads = sfit_cuda_quads_for(&trial.op);
+            EXPECT_NE(quads, SFIT_CUDA_NO_QUADS);
+            ways.insert({trial.op.kind, quads, cell.has_norm, cell.per_step, cell.y.storage,
+                         cell.neuron.surrogate});
+        }
+        // For each kind of quad and surrogate: bits and reals forward under three kinds of norm,
+        // the sums under two, and the way back under three.
+        EXPECT_EQ(ways.size(), 3U * 3 * (2 * 3 + 2 + 3));
+    }
+}
 
 TEST(Cpu, MultipliesInSeveralSlabs) {
     EXPECT_THAT(op_cases::run(cpu(), with_threads(2), "large").failures, IsEmpty());

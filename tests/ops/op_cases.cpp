@@ -7,6 +7,7 @@ extern "C" {
 #include <algorithm>
 #include <memory>
 #include <stdexcept>
+#include <string_view>
 
 namespace op_cases {
 namespace {
@@ -14,10 +15,11 @@ namespace {
 const struct {
     const char *name;
     void (*make)(Maker &make);
-} GROUPS[] = {{"map", map_cases},     {"plain", plain_cases},   {"pool", pool_cases},
-              {"conv", conv_cases},   {"linear", linear_cases}, {"norm", norm_cases},
-              {"cell", cell_cases},   {"loss", loss_cases},     {"update", update_cases},
-              {"large", large_cases}, {"blocks", block_cases}};
+} GROUPS[] = {{"map", map_cases},       {"plain", plain_cases},   {"pool", pool_cases},
+              {"conv", conv_cases},     {"linear", linear_cases}, {"norm", norm_cases},
+              {"cell", cell_cases},     {"loss", loss_cases},     {"update", update_cases},
+              {"large", large_cases},   {"blocks", block_cases},  {"common", common_cell_cases},
+              {"wide", wide_cell_cases}};
 
 // A back end's cost model and runtime, open. A call that fails throws its message.
 class Device {
@@ -50,11 +52,14 @@ class Device {
         check(runtime.allocate(device.get(), &request, &arena, &error));
     }
 
-    void verify(const Trial &trial) {
+    // Returns a hash of all that it left.
+    size_t verify(const Trial &trial) {
         const Bytes first = launch(trial);
         if (launch(trial) != first) {
             throw std::runtime_error("a second run gave other bits");
         }
+        return std::hash<std::string_view>()(
+            {reinterpret_cast<const char *>(first.data()), first.size()});
     }
 
   private:
@@ -118,7 +123,7 @@ void run_trials(Device &device, std::deque<Trial> &trials, Outcome &outcome) {
     };
     attempt([&](Trial &trial) { device.prepare(trial); });
     device.allocate();
-    attempt([&](Trial &trial) { device.verify(trial); });
+    attempt([&](Trial &trial) { outcome.hashes[trial.op.kind].push_back(device.verify(trial)); });
     outcome.cases = trials.size();
 }
 
@@ -127,7 +132,8 @@ void run_trials(Device &device, std::deque<Trial> &trials, Outcome &outcome) {
 std::vector<std::string> groups() {
     std::vector<std::string> names;
     for (const auto &group : GROUPS) {
-        if (group.make != large_cases && group.make != block_cases) {
+        if (group.make != large_cases && group.make != block_cases &&
+            group.make != wide_cell_cases) {
             names.emplace_back(group.name);
         }
     }

@@ -139,6 +139,8 @@ void block_cases(Maker &make);
 void large_cases(Maker &make);
 void norm_cases(Maker &make);
 void cell_cases(Maker &make);
+void common_cell_cases(Maker &make);
+void wide_cell_cases(Maker &make);
 void loss_cases(Maker &make);
 void update_cases(Maker &make);
 
