@@ -98,9 +98,9 @@ cuda_headers_dep = declare_dependency(
 # fraction of the time.
 cuda_architectures = get_option('gpu_architectures')
 if cuda_architectures.length() == 0
-  cuda_architectures = [cuda_version >= 13000 ? '75' : '52']
+  cuda_architectures = [cuda_version >= 13000 ? '75' : '70']
   if cuda_option.enabled()
-    cuda_architectures += cuda_version >= 13000 ? [] : ['60', '70']
+    cuda_architectures = (cuda_version >= 13000 ? [] : ['52', '60']) + cuda_architectures
     cuda_architectures += ['80', '90'] + (cuda_version >= 12080 ? ['100', '120'] : [])
   endif
 endif

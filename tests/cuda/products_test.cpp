@@ -76,8 +76,10 @@ TEST(Products, OfPreparedOperandsAreOneCallHoweverSmallTheSlabs) {
 }
 
 TEST(Products, APlanCountsTheLaunchesThatTheCardSees) {
-    const std::pair<const char *, uint64_t> cases[] = {
-        {"mini_vgg16", 0}, {"mini_fashion", 0}, {"mini_fashion", SFIT_BUDGET_MIN}};
+    const std::pair<const char *, uint64_t> cases[] = {{"mini_vgg16", 0},
+                                                       {"mini_vgg16", SFIT_BUDGET_MIN},
+                                                       {"mini_fashion", 0},
+                                                       {"mini_fashion", SFIT_BUDGET_MIN}};
     for (const auto &[name, budget] : cases) {
         const parity::Case c = parity::load(name);
         sfit_plan_options options = c.options();
