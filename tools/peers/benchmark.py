@@ -21,8 +21,9 @@ from jobs import CASES, Case
 from model_file import ROOT, find_model
 
 PROGRAM_PLACES = ("tools/spikefit", "tools/spikefit/spikefit", "bin/spikefit", "spikefit")
+PLAIN_PEERS = ("eager", "compiled")
 CPU_PEERS = ("snntorch", "spikingjelly", "spikingjelly-compiled", "memopt")
-CARD_PEERS = ("snntorch", "eager", "compiled")
+CARD_PEERS = ("snntorch", "spikingjelly-triton", "spikingjelly-triton-compiled", *PLAIN_PEERS)
 
 
 def positive(text: str) -> int:
@@ -72,6 +73,9 @@ def add_how_it_runs(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=positive, default=3600, metavar="S", help="of each run (default: 3600)")
     add("--build", type=Path, default=ROOT / "build", metavar="DIR", help="or an install prefix")
     add("--json", type=Path, metavar="FILE", help="also write the figures here, case by case")
+    # Not in /tmp, which may be memory: spikefit saves gigabytes when it stops.
+    add("--scratch", type=Path, default=ROOT / ".cache", metavar="DIR", help="for data and runs")
+    add("--peers-on-cpu", action="store_true", help=argparse.SUPPRESS)  # to rehearse gpu-check
     add("--check-arguments", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -100,7 +104,7 @@ def read_options() -> argparse.Namespace:
     options.steps = options.steps or (20 if on_card else 3)
     options.warm_up = options.warm_up or (5 if on_card else 1)
     if options.peers is None:
-        on_hand = [peer for peer in CARD_PEERS if peer != "snntorch" or installed(peer)]
+        on_hand = [p for p in CARD_PEERS if p in PLAIN_PEERS or installed(p.partition("-")[0])]
         options.peers = on_hand if on_card else CPU_PEERS
     options.chosen = chosen_cases(options)
     for case in options.chosen.values():
@@ -167,10 +171,9 @@ def main() -> None:
     options = read_options()
     if options.check_arguments:
         return
-    # Not in /tmp, which may be memory: spikefit saves gigabytes when it stops.
-    (ROOT / ".cache").mkdir(exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(dir=ROOT / ".cache", prefix="benchmark-") as scratch:
+        options.scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=options.scratch, prefix="benchmark-") as scratch:
             options.scratch = scratch
             succeeded = compare(options)
     except (OSError, ValueError, subprocess.SubprocessError) as error:

@@ -90,6 +90,7 @@ class Comparison:
             if (old.name, old.batch, old.timesteps) == (new.name, new.batch, new.timesteps):
                 old.seconds += new.seconds
                 old.note_peak(new.peak_bytes, new.peak_batch)
+                old.card_bytes = max(old.card_bytes, new.card_bytes)
                 return old
         self.results.append(new)
         return new

@@ -20,6 +20,8 @@ PEER_NAMES = {
     "snntorch": "snnTorch",
     "spikingjelly": "SpikingJelly",
     "spikingjelly-compiled": "SpikingJelly compiled",
+    "spikingjelly-triton": "SpikingJelly Triton",
+    "spikingjelly-triton-compiled": "SpikingJelly Triton compiled",
     "memopt": "SpikingJelly memopt",
     "eager": "PyTorch",
     "compiled": "PyTorch compiled",
@@ -50,6 +52,7 @@ class Result:
     peak_batch: int = 0
     accuracy: float | None = None  # after a whole epoch
     notes: str = ""
+    card_bytes: int = 0  # the most that nvidia-smi showed it taking
 
     @property
     def time(self) -> float:
@@ -92,11 +95,13 @@ def run_peer(options: argparse.Namespace, job: Job, peer: str, batch: int) -> ma
     command = [sys.executable, TIME_PEER, job.model, f"--peer={peer}"]
     command += [*shared_flags(options, job, batch), f"--warm-up={job.warm_up}"]
     command += [f"--steps={job.steps}"]
+    on_card = options.device == "cuda"
     if job.whole_epoch or job.images:
         command += [f"--{'epoch' if job.whole_epoch else 'images'}={job.data}"]
-    if options.device == "cuda":
+    if on_card:
         command += [f"--card-in-use={machine.card_in_use()}"]
-    return machine.run_watched(command, options.timeout, peer_environment(options))
+        command += ["--device=cpu", "--trace-only"] if options.peers_on_cpu else []
+    return machine.run_watched(command, options.timeout, peer_environment(options), on_card)
 
 
 def measure_peer(options: argparse.Namespace, job: Job, peer: str) -> Result:
@@ -117,6 +122,7 @@ def measure_peer(options: argparse.Namespace, job: Job, peer: str) -> Result:
             raise failure(run)
         result.seconds = [run.seconds] if job.whole_epoch else result.seconds
         result.accuracy, result.notes = latest.get("accuracy"), latest["notes"]
+        result.card_bytes = run.card_bytes
         if run.timed_out:
             result.notes += f"; stopped by --timeout after {len(result.seconds)} timed step(s)"
         return result
@@ -134,18 +140,26 @@ def measure_spikefit(options: argparse.Namespace, job: Job, budget: str | None) 
         command += shared_flags(options, job, job.batch)
         command += ["--epochs=1" if job.whole_epoch else f"--steps={job.warm_up + job.steps}"]
         command += ["--budget", budget] if budget else []
-        run = machine.run_watched(command, options.timeout, watch_card=on_card)
+
+        def has_its_steps() -> bool:
+            """On a card it is ended there, since saving gigabytes would take longer than they."""
+            count = len(machine.steps_in(Path(out))) if on_card and not job.whole_epoch else 0
+            return count >= job.warm_up + job.steps
+
+        run = machine.run_watched(command, options.timeout, None, on_card, has_its_steps)
         if run.status == DOES_NOT_FIT:
             raise BudgetError("no plan fits that budget")
-        if run.status != 0:
+        if run.status != 0 and not has_its_steps():
             raise failure(run)
-        lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+        steps = machine.steps_in(Path(out))
+        last_line = Path(out, "metrics.jsonl").read_text().splitlines()[-1]
     result = Result(spikefit_name(budget), False, job.batch, job.timesteps, [run.seconds])
     result.note_peak(run.card_bytes if on_card else run.resident_bytes, job.batch)
+    result.card_bytes = run.card_bytes
     if job.whole_epoch:
-        result.accuracy = lines[-1].get("val_accuracy")
+        result.accuracy = json.loads(last_line).get("val_accuracy")
         return result
-    result.seconds = [line["seconds"] for line in lines if "step" in line][job.warm_up :]
+    result.seconds = [step["seconds"] for step in steps][job.warm_up :]
     if len(result.seconds) != job.steps:
         raise ContenderError(f"it timed {len(result.seconds)} steps of {job.steps}")
     return result

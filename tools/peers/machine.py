@@ -1,5 +1,6 @@
 """Describes this machine, and runs a program on it while watching its memory."""
 
+import json
 import os
 import platform
 import re
@@ -7,13 +8,15 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MIB = 1 << 20
 GIB = 1 << 30
 HEADROOM = 512 * MIB
+CARD_POLL_SECONDS = 0.1
 
 
 def meminfo(key: str) -> int:
@@ -35,13 +38,13 @@ def describe_cpu() -> str:
     return f"{name[1] if name else platform.machine()}, {meminfo('MemTotal') / GIB:.1f} GiB"
 
 
-def ask_card(field: str) -> str:
-    """One field of nvidia-smi's report on the first visible card."""
+def ask_card(fields: str) -> str:
+    """nvidia-smi's report on the first visible card. Commas divide the fields."""
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     command = [
         "nvidia-smi",
         f"--id={card}",
-        f"--query-gpu={field}",
+        f"--query-gpu={fields}",
         "--format=csv,noheader,nounits",
     ]
     return subprocess.check_output(command, text=True, timeout=60).strip()
@@ -54,6 +57,13 @@ def describe_card() -> str:
 
 def card_in_use() -> int:
     return int(ask_card("memory.used")) * MIB
+
+
+def steps_in(run: Path) -> list[dict[str, Any]]:
+    """The steps that `spikefit train` has recorded so far in that folder."""
+    metrics = run / "metrics.jsonl"
+    whole_lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [row for row in map(json.loads, whole_lines) if "step" in row and "seconds" in row]
 
 
 @dataclass
@@ -79,8 +89,9 @@ def run_watched(
     timeout: float,
     environment: Mapping[str, str] | None = None,
     watch_card: bool = False,
+    enough: Callable[[], bool] = bool,
 ) -> Finished:
-    """Ends the program at the time-out, or before it would make the machine swap."""
+    """Ends the program at the time-out, before it would make the machine swap, or on `enough`."""
     limit = available_bytes() - HEADROOM
     card_before = card_peak = card_in_use() if watch_card else 0
     start, timed_out = time.monotonic(), False
@@ -92,11 +103,11 @@ def run_watched(
         try:
             while (ended := os.wait4(child.pid, os.WNOHANG))[0] == 0:
                 timed_out = time.monotonic() - start > timeout
-                if timed_out or resident_bytes(child.pid) > limit:
+                if timed_out or resident_bytes(child.pid) > limit or enough():
                     os.kill(child.pid, signal.SIGKILL)
                 if watch_card:
                     card_peak = max(card_peak, card_in_use())
-                time.sleep(0.02)
+                time.sleep(CARD_POLL_SECONDS if watch_card else 0.02)
         except BaseException:
             child.kill()
             raise

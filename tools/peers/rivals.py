@@ -60,7 +60,7 @@ def step_by_step(model: Spec, peer: str) -> nn.Module:
     return network
 
 
-def make_network(model: Spec, peer: str, example: Tensor) -> nn.Module:
+def make_network(model: Spec, peer: str, example: Tensor, precision: str = "fp32") -> nn.Module:
     """On the device of `example`, which is a batch of inputs."""
     torch._dynamo.config.cache_size_limit = 8 * len(model["layers"]) + 8
     torch._dynamo.config.accumulated_cache_size_limit = 8 * len(model["layers"]) + 256
@@ -72,7 +72,9 @@ def make_network(model: Spec, peer: str, example: Tensor) -> nn.Module:
     network.to(example.device, memory_format=torch.channels_last)
     if peer == "memopt":
         network.checkpoint(example[:2])
-    if peer == "spikingjelly-compiled":
+    if "triton" in peer:
+        network.store_neurons_in(precision, example.device)
+    if peer.endswith("-compiled"):
         network.compile_blocks()
     return network
 
@@ -87,7 +89,7 @@ def channels_last(inputs: Tensor, sequence: bool) -> Tensor:
 class Trainer:
     def __init__(self, model: Spec, peer: str, precision: str, example: Tensor) -> None:
         self.model, self.precision, self.device = model, precision, example.device.type
-        self.network = make_network(model, peer, example)
+        self.network = make_network(model, peer, example, precision)
         self.optimizer = make_optimizer(model, self.network, fused=True)
         self.scaler = torch.amp.GradScaler(self.device, enabled=precision == "fp16")
 

@@ -67,6 +67,8 @@ def case_notes(comparison: Comparison) -> list[str]:
     note = f"{case.model} in {case.precision}, on {comparison.data}; the time is {timed}"
     scores = [f"{r.name} {r.accuracy:.1%}" for r in comparison.results if r.accuracy is not None]
     notes = [note + (f"; test accuracy: {', '.join(scores)}" if scores else "")]
+    seen = [f"{r.name} {r.card_bytes / GIB:.2f}" for r in comparison.results if r.card_bytes]
+    notes += [f"GiB by nvidia-smi: {', '.join(seen)}"] if seen else []
     notes += [f"{name} FAILED: {reason}" for name, reason in comparison.failures.items()]
     return [f"{comparison.name}: {text}" for text in notes]
 

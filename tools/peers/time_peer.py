@@ -149,8 +149,11 @@ def main() -> None:
     parser.add_argument("--images", type=Path, help="an image folder to take the batch from")
     parser.add_argument("--epoch", type=Path, help="an IDX folder to train a whole epoch on")
     parser.add_argument("--card-in-use", type=int, default=0, help="bytes held by other programs")
+    parser.add_argument("--trace-only", action="store_true", help="generate no code: to rehearse")
     options = parser.parse_args()
 
+    if options.trace_only:
+        torch.compiler.set_stance(force_backend="eager")
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # before the threads start, so that they inherit it
     torch.set_num_threads(options.threads)
