@@ -121,7 +121,7 @@ def add_licences(folder: Path, files: dict[Path, Path]) -> None:
         for text in filter(Path.is_file, texts):
             shutil.copyfile(text, folder / name / text.name)
         lines.add(f"{name} {package['version']} (build {package['build']}): {package['license']}\n")
-    heading = "This wheel holds code from these packages of conda-forge, which has their sources.\n"
+    heading = "This wheel holds code from these conda-forge packages, each under its own licence.\n"
     (folder / "BUNDLED.txt").write_text(heading + "\n" + "".join(sorted(lines)))
 
 
