@@ -87,6 +87,12 @@ static sfit_status convolve(gpu *self, const sfit_op *op, sfit_error *error) {
     return status;
 }
 
+static sfit_cuda_launcher *launcher_for(const gpu *self, sfit_op_kind kind) {
+    const bool cell =
+        kind == SFIT_OP_CELL || kind == SFIT_OP_CELL_SUMS || kind == SFIT_OP_CELL_BACKWARD;
+    return cell && !self->switches.fast_cells ? sfit_cuda_general_cell : LAUNCHERS[kind];
+}
+
 static sfit_status enqueue(gpu *self, const sfit_op *op, sfit_error *error) {
     if (sfit_cuda_is_convolution(op->kind)) {
         return convolve(self, op, error);
@@ -103,7 +109,7 @@ static sfit_status enqueue(gpu *self, const sfit_op *op, sfit_error *error) {
         return refuse_op(op, error);
     }
     SFIT_TRY(sfit_cuda_check_scratch(op, sfit_cuda_kernel_scratch(op), error));
-    return sfit_cuda_check(&self->api, LAUNCHERS[op->kind](op, self->queue.compute),
+    return sfit_cuda_check(&self->api, launcher_for(self, op->kind)(op, self->queue.compute),
                            "launching a kernel", error);
 }
 
