@@ -105,7 +105,7 @@ emulator_library = shared_library(
   link_args: '-Wl,--wrap=__ubsan_handle_type_mismatch_v1,--wrap=__ubsan_handle_out_of_bounds',
   link_whole: host_kernels_library,
   include_directories: internal_includes,
-  dependencies: [cuda_headers_dep, cudnn_deps],
+  dependencies: [cuda_headers_dep, cudnn_deps, threads_dep],
   override_options: ['optimization=1'],
 )
 

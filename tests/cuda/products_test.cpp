@@ -213,20 +213,6 @@ TEST(Switches, KeepOffTensorCores) {
     EXPECT_EQ(record().tf32_calls, 0);
 }
 
-// After a norm, the general backward kernel needs a launch that the fast one does not.
-TEST(Switches, DoWithoutTheFastCells) {
-    const auto launches = [] {
-        const int64_t before = record().launches;
-        Trainer trainer(Trainer::plan(SFIT_PRECISION_FP16));
-        EXPECT_TRUE(trainer.submit(0) == SFIT_OK && trainer.collect() == SFIT_OK);
-        return record().launches - before;
-    };
-    const int64_t fast = launches();
-    const Variable off("SPIKEFIT_GPU_FAST_CELLS", "0");
-    EXPECT_GT(launches(), fast);
-    EXPECT_TRUE(trains(SFIT_PRECISION_FP16));
-}
-
 TEST(Switches, DoWithoutCudnn) {
     const Variable off("SPIKEFIT_GPU_CUDNN", "0");
     settings().card.missing_library = SFIT_CUDA_CUDNN;

@@ -93,6 +93,22 @@ TEST(Cards, WithIdleTensorCoresSaySoAtTheStart) {
     EXPECT_THAT(warnings({"GTX 1080 Ti", 6, 1}, SFIT_PRECISION_FP32, false), IsEmpty());
 }
 
+// A replay may take another kernel than the forward pass did.
+TEST(Switches, TheGeneralCellsGiveTheFastOnesSpikesAndStates) {
+    const sfit_device_config config = config_for(SFIT_PRECISION_FP16);
+    const op_cases::Outcome fast = op_cases::run(sfit_cuda_backend, config, "common");
+    const Variable variable("SPIKEFIT_GPU_FAST_CELLS", "0");
+    const op_cases::Outcome general = op_cases::run(sfit_cuda_backend, config, "common");
+    ASSERT_THAT(general.failures, IsEmpty());
+    EXPECT_EQ(general.hashes.at(SFIT_OP_CELL), fast.hashes.at(SFIT_OP_CELL));
+    // Their sums round differently, which shows that the switch did something.
+    EXPECT_NE(general.hashes.at(SFIT_OP_CELL_SUMS), fast.hashes.at(SFIT_OP_CELL_SUMS));
+}
+
+TEST(FastCells, SlowlyTakeSeveralQuadsInEachThread) {
+    EXPECT_THAT(failures("wide", config_for(SFIT_PRECISION_FP16)), IsEmpty());
+}
+
 TEST(Switches, AWrongValueIsRefusedByName) {
     const std::pair<const char *, const char *> wrong[] = {
         {"SPIKEFIT_GPU_CUDNN", "off"},        {"SPIKEFIT_GPU_TENSOR_CORES", "2"},
@@ -385,15 +401,16 @@ TEST(Mutation, EachRemovedEventWaitGivesAWrongAnswer) {
     }
 }
 
-void remove_each_barrier_of(const std::string &group) {
-    ASSERT_THAT(failures(group), IsEmpty());
+void remove_each_barrier_of(const std::string &group, const sfit_device_config &config = fp32) {
+    ASSERT_THAT(failures(group, config), IsEmpty());
     const std::set<std::string> barriers = record().barriers;
     EXPECT_THAT(barriers, Not(IsEmpty()));
     for (const std::string &barrier : barriers) {
         // The totals' barriers are the norm's to show: a cell does not need them all.
         if (group == "norm" || barrier.rfind("totals.cuh", 0) != 0) {
             settings().removed_barrier = barrier;
-            EXPECT_THAT(failures(group), Not(IsEmpty())) << "without the barrier at " << barrier;
+            EXPECT_THAT(failures(group, config), Not(IsEmpty()))
+                << "without the barrier at " << barrier;
         }
     }
 }
@@ -404,6 +421,10 @@ TEST(Mutation, EachBarrierRemovedFromTheSumsGivesAWrongAnswer) {
 
 TEST(Mutation, SlowlySoDoesEachRemovedFromTheCell) {
     remove_each_barrier_of("cell");
+}
+
+TEST(Mutation, SlowlySoDoesEachRemovedFromTheFastCell) {
+    remove_each_barrier_of("common", config_for(SFIT_PRECISION_FP16));
 }
 
 TEST(Mutation, AShortWorkspaceIsCaught) {
