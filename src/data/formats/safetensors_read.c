@@ -16,9 +16,10 @@
 #define MAX_HEADER_VALUES 1000000
 #define MAX_HEADER_CONTAINERS 200000 /* a tensor has three, and about ten values */
 #define MAX_HEADER_DEPTH 8
-#define VALUE_BYTES 256 /* also what a class name takes on its way from weights to a data set */
-#define LETTER_BYTES 6  /* Jansson holds a string thrice, in buffers that double */
-#define USUAL_HEADER_BYTES (UINT64_C(2) << 20U) /* once parsed: some 700 tensors */
+#define VALUE_BYTES 160
+#define LISTED_NAME_BYTES 112 /* of a class, on its way from weights to a data set */
+#define LETTER_BYTES 4        /* Jansson holds a string twice, once in a buffer that doubles */
+#define USUAL_HEADER_BYTES (UINT64_C(2) << 20U) /* once parsed: some 1,000 tensors */
 #define METADATA_KEY "__metadata__"
 
 typedef struct entry {
@@ -185,7 +186,7 @@ uint64_t sfit_header_bytes(const char *path) {
     if (sfit_file_open(path, &self.file, NULL) == SFIT_OK && find_header(&self, NULL) == SFIT_OK) {
         sfit_stream_begin(&stream, &self.file, sizeof(uint64_t), self.data_offset);
         if (outline_header(&stream, &about, NULL) == SFIT_OK) {
-            bytes = VALUE_BYTES * (about.values + about.commas_in_text) +
+            bytes = VALUE_BYTES * about.values + LISTED_NAME_BYTES * about.commas_in_text +
                     LETTER_BYTES * self.data_offset;
         }
     }

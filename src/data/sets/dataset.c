@@ -12,7 +12,7 @@
 
 /* Class names are saved with weights and checkpoints, through JSON trees and texts that are copied
  * several times over. Measured with a million classes, in a run that resumes and saves. */
-#define SAVED_CLASS_BYTES 256
+#define SAVED_CLASS_BYTES 96
 #define SAVED_LETTER_BYTES 12
 
 static sfit_status check_parts(sfit_dataset *self, sfit_error *error) {
