@@ -157,7 +157,11 @@ TEST_F(Layouts, ThatCannotBeReadAreRefusedAsWhatTheyAre) {
         put(std::string("a/") + name, "PK\3\4 and so on");
         EXPECT_FAILS(open(root), SFIT_INVALID, text);
     }
+    fs::remove_all(root);
     use_model("[1, 2, 2]");
+    put("X_train.npy", npy("(3, 2, 2)", std::string(12, 1)));
+    put("y_train.npy", npy("(3,)", "\1\2\3"));
+    EXPECT_FAILS(open(root), SFIT_INVALID, "inputs and labels in separate NumPy files");
     EXPECT_FAILS(open(put("table.csv", "1,2")), SFIT_INVALID, "holds tables (.csv)");
     start_afresh({"train/n01/1.JPEG", "val/ILSVRC2012_val_00000001.JPEG"});
     EXPECT_FAILS(open(root), SFIT_INVALID, "ImageNet's validation images");

@@ -138,7 +138,9 @@ def write_sets() -> None:
     np.savez(folder / "words.npz", x=x, y=np.array(["a", "b", "c"])[y])
     np.savez(folder / "rivals.npz", x=x, data=x, y=y)
     np.savez(folder / "lone.npz", x[0])
-    np.savez_compressed(folder / "column-major.npz", x=np.asfortranarray(many), y=np.arange(130) % 3)
+    np.savez_compressed(
+        folder / "column-major.npz", x=np.asfortranarray(many), y=np.arange(130) % 3
+    )
 
 
 def interpolations() -> dict[str, torch.Tensor]:

@@ -210,7 +210,8 @@ def netpbms() -> dict[str, bytes]:
         "bytes.ppm": saved(picture(), "PPM"),
         "bytes.pgm": saved(picture().convert("L"), "PPM"),
         "bytes.pbm": saved(picture().convert("1"), "PPM"),
-        "deep.ppm": b"P6 19 13 1023\n" + (noise(13, 19, 3).astype("u2") * 4).astype(">u2").tobytes(),
+        "deep.ppm": b"P6 19 13 1023\n"
+        + (noise(13, 19, 3).astype("u2") * 4).astype(">u2").tobytes(),
         "text.ppm": b"P3\r\n# A comment\r\n19 13\r\n255\r\n" + text(noise(13, 19, 3)),
         "text.pgm": b"P2\n19 # wide\n13\n15\n" + text(noise(13, 19) % 16) + b"\n",
         "text.pbm": b"P1\n19 13\n" + text(noise(13, 19) % 2).replace(b"1 ", b"1"),

@@ -144,7 +144,7 @@ static sfit_status find_entry(sfit_stream *stream, const char *name, entry *resu
     directory list = {0};
     SFIT_TRY(find_directory(stream, SFIT_ZIP_MAX_MEMBERS, &list, error));
     for (uint64_t i = 0; i < list.count; i++) {
-        entry next;
+        entry next = {0};
         SFIT_TRY(read_entry(stream, &list.offset, &next, error));
         if (strcmp(next.name, name) == 0) {
             *found = true;
@@ -175,7 +175,7 @@ sfit_status sfit_zip_list(const sfit_file *archive, uint64_t most_members, sfit_
     sfit_stream_begin(&stream, archive, 0, archive->size);
     SFIT_TRY(find_directory(&stream, most_members, &list, error));
     for (uint64_t i = 0; i < list.count; i++) {
-        entry next;
+        entry next = {0};
         SFIT_TRY(read_entry(&stream, &list.offset, &next, error));
         sfit_zip_entry listed = {.name = next.name,
                                  .size = next.size,

@@ -8,7 +8,7 @@
 #include "data/sources/roles.h"
 #include "data/sources/tree.h"
 
-#define MOST_BYSTANDERS 4 /* among more folders than this, a flat "train" and "test" are words */
+#define MOST_BYSTANDERS 4 /* among more folders than this, "train" is likelier to be a class */
 
 /* The first that recognises a place opens it. Files come last, as they take any folder. */
 static const sfit_source_kind *const kinds[] = {
@@ -243,7 +243,7 @@ static sfit_status open_worded_parts(sfit_dataset *self, const sfit_names *folde
             *parts = (division){false, sfit_name_at(folders, i), partner};
         }
     }
-    if (!parts->train) {
+    if (!parts->train || (!parts->validation && bystanders > MOST_BYSTANDERS)) {
         return SFIT_OK;
     }
     const bool may_be_class = !parts->validation || bystanders > MOST_BYSTANDERS;

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "data/formats/image/image.h"
 #include "data/formats/npy.h"
+#include "data/sources/roles.h"
 #include "data/sources/tree.h"
 
 #define FILES_SNIFFED 15
@@ -26,6 +27,13 @@ static bool is_named_numpy(const char *name) {
 
 static bool is_named_image(const char *name) {
     return sfit_has_ending(name, " jpg jpeg png gif bmp webp tif tiff ppm pgm pbm pnm ");
+}
+
+/* Such as y_train.npy, or kmnist-train-labels.npz. */
+static bool is_named_labels(const char *name) {
+    const sfit_named named = sfit_read_name(name);
+    return is_named_numpy(name) &&
+           (sfit_is_among(named.rest, " ynpy ynpz ") || strstr(named.rest, "labelsnp"));
 }
 
 #define SAVE_FRAMES "save each sample with np.save(path, array), in a folder for each class"
@@ -137,7 +145,16 @@ static sfit_status open_files(sfit_source *source, sfit_place *place, sfit_error
     }
     SFIT_TRY(choose_kind(source, place->path, error));
     SFIT_TRY(sfit_tree_watch(source, error));
-    return source->kind->open(source, place, error);
+    const sfit_status status = source->kind->open(source, place, error);
+    if (status == SFIT_INVALID && source->kind == &sfit_frame_source && !source->labelled &&
+        source->spec->wants_labels && sfit_tree_count(source->state, is_named_labels) > 0) {
+        return SFIT_FAIL(
+            error, SFIT_INVALID,
+            "%s has its inputs and labels in separate NumPy files; save them as one "
+            "set, with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)",
+            place->path);
+    }
+    return status;
 }
 
 const sfit_source_kind sfit_file_source = {
