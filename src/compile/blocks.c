@@ -1,7 +1,7 @@
 /* Gathers units into blocks, and blocks into time loops. */
 #include "base/error.h"
 #include "base/hooks.h"
-#include "compile/program.h"
+#include "compile/units/unit.h"
 
 void sfit_program_free(sfit_program *program) {
     sfit_release(program->units.at);
@@ -10,11 +10,11 @@ void sfit_program_free(sfit_program *program) {
 }
 
 static bool starts_block(const sfit_unit *before, const sfit_unit *unit) {
-    return before->weighted || before->norm || before->value.hoisted != unit->value.hoisted ||
+    return before->ends_block || before->value.hoisted != unit->value.hoisted ||
            before->end_layer != unit->first_layer;
 }
 
-sfit_status sfit_program_form_blocks(sfit_program *program, bool training, sfit_error *error) {
+sfit_status sfit_program_form_blocks(sfit_program *program, sfit_error *error) {
     for (int32_t at = 0; at < program->units.count; at++) {
         const sfit_unit *unit = &program->units.at[at];
         const sfit_block fresh = {
@@ -27,14 +27,13 @@ sfit_status sfit_program_form_blocks(sfit_program *program, bool training, sfit_
         block->name = unit->name;
         block->end_unit = at + 1;
         block->end_layer = unit->end_layer;
-        block->reduces_time =
-            training && sfit_takes_batch_statistics(unit->norm) && !unit->norm->norm.per_step;
+        block->needs_all_steps |= unit->needs_all_steps;
     }
     return SFIT_OK;
 }
 
 static bool can_chunk(const sfit_block *block) {
-    return !block->hoisted && !block->reduces_time;
+    return !block->hoisted && !block->needs_all_steps;
 }
 
 bool sfit_program_is_one_loop(const sfit_program *program) {
@@ -51,9 +50,9 @@ static int64_t crossing_elements(const sfit_program *program, int32_t cut) {
     const int32_t edge = program->blocks.at[cut - 1].end_unit;
     int64_t elements = 0;
     for (int32_t at = edge; at < program->units.count; at++) {
-        for (int index = 0; index < 2; index++) {
+        for (int32_t index = 0; index < program->units.at[at].input_count; index++) {
             const int32_t input = program->units.at[at].inputs[index];
-            if (input != SFIT_NONE && input < edge && !program->units.at[input].value.hoisted) {
+            if (input < edge && !program->units.at[input].value.hoisted) {
                 elements += sfit_frame_elements(program->units.at[input].value.frame);
             }
         }
@@ -101,9 +100,8 @@ static void find_crossings(const sfit_program *program, int32_t cut, whereabouts
         }
         for (int32_t at = block->first_unit; at < block->end_unit; at++) {
             where[at] = (whereabouts){.loop = loop, .entering = SFIT_NONE};
-            for (int side = 0; side < 2 && program->units.at[at].inputs[side] != SFIT_NONE;
-                 side++) {
-                whereabouts *input = &where[program->units.at[at].inputs[side]];
+            for (int32_t which = 0; which < program->units.at[at].input_count; which++) {
+                whereabouts *input = &where[program->units.at[at].inputs[which]];
                 input->leaves |= input->loop != SFIT_NONE && input->loop != loop;
             }
         }
@@ -115,11 +113,12 @@ static int32_t push_unit(sfit_program *split, sfit_unit unit) {
     return SFIT_PUSH(split->hooks, split->units, unit) ? split->units.count - 1 : SFIT_NONE;
 }
 
-static int32_t push_carrier(sfit_program *split, sfit_unit_kind kind, int32_t input) {
+static int32_t push_carrier(sfit_program *split, const sfit_unit_type *type, int32_t input) {
     const sfit_unit *source = &split->units.at[input];
-    return push_unit(split, (sfit_unit){.kind = kind,
+    return push_unit(split, (sfit_unit){.type = type,
                                         .name = source->name,
-                                        .inputs = {input, SFIT_NONE},
+                                        .input_count = 1,
+                                        .inputs = {input},
                                         .value = source->value});
 }
 
@@ -132,22 +131,22 @@ static int32_t seen_from(sfit_program *split, whereabouts *input, int32_t loop) 
     }
     if (input->entering != loop) {
         input->entering = loop;
-        input->entered = push_carrier(split, SFIT_UNIT_ENTER, input->whole);
+        input->entered = push_carrier(split, &sfit_enter_unit, input->whole);
     }
     return input->entered;
 }
 
 static bool copy_unit(sfit_program *split, sfit_unit unit, whereabouts *where, int32_t at) {
     whereabouts *here = &where[at];
-    for (int side = 0; side < 2 && unit.inputs[side] != SFIT_NONE; side++) {
-        unit.inputs[side] = seen_from(split, &where[unit.inputs[side]], here->loop);
-        if (unit.inputs[side] == SFIT_NONE) {
+    for (int32_t which = 0; which < unit.input_count; which++) {
+        unit.inputs[which] = seen_from(split, &where[unit.inputs[which]], here->loop);
+        if (unit.inputs[which] == SFIT_NONE) {
             return false;
         }
     }
     here->own = here->whole = push_unit(split, unit);
     if (here->own != SFIT_NONE && here->leaves) {
-        here->whole = push_carrier(split, SFIT_UNIT_LEAVE, here->own);
+        here->whole = push_carrier(split, &sfit_leave_unit, here->own);
     }
     return here->whole != SFIT_NONE;
 }

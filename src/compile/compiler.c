@@ -18,7 +18,9 @@ static int32_t list_sizes(int64_t whole, int64_t divisor, int64_t sizes[SFIT_MOS
 
 static int64_t update_rows(const sfit_compiler *c, const sfit_block *block) {
     for (int32_t at = block->first_unit; at < block->end_unit; at++) {
-        const sfit_layer_parcels own = sfit_parcels_of(c->target, c->split.units.at[at].weighted);
+        const sfit_layer *layer = c->split.units.at[at].weighted;
+        const sfit_tensor_parcels own =
+            sfit_parcels_of(c->target, layer ? layer->tensors[SFIT_ROLE_WEIGHT] : SFIT_NO_TENSOR);
         if (own.count > 1) {
             return sfit_parcel_at(c->target, own.first)->pieces[0].shape.samples;
         }
@@ -125,7 +127,7 @@ sfit_status sfit_compiler_open(sfit_compiler *compiler, const sfit_target *targe
     c->split_at = SFIT_NONE;
     c->executable.schedule.hooks = &target->model->hooks;
     SFIT_TRY(sfit_program_lower(target, training, &c->program, error));
-    SFIT_TRY(sfit_program_form_blocks(&c->program, training, error));
+    SFIT_TRY(sfit_program_form_blocks(&c->program, error));
     c->cut_count = training ? sfit_program_cuts(&c->program, c->cuts) : 0;
     c->chunk_count = list_sizes(target->timesteps, 2, c->chunks);
     c->tile_count = list_sizes(target->batch, 4, c->tiles);

@@ -9,44 +9,23 @@
 void sfit_emit_training(sfit_emitter *e);
 void sfit_emit_inference(sfit_emitter *e);
 
-/* ---- emit_units.c: any unit ---------------------------------------------------------------- */
+/* ---- emit_block.c: one block's units, and their parameters --------------------------------- */
 
-void sfit_emit_forward(sfit_emitter *e, int32_t unit);
-void sfit_emit_backward(sfit_emitter *e, int32_t unit);
-/* Makes the buffer for the unit's value, and returns it. */
-int32_t sfit_emit_value(sfit_emitter *e, int32_t unit);
+/* Starts gathering the weights that the block will need first. */
+void sfit_emit_block_prefetch(sfit_emitter *e, int32_t block);
+/* What comes before the block's loop over samples, that loop, and what comes after it, in the
+ * emitter's direction. */
+void sfit_emit_block_prologue(sfit_emitter *e, int32_t block);
+void sfit_emit_block(sfit_emitter *e, int32_t block);
+/* Clears what the block sums over the chunks of a time loop. */
+void sfit_emit_block_accumulators(sfit_emitter *e, int32_t block);
+/* Before any of these: notes which block is the last of the backward pass to use each parcel. */
+void sfit_emit_find_last_uses(sfit_emitter *e);
 
-/* ---- emit_fused.c -------------------------------------------------------------------------- */
+/* ---- units/loss.c and units/ports.c: where the forward pass ends --------------------------- */
 
-/* A prologue has the ops that must come before a block's loop over samples, and an epilogue those
- * that come after. */
-void sfit_emit_fused_prologue(sfit_emitter *e, int32_t unit);
-void sfit_emit_fused_forward(sfit_emitter *e, int32_t unit);
-void sfit_emit_fused_backward(sfit_emitter *e, int32_t unit);
-void sfit_emit_fused_epilogue(sfit_emitter *e, int32_t unit);
-/* Starts gathering the weights that the unit will need first. */
-void sfit_emit_fused_prefetch(sfit_emitter *e, int32_t unit);
-/* Clears what the unit sums over the chunks of a time loop. */
-void sfit_emit_fused_accumulators(sfit_emitter *e, int32_t unit);
-
-/* ---- emit_weighted.c: a fused unit's first layer ------------------------------------------- */
-
-/* Tiles of rows are gathered, and their gradients sent on, here; other parcels by the caller. */
-void sfit_emit_weighted_forward(sfit_emitter *e, int32_t unit, int32_t z);
-void sfit_emit_weighted_backward(sfit_emitter *e, int32_t unit, int32_t dz);
-
-/* ---- emit_loss.c --------------------------------------------------------------------------- */
-
-void sfit_emit_loss_gather(sfit_emitter *e, int32_t unit);
+/* Finishes the loss that the unit has gathered. */
 void sfit_emit_loss(sfit_emitter *e, int32_t unit);
-void sfit_emit_loss_backward(sfit_emitter *e, int32_t unit);
-
-/* ---- emit_ports.c: what passes between the step and its caller ----------------------------- */
-
-void sfit_emit_input(sfit_emitter *e, int32_t unit);
-void sfit_emit_input_gradient(sfit_emitter *e, int32_t unit);
-void sfit_emit_output(sfit_emitter *e, int32_t unit);
-void sfit_emit_output_gradient(sfit_emitter *e, int32_t unit);
 /* Whether a unit's cell counts its spikes. */
 bool sfit_counts_spikes(const sfit_emitter *e, const sfit_unit *unit);
 void sfit_emit_firing_rates(sfit_emitter *e);
@@ -81,7 +60,7 @@ void sfit_emit_prefetch(sfit_emitter *e, int32_t parcel);
 void sfit_emit_acquire(sfit_emitter *e, int32_t parcel);
 void sfit_emit_release(sfit_emitter *e, int32_t parcel);
 /* SFIT_NO_TENSOR leaves the operand absent, here and below. */
-void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor);
+void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t tensor);
 /* Hands a parcel's gradient to a caller whose tensors they are. */
 void sfit_emit_deliver(sfit_emitter *e, int32_t parcel, int32_t gradient);
 
@@ -89,12 +68,12 @@ void sfit_emit_deliver(sfit_emitter *e, int32_t parcel, int32_t gradient);
 
 /* Clears what a parcel's gradient is summed in over the chunks of a time loop. */
 void sfit_emit_gradient_accumulator(sfit_emitter *e, int32_t parcel);
-/* A gradient is computed between open and close. Closing sends it on towards the update. */
+/* A gradient is computed between open and close. Closing sends it on towards the update, unless a
+ * block that comes later in the backward pass adds to it. */
 void sfit_emit_open_gradient(sfit_emitter *e, int32_t parcel);
-void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor);
+void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t tensor);
 /* For an op that always adds. */
-void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
-                               int32_t tensor);
+void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t tensor);
 void sfit_emit_close_gradient(sfit_emitter *e, int32_t parcel);
 /* Finishes every exchange of gradients and weights: none may cross the edge of a time loop. */
 void sfit_emit_drain(sfit_emitter *e);

@@ -27,38 +27,26 @@ static void enter_block(sfit_emitter *e, int32_t block) {
     e->chunked = is_chunked(e, block);
 }
 
-static void for_fused_units(sfit_emitter *e, int32_t block,
-                            void (*emit)(sfit_emitter *e, int32_t unit)) {
-    for (int32_t unit = block_at(e, block)->first_unit; unit < block_at(e, block)->end_unit;
-         unit++) {
-        if (e->program->units.at[unit].kind == SFIT_UNIT_FUSED) {
-            emit(e, unit);
-        }
-    }
-}
-
 /* Gathers this block's weights and starts on the next's, unless a time loop's edge lies between. */
-static void begin_block(sfit_emitter *e, int32_t block, int32_t next) {
-    for_fused_units(e, block, sfit_emit_fused_prefetch);
-    for_fused_units(e, block, sfit_emit_fused_prologue);
+static void run_block(sfit_emitter *e, int32_t block, int32_t next) {
+    sfit_emit_block_prefetch(e, block);
+    sfit_emit_block_prologue(e, block);
     if (next >= 0 && next < e->program->blocks.count && is_chunked(e, next) == e->chunked) {
-        for_fused_units(e, next, sfit_emit_fused_prefetch);
+        sfit_emit_block_prefetch(e, next);
     }
-}
-
-static void end_block(sfit_emitter *e, int32_t block) {
-    sfit_emit_end_sweep(e);
-    for_fused_units(e, block, sfit_emit_fused_epilogue);
+    sfit_emit_block(e, block);
 }
 
 /* A value from before the loop gets a term of its gradient from every chunk. */
 static void clear_outer_gradients(sfit_emitter *e, int32_t first_unit, int32_t end_unit) {
     for (int32_t unit = first_unit; unit < end_unit; unit++) {
-        const int32_t input = e->program->units.at[unit].inputs[0];
-        if (input != SFIT_NONE && input < first_unit && e->units[input].gradient == SFIT_NONE &&
-            e->program->units.at[input].value.needs_gradient) {
-            e->units[input].gradient = sfit_emit_gradient_like(e, e->units[input].value);
-            sfit_emit_zero(e, e->units[input].gradient);
+        for (int32_t at = 0; at < sfit_unit_at(e, unit)->input_count; at++) {
+            const int32_t input = sfit_unit_at(e, unit)->inputs[at];
+            if (input < first_unit && e->units[input].gradient == SFIT_NONE &&
+                sfit_unit_at(e, input)->value.needs_gradient) {
+                e->units[input].gradient = sfit_emit_gradient_like(e, e->units[input].value);
+                sfit_emit_zero(e, e->units[input].gradient);
+            }
         }
     }
 }
@@ -71,7 +59,7 @@ static void clear_accumulators(sfit_emitter *e, int32_t block) {
     }
     int32_t first = last + 1;
     while (is_chunked(e, first - 1)) {
-        for_fused_units(e, --first, sfit_emit_fused_accumulators);
+        sfit_emit_block_accumulators(e, --first);
     }
     clear_outer_gradients(e, block_at(e, first)->first_unit, block_at(e, last)->end_unit);
 }
@@ -84,12 +72,7 @@ static void forward_block(sfit_emitter *e, int32_t block) {
     if (starts_time_loop(e, block)) {
         sfit_emit_open_loop(e, SFIT_AXIS_TIME, e->target->timesteps, e->block->chunk_steps);
     }
-    begin_block(e, block, block + 1);
-    for (int32_t unit = block_at(e, block)->first_unit; unit < block_at(e, block)->end_unit;
-         unit++) {
-        sfit_emit_forward(e, unit);
-    }
-    end_block(e, block);
+    run_block(e, block, block + 1);
 }
 
 static void begin_turn(sfit_emitter *e) {
@@ -111,12 +94,7 @@ static void backward_block(sfit_emitter *e, int32_t block) {
     if (ends_time_loop(e, block) && !e->windows) {
         end_turn(e, block);
     }
-    begin_block(e, block, block - 1);
-    for (int32_t unit = block_at(e, block)->end_unit - 1; unit >= block_at(e, block)->first_unit;
-         unit--) {
-        sfit_emit_backward(e, unit);
-    }
-    end_block(e, block);
+    run_block(e, block, block - 1);
     if (starts_time_loop(e, block) || ends_time_loop(e, block - 1)) {
         sfit_emit_drain(e);
     }
@@ -139,6 +117,7 @@ static void finish_loss(sfit_emitter *e) {
 
 void sfit_emit_training(sfit_emitter *e) {
     const int32_t blocks = e->program->blocks.count;
+    sfit_emit_find_last_uses(e);
     sfit_emit_persistent_buffers(e);
     enter_block(e, 0);
     sfit_emit_before_step(e);

@@ -11,8 +11,10 @@
  */
 #include "compile/emit.h"
 
-static bool sums_whole_over_chunks(const sfit_emitter *e) {
-    return e->chunked && e->target->zero_stage <= 1 && sfit_optimizes(e->target);
+/* A parcel that several layers use may have a term from outside the loop as well. */
+static bool sums_whole_over_chunks(const sfit_emitter *e, int32_t parcel) {
+    return e->chunked && ((e->target->zero_stage <= 1 && sfit_optimizes(e->target)) ||
+                          sfit_parcel_at(e->target, parcel)->shared);
 }
 
 static int32_t gradient_buffer(sfit_emitter *e, int32_t parcel, bool shard) {
@@ -22,13 +24,12 @@ static int32_t gradient_buffer(sfit_emitter *e, int32_t parcel, bool shard) {
 }
 
 void sfit_emit_gradient_accumulator(sfit_emitter *e, int32_t parcel) {
-    if (!sfit_optimizes(e->target)) {
-        return;
-    }
-    const bool whole = sums_whole_over_chunks(e);
+    const bool whole = sums_whole_over_chunks(e, parcel);
     int32_t *sum = whole ? &e->parcels[parcel].gradient : &e->parcels[parcel].total;
-    *sum = gradient_buffer(e, parcel, !whole);
-    sfit_emit_zero(e, *sum);
+    if (*sum == SFIT_NONE && (whole || sfit_optimizes(e->target))) {
+        *sum = gradient_buffer(e, parcel, !whole);
+        sfit_emit_zero(e, *sum);
+    }
 }
 
 static void zero_from(sfit_emitter *e, int32_t parcel, int64_t first, sfit_occasion occasion) {
@@ -44,21 +45,26 @@ static void zero_from(sfit_emitter *e, int32_t parcel, int64_t first, sfit_occas
     sfit_emit_end(e);
 }
 
-/* The weight's gradient will be written over; the padding, all of it in the tail, must be zeros. */
+/* A weight's gradient will be written over. All else is added to or is padding, so starts as 0. */
 void sfit_emit_open_gradient(sfit_emitter *e, int32_t parcel) {
-    if (sums_whole_over_chunks(e)) {
+    if (e->parcels[parcel].gradient != SFIT_NONE) {
         return;
     }
-    const int64_t weight = sfit_elements(&sfit_parcel_at(e->target, parcel)->pieces[0].shape);
+    const sfit_piece *first = &sfit_parcel_at(e->target, parcel)->pieces[0];
+    const bool is_weight =
+        first->tensor == e->target->model->layers[first->layer].tensors[SFIT_ROLE_WEIGHT];
+    const int64_t written = is_weight ? sfit_elements(&first->shape) - 1 : 0;
     e->parcels[parcel].gradient = gradient_buffer(e, parcel, false);
-    zero_from(e, parcel, (weight - 1) / SFIT_PARCEL_GRAIN * SFIT_PARCEL_GRAIN, SFIT_ALWAYS);
+    e->parcels[parcel].open_since = e->block_index;
+    zero_from(e, parcel, written / SFIT_PARCEL_GRAIN * SFIT_PARCEL_GRAIN, SFIT_ALWAYS);
     if (e->target->ranks > 1) {
         zero_from(e, parcel, 0, SFIT_ON_EMPTY_RANK);
     }
 }
 
-static void use_piece(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
-                      const sfit_piece *piece, bool sums_tiles) {
+static void use_piece(sfit_emitter *e, sfit_tensor *operand, int32_t tensor, bool sums_tiles) {
+    const int32_t parcel = sfit_parcel_in_use(e, tensor);
+    const sfit_piece *piece = sfit_piece_of(sfit_parcel_at(e->target, parcel), tensor);
     sfit_emit_use_part(e, operand, piece->shape,
                        (sfit_binding){.buffer = e->parcels[parcel].gradient,
                                       .access = SFIT_MODIFY,
@@ -66,20 +72,17 @@ static void use_piece(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
                                       .sums_tiles = sums_tiles});
 }
 
-void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor) {
-    const sfit_piece *piece = sfit_piece_of(sfit_parcel_at(e->target, parcel), tensor);
-    if (piece) {
-        e->call.op.accumulate = sums_whole_over_chunks(e);
-        use_piece(e, operand, parcel, piece, true);
+void sfit_emit_use_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t tensor) {
+    if (tensor != SFIT_NO_TENSOR) {
+        const int32_t opener = e->parcels[sfit_parcel_in_use(e, tensor)].open_since;
+        e->call.op.accumulate = opener != e->block_index;
+        use_piece(e, operand, tensor, true);
     }
 }
 
-/* Biases and scalars lie in their parcel's tail, which starts as zeros. */
-void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
-                               int32_t tensor) {
-    const sfit_piece *piece = sfit_piece_of(sfit_parcel_at(e->target, parcel), tensor);
-    if (piece) {
-        use_piece(e, operand, parcel, piece, false);
+void sfit_emit_add_to_gradient(sfit_emitter *e, sfit_tensor *operand, int32_t tensor) {
+    if (tensor != SFIT_NO_TENSOR) {
+        use_piece(e, operand, tensor, false);
     }
 }
 
@@ -215,7 +218,8 @@ static void reduce(sfit_emitter *e, int32_t parcel) {
 void sfit_emit_close_gradient(sfit_emitter *e, int32_t parcel) {
     const bool held_to_the_end =
         e->target->zero_stage == 1 && sfit_updates_wait(e->target) && !sfit_accumulates(e->target);
-    if (!sums_whole_over_chunks(e) && !held_to_the_end) {
+    const bool used_again = e->parcels[parcel].last_block < e->block_index;
+    if (!sums_whole_over_chunks(e, parcel) && !held_to_the_end && !used_again) {
         reduce(e, parcel);
     }
 }

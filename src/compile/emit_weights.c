@@ -37,9 +37,10 @@ static bool is_narrowed(const sfit_emitter *e, const sfit_piece *piece) {
     const sfit_target *target = e->target;
     const sfit_layer *layer = &target->model->layers[piece->layer];
     const bool launched_again =
-        sfit_parcels_of(target, layer).count == 1 &&
+        sfit_parcels_of(target, piece->tensor).count == 1 &&
         (e->block->tile_samples < target->batch || e->block->mode != SFIT_KEEP);
     return target->real != SFIT_F32 && sfit_layer_is_weighted(layer) &&
+           piece->tensor == layer->tensors[SFIT_ROLE_WEIGHT] &&
            target->room >= (launched_again ? SFIT_ROOM_SOME : SFIT_ROOM_AMPLE);
 }
 
@@ -99,15 +100,13 @@ void sfit_emit_release(sfit_emitter *e, int32_t parcel) {
     }
 }
 
-void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t tensor) {
-    if (tensor == SFIT_NO_TENSOR) {
+void sfit_emit_use_weights(sfit_emitter *e, sfit_tensor *operand, int32_t tensor) {
+    if (e->status != SFIT_OK || tensor == SFIT_NO_TENSOR) {
         return;
     }
+    const int32_t parcel = sfit_parcel_in_use(e, tensor);
     const sfit_parcel *p = sfit_parcel_at(e->target, parcel);
     const sfit_piece *piece = sfit_piece_of(p, tensor);
-    if (e->status != SFIT_OK || !piece) {
-        return;
-    }
     if (piece == &p->pieces[0] && e->parcels[parcel].prepared != SFIT_NONE) {
         sfit_emit_use(e, operand, e->parcels[parcel].prepared, SFIT_READ);
     } else {

@@ -69,6 +69,17 @@ int32_t sfit_emit_activation(sfit_emitter *e, sfit_value_type value, sfit_memory
     return sfit_emit_buffer(e, sfit_note(shape, kind, e->label, role), layout);
 }
 
+int32_t sfit_emit_output_buffer(sfit_emitter *e, sfit_value_type value) {
+    const sfit_memory_kind kind =
+        sfit_is_packed(value.storage) ? SFIT_MEMORY_SPIKES : SFIT_MEMORY_ACTIVATIONS;
+    return sfit_emit_activation(e, value, kind, "output");
+}
+
+int32_t sfit_emit_value(sfit_emitter *e, int32_t unit) {
+    e->units[unit].value = sfit_emit_output_buffer(e, sfit_unit_at(e, unit)->value);
+    return e->units[unit].value;
+}
+
 int32_t sfit_emit_gradient_like(sfit_emitter *e, int32_t buffer) {
     if (e->status != SFIT_OK) {
         return SFIT_NONE;

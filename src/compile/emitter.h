@@ -24,9 +24,11 @@ typedef struct sfit_flight {
 typedef struct sfit_parcel_state {
     int32_t gathered; /* its weights, whole, when the rank holds only a shard */
     sfit_flight gathering;
-    int32_t prepared; /* its first tensor in the layout that the products take */
-    int32_t gradient; /* this rank's own, whole */
-    int32_t total;    /* the gradient summed over the ranks: a shard from stage 1 on */
+    int32_t prepared;   /* its first tensor in the layout that the products take */
+    int32_t gradient;   /* this rank's own, whole */
+    int32_t open_since; /* the block that opened it */
+    int32_t last_block; /* of the backward pass to use the parcel */
+    int32_t total;      /* the gradient summed over the ranks: a shard from stage 1 on */
 } sfit_parcel_state;
 
 typedef struct sfit_emitter {
@@ -47,6 +49,7 @@ typedef struct sfit_emitter {
 
     /* Where the next op goes. */
     int32_t block_index, loop;
+    int32_t row_tile; /* which of its parcels is meant by a tensor that has several */
     sfit_block_plan *block;
     const char *label;
     bool backward;
@@ -59,6 +62,23 @@ typedef struct sfit_emitter {
 
 void sfit_emit_fail_memory(sfit_emitter *e);
 
+static inline const sfit_unit *sfit_unit_at(const sfit_emitter *e, int32_t unit) {
+    return &e->program->units.at[unit];
+}
+
+/* The first of them. */
+static inline int32_t sfit_input_of(const sfit_emitter *e, int32_t unit) {
+    return sfit_unit_at(e, unit)->inputs[0];
+}
+
+static inline const sfit_layer *sfit_layer_of(const sfit_emitter *e, int32_t unit) {
+    return &e->target->model->layers[sfit_unit_at(e, unit)->first_layer];
+}
+
+static inline int32_t sfit_parcel_in_use(const sfit_emitter *e, int32_t tensor) {
+    return sfit_parcels_of(e->target, tensor).first + e->row_tile;
+}
+
 /* ---- Buffers ------------------------------------------------------------------------------- */
 
 /* The buffer holds `note.shape`; the other sizes in `layout` are worked out from that. */
@@ -67,6 +87,10 @@ int32_t sfit_emit_buffer(sfit_emitter *e, sfit_buffer_note note, sfit_buffer lay
 /* For a value as the current block sees it: hoisted, one chunk, or the whole of time. */
 int32_t sfit_emit_activation(sfit_emitter *e, sfit_value_type value, sfit_memory_kind kind,
                              const char *role);
+
+/* The same for what a unit hands on. The second makes it the unit's value. */
+int32_t sfit_emit_output_buffer(sfit_emitter *e, sfit_value_type value);
+int32_t sfit_emit_value(sfit_emitter *e, int32_t unit);
 
 /* A real buffer with the extents of another. */
 int32_t sfit_emit_gradient_like(sfit_emitter *e, int32_t buffer);

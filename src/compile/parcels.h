@@ -22,26 +22,27 @@ typedef struct sfit_piece {
 typedef struct sfit_parcel {
     const char *name;
     bool trained;
+    bool shared;      /* by several layers */
     bool running;     /* a norm's statistics, which every rank holds whole */
     int64_t elements; /* padded with zeros, so that the ranks' shards are equal */
     int32_t piece_count;
     sfit_piece pieces[SFIT_MOST_PIECES]; /* the weight first */
 } sfit_parcel;
 
-/* A layer's parameters are in `count` parcels from `first`. */
-typedef struct sfit_layer_parcels {
+/* A tensor is in `count` parcels from `first`. */
+typedef struct sfit_tensor_parcels {
     int32_t first, count;
-    int32_t running; /* a norm's running statistics */
-} sfit_layer_parcels;
+} sfit_tensor_parcels;
 
 typedef struct sfit_parcels {
     SFIT_LIST(sfit_parcel) all;
-    sfit_layer_parcels *of_layer;
+    sfit_tensor_parcels *of_tensor;
 } sfit_parcels;
 
-/* `parcels` must be zeroed, and be freed whatever the result. */
-sfit_status sfit_parcels_make(const sfit_model *model, int32_t ranks, uint64_t tile_bytes,
-                              sfit_parcels *parcels, sfit_error *error);
+/* `fused` says for each layer whether it is a norm in one unit with the layer before. `parcels`
+ * must be zeroed, and be freed whatever the result. */
+sfit_status sfit_parcels_make(const sfit_model *model, const bool *fused, int32_t ranks,
+                              uint64_t tile_bytes, sfit_parcels *parcels, sfit_error *error);
 void sfit_parcels_free(sfit_parcels *parcels);
 
 /* NULL if the parcel has none of the tensor. */

@@ -72,10 +72,10 @@ static inline const sfit_parcel *sfit_parcel_at(const sfit_target *target, int32
     return &target->parcels.all.at[parcel];
 }
 
-static inline sfit_layer_parcels sfit_parcels_of(const sfit_target *target,
-                                                 const sfit_layer *layer) {
-    const sfit_layer_parcels none = {0, 0, 0};
-    return layer ? target->parcels.of_layer[layer - target->model->layers] : none;
+/* None for SFIT_NO_TENSOR. */
+static inline sfit_tensor_parcels sfit_parcels_of(const sfit_target *target, int32_t tensor) {
+    const sfit_tensor_parcels none = {0, 0};
+    return tensor == SFIT_NO_TENSOR ? none : target->parcels.of_tensor[tensor];
 }
 
 static inline bool sfit_values_are_sharded(const sfit_target *target, int32_t parcel) {

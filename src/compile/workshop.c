@@ -1,16 +1,38 @@
 #include "compile/workshop.h"
 
 #include "base/error.h"
+#include "base/hooks.h"
 
 #define ROW_TILE_BYTES (UINT64_C(32) << 20U)
 #define AMPLE_ROW_TILE_BYTES (UINT64_C(1) << 30U)
 
+static sfit_status find_fused_norms(const sfit_target *target, bool *fused, sfit_error *error) {
+    sfit_program program = {0};
+    const sfit_status status = sfit_program_lower(target, target->trains, &program, error);
+    for (int32_t at = 0; at < program.units.count; at++) {
+        const sfit_unit *unit = &program.units.at[at];
+        if (unit->weighted && unit->norm) {
+            fused[unit->norm - target->model->layers] = true;
+        }
+    }
+    sfit_program_free(&program);
+    return status;
+}
+
 sfit_status sfit_target_make_parcels(sfit_target *target, uint64_t row_tile_bytes,
                                      sfit_error *error) {
+    const sfit_model *model = target->model;
     const uint64_t usual = target->room == SFIT_ROOM_AMPLE ? AMPLE_ROW_TILE_BYTES : ROW_TILE_BYTES;
     target->parcels = (sfit_parcels){0};
-    return sfit_parcels_make(target->model, target->ranks, row_tile_bytes ? row_tile_bytes : usual,
-                             &target->parcels, error);
+    bool *fused = sfit_allocate(&model->hooks, model->layer_count, sizeof *fused);
+    sfit_status status = fused ? find_fused_norms(target, fused, error) : SFIT_FAIL_MEMORY(error);
+    if (status == SFIT_OK) {
+        status =
+            sfit_parcels_make(model, fused, target->ranks, row_tile_bytes ? row_tile_bytes : usual,
+                              &target->parcels, error);
+    }
+    sfit_release(fused);
+    return status;
 }
 
 static sfit_status open_planner(sfit_planner *planner, const sfit_target *target, bool training,

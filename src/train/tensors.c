@@ -105,7 +105,10 @@ static sfit_status drain_stretch(mover *m, stretch s) {
 
 /* Only a convolution's filters are laid out differently, each within itself. */
 static int64_t stretch_elements(const sfit_shape *shape) {
-    const int64_t filter = shape->rank == 4 ? shape->dims[1] * shape->dims[2] * shape->dims[3] : 1;
+    int64_t filter = 1;
+    for (int32_t axis = 1; shape->rank > 2 && axis < shape->rank; axis++) {
+        filter *= shape->dims[axis];
+    }
     return sfit_max(SFIT_PIECE_BYTES / FLOAT_BYTES / filter, 1) * filter;
 }
 
@@ -159,7 +162,7 @@ static sfit_status move(mover m, sfit_tensor_part part, stretch_mover move_stret
     sfit_status status = sfit_world_settle(
         m.net->world, m.theirs ? SFIT_OK : SFIT_FAIL_MEMORY(m.error), spec->name, m.error);
     if (status == SFIT_OK && m.theirs) {
-        m.ours = spec->shape.rank == 4 ? m.theirs + most : m.theirs;
+        m.ours = spec->shape.rank > 2 ? m.theirs + most : m.theirs;
         status = sfit_world_settle(m.net->world, move_pieces(&m, part, most, move_stretch),
                                    spec->name, m.error);
     }

@@ -6,7 +6,7 @@
  *     backward   cell sums | the norm's gradients | cell backward, weight and input gradients
  *
  * The block's mode says which sweeps make z anew. One that no other sweep reads is never whole. */
-#include "compile/emit.h"
+#include "compile/units/fused.h"
 
 typedef struct fused {
     sfit_emitter *e;
@@ -16,8 +16,7 @@ typedef struct fused {
 } fused;
 
 static fused fused_at(sfit_emitter *e, int32_t index) {
-    const sfit_unit *unit = &e->program->units.at[index];
-    e->label = unit->name;
+    const sfit_unit *unit = sfit_unit_at(e, index);
     return (fused){e, unit, &e->units[index], index, unit->inputs[0]};
 }
 
@@ -33,31 +32,13 @@ static bool dz_is_wanted(const fused *f) {
     return sfit_layer_is_trained(f->unit->weighted) || input_needs_gradient(f);
 }
 
-static int32_t parcel_of(const fused *f, const sfit_layer *layer) {
-    return sfit_parcels_of(f->e->target, layer).first;
-}
-
 static int32_t folded_bias(const fused *f) {
-    const sfit_layer *layer = f->unit->folds_bias ? f->unit->weighted : NULL;
+    const sfit_layer *layer = sfit_folds_bias(f->e->target, f->unit) ? f->unit->weighted : NULL;
     return layer ? layer->tensors[SFIT_ROLE_BIAS] : SFIT_NO_TENSOR;
 }
 
 static bool folded_bias_is_trained(const fused *f) {
-    return f->unit->folds_bias && sfit_layer_is_trained(f->unit->weighted);
-}
-
-/* Calls `emit` for each parcel that the unit needs throughout: all but tiles of rows. A twin's is
- * seen to by the unit before it, which is in the same block. */
-static void for_lasting_parcels(const fused *f, void (*emit)(sfit_emitter *e, int32_t parcel)) {
-    const sfit_layer *layers[3] = {f->unit->weighted, f->unit->norm, f->unit->neuron};
-    int32_t last = SFIT_NONE;
-    for (size_t at = 0; at < 3 && !f->unit->twin; at++) {
-        const sfit_layer_parcels own = sfit_parcels_of(f->e->target, layers[at]);
-        if (own.count == 1 && own.first != last) {
-            last = own.first;
-            emit(f->e, last);
-        }
-    }
+    return folded_bias(f) != SFIT_NO_TENSOR && sfit_layer_is_trained(f->unit->weighted);
 }
 
 static bool sums_the_batch(const fused *f) {
@@ -98,7 +79,7 @@ static void make_z(const fused *f) {
                                .hoisted = f->unit->value.hoisted};
     f->buffers->z = has_cell(f) ? sfit_emit_activation(e, z, SFIT_MEMORY_ACTIVATIONS, "current")
                                 : sfit_emit_value(e, f->index);
-    sfit_emit_weighted_forward(e, f->index, f->buffers->z);
+    sfit_weighted_forward(e, f->index, f->buffers->z);
     mask(f, f->buffers->z);
 }
 
@@ -166,31 +147,28 @@ static void norm_sums(const fused *f) {
 static void norm_statistics(const fused *f) {
     sfit_emitter *e = f->e;
     const int32_t *tensors = f->unit->norm->tensors;
-    const int32_t running = sfit_parcels_of(e->target, f->unit->norm).running;
     f->buffers->statistics = norm_buffer(f, 2, "statistics");
     sfit_norm_args *args = begin_barrier(f, SFIT_OP_NORM_STATISTICS);
     sfit_emit_use(e, &args->statistics, f->buffers->statistics, SFIT_WRITE);
     sfit_emit_use(e, &args->alive, sums_the_batch(f) ? e->out->alive : SFIT_NONE, SFIT_READ);
-    sfit_emit_use_weights(e, &args->running_mean, running, tensors[SFIT_ROLE_RUNNING_MEAN]);
-    sfit_emit_use_weights(e, &args->running_var, running, tensors[SFIT_ROLE_RUNNING_VAR]);
-    sfit_emit_use_weights(e, &args->bias, parcel_of(f, f->unit->weighted), folded_bias(f));
+    sfit_emit_use_weights(e, &args->running_mean, tensors[SFIT_ROLE_RUNNING_MEAN]);
+    sfit_emit_use_weights(e, &args->running_var, tensors[SFIT_ROLE_RUNNING_VAR]);
+    sfit_emit_use_weights(e, &args->bias, folded_bias(f));
     sfit_emit_end(e);
 }
 
 static void norm_gradients(const fused *f) {
     sfit_emitter *e = f->e;
     const int32_t *tensors = f->unit->norm->tensors;
-    const int32_t parcel = parcel_of(f, f->unit->norm);
     sfit_norm_args *args = begin_barrier(f, SFIT_OP_NORM_GRADIENTS);
     if (!f->unit->norm->frozen) {
-        sfit_emit_use_gradient(e, &args->gamma, parcel, tensors[SFIT_ROLE_WEIGHT]);
-        sfit_emit_use_gradient(e, &args->beta, parcel, tensors[SFIT_ROLE_BIAS]);
+        sfit_emit_use_gradient(e, &args->gamma, tensors[SFIT_ROLE_WEIGHT]);
+        sfit_emit_use_gradient(e, &args->beta, tensors[SFIT_ROLE_BIAS]);
     }
     if (norm_trains_bias(f)) {
         sfit_emit_use(e, &args->statistics, f->buffers->statistics, SFIT_READ);
-        sfit_emit_use_weights(e, &args->gamma_value, parcel, tensors[SFIT_ROLE_WEIGHT]);
-        sfit_emit_use_gradient(e, &args->bias_gradient, parcel_of(f, f->unit->weighted),
-                               folded_bias(f));
+        sfit_emit_use_weights(e, &args->gamma_value, tensors[SFIT_ROLE_WEIGHT]);
+        sfit_emit_use_gradient(e, &args->bias_gradient, folded_bias(f));
     }
     sfit_emit_end(e);
 }
@@ -219,8 +197,7 @@ static void describe_neuron(const fused *f, sfit_cell_args *cell) {
     cell->truncate = f->e->target->model->truncate;
     sfit_emit_use(f->e, &cell->state_in, f->buffers->state, state_access(f, SFIT_STATE_IN));
     for (int at = 0; sfit_layer_has_parameters(layer) && at < SFIT_LEARNED_KINDS; at++) {
-        sfit_emit_use_weights(f->e, &cell->learned[at], parcel_of(f, layer),
-                              layer->tensors[SFIT_ROLE_LEARNED + at]);
+        sfit_emit_use_weights(f->e, &cell->learned[at], layer->tensors[SFIT_ROLE_LEARNED + at]);
     }
 }
 
@@ -233,12 +210,10 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
         cell->has_norm = true;
         cell->per_step = per_step(f);
         sfit_emit_use(f->e, &cell->statistics, f->buffers->statistics, SFIT_READ);
-        sfit_emit_use_weights(f->e, &cell->gamma, parcel_of(f, unit->norm),
-                              unit->norm->tensors[SFIT_ROLE_WEIGHT]);
-        sfit_emit_use_weights(f->e, &cell->beta, parcel_of(f, unit->norm),
-                              unit->norm->tensors[SFIT_ROLE_BIAS]);
+        sfit_emit_use_weights(f->e, &cell->gamma, unit->norm->tensors[SFIT_ROLE_WEIGHT]);
+        sfit_emit_use_weights(f->e, &cell->beta, unit->norm->tensors[SFIT_ROLE_BIAS]);
     } else {
-        sfit_emit_use_weights(f->e, &cell->bias, parcel_of(f, unit->weighted), folded_bias(f));
+        sfit_emit_use_weights(f->e, &cell->bias, folded_bias(f));
     }
     if (unit->neuron) {
         describe_neuron(f, cell);
@@ -302,12 +277,11 @@ static int32_t cell_backward(const fused *f) {
         sfit_emit_use(e, &cell->alive, e->out->alive, SFIT_READ);
     }
     for (int at = 0; sfit_layer_is_trained(neuron) && at < SFIT_LEARNED_KINDS; at++) {
-        sfit_emit_add_to_gradient(e, &cell->learned_gradient[at], parcel_of(f, neuron),
+        sfit_emit_add_to_gradient(e, &cell->learned_gradient[at],
                                   neuron->tensors[SFIT_ROLE_LEARNED + at]);
     }
     if (!f->unit->norm && folded_bias_is_trained(f)) {
-        sfit_emit_add_to_gradient(e, &cell->bias_gradient, parcel_of(f, f->unit->weighted),
-                                  folded_bias(f));
+        sfit_emit_add_to_gradient(e, &cell->bias_gradient, folded_bias(f));
     }
     int32_t dz = f->buffers->z;
     if (f->unit->weighted) {
@@ -325,48 +299,8 @@ static int32_t cell_backward(const fused *f) {
 
 /* ---- The unit ------------------------------------------------------------------------------ */
 
-/* Layers before the first that is trained have no backward pass. */
-static bool runs(const fused *f) {
-    return !f->e->backward || f->unit->value.needs_gradient;
-}
-
-static void open_gradient(sfit_emitter *e, int32_t parcel) {
-    if (e->backward && sfit_parcel_at(e->target, parcel)->trained) {
-        sfit_emit_open_gradient(e, parcel);
-    }
-}
-
-static void finish_with(sfit_emitter *e, int32_t parcel) {
-    sfit_emit_release(e, parcel);
-    if (e->backward && sfit_parcel_at(e->target, parcel)->trained) {
-        sfit_emit_close_gradient(e, parcel);
-    }
-}
-
-static void clear_accumulator(sfit_emitter *e, int32_t parcel) {
-    if (sfit_parcel_at(e->target, parcel)->trained) {
-        sfit_emit_gradient_accumulator(e, parcel);
-    }
-}
-
-void sfit_emit_fused_prefetch(sfit_emitter *e, int32_t unit) {
+void sfit_fused_prologue(sfit_emitter *e, int32_t unit) {
     const fused f = fused_at(e, unit);
-    const sfit_layer_parcels tiles = sfit_parcels_of(e->target, f.unit->weighted);
-    if (runs(&f)) {
-        for_lasting_parcels(&f, sfit_emit_prefetch);
-    }
-    if (tiles.count > 1 && (!e->backward || dz_is_wanted(&f))) {
-        sfit_emit_prefetch(e, tiles.first);
-    }
-}
-
-void sfit_emit_fused_prologue(sfit_emitter *e, int32_t unit) {
-    const fused f = fused_at(e, unit);
-    if (!runs(&f)) {
-        return;
-    }
-    for_lasting_parcels(&f, sfit_emit_acquire);
-    for_lasting_parcels(&f, open_gradient);
     if (needs_sums(&f)) {
         clear_sums(&f);
     }
@@ -378,7 +312,7 @@ void sfit_emit_fused_prologue(sfit_emitter *e, int32_t unit) {
     }
 }
 
-void sfit_emit_fused_forward(sfit_emitter *e, int32_t unit) {
+void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
     const fused f = fused_at(e, unit);
     if (f.unit->weighted) {
         make_z(&f);
@@ -399,7 +333,7 @@ void sfit_emit_fused_forward(sfit_emitter *e, int32_t unit) {
     }
 }
 
-void sfit_emit_fused_backward(sfit_emitter *e, int32_t unit) {
+void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
     const fused f = fused_at(e, unit);
     const bool cell_goes_back =
         has_cell(&f) && (dz_is_wanted(&f) || f.buffers->carry != SFIT_NONE ||
@@ -421,24 +355,12 @@ void sfit_emit_fused_backward(sfit_emitter *e, int32_t unit) {
         mask(&f, dz);
     }
     if (dz_is_wanted(&f) && f.unit->weighted) {
-        sfit_emit_weighted_backward(e, unit, dz);
+        sfit_weighted_backward(e, unit, dz);
     }
 }
 
-void sfit_emit_fused_epilogue(sfit_emitter *e, int32_t unit) {
+void sfit_fused_clear_carry(sfit_emitter *e, int32_t unit) {
     const fused f = fused_at(e, unit);
-    if (runs(&f)) {
-        for_lasting_parcels(&f, finish_with);
-    }
-}
-
-void sfit_emit_fused_accumulators(sfit_emitter *e, int32_t unit) {
-    const fused f = fused_at(e, unit);
-    const sfit_layer_parcels tiles = sfit_parcels_of(e->target, f.unit->weighted);
-    for (int32_t at = 0; tiles.count > 1 && at < tiles.count; at++) {
-        clear_accumulator(e, tiles.first + at);
-    }
-    for_lasting_parcels(&f, clear_accumulator);
     if (f.unit->neuron && f.unit->value.needs_gradient && !e->windows) {
         f.buffers->carry =
             membrane_buffer(&f, SFIT_MEMORY_GRADIENTS, "membrane gradient", (sfit_buffer){0});

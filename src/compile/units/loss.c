@@ -1,9 +1,5 @@
 /* The loss: gathered as time goes by, finished once, and differentiated a chunk at a time. */
-#include "compile/emit.h"
-
-static int32_t input_of(const sfit_emitter *e, int32_t unit) {
-    return e->program->units.at[unit].inputs[0];
-}
+#include "compile/units/unit.h"
 
 static int32_t per_output_buffer(sfit_emitter *e, int32_t unit, int32_t words, const char *role) {
     const int64_t outputs = sfit_frame_elements(e->program->units.at[unit].value.frame);
@@ -30,12 +26,12 @@ static sfit_loss_args *begin_loss(sfit_emitter *e, sfit_op_kind kind, sfit_acces
     return loss;
 }
 
-void sfit_emit_loss_gather(sfit_emitter *e, int32_t unit) {
+static void gather(sfit_emitter *e, int32_t unit) {
     const bool by_max = e->target->model->loss.over_time == SFIT_OVER_MAX;
     e->reduced = per_output_buffer(e, unit, sizeof(double) / sizeof(float), "reduced outputs");
     e->when = by_max ? per_output_buffer(e, unit, 1, "steps of the maxima") : SFIT_NONE;
     sfit_loss_args *loss = begin_loss(e, SFIT_OP_LOSS_GATHER, SFIT_WRITE);
-    sfit_emit_use(e, &loss->x, e->units[input_of(e, unit)].value, SFIT_READ);
+    sfit_emit_use(e, &loss->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
     sfit_emit_use(e, &loss->results, e->out->results, SFIT_MODIFY);
     e->scheduled.once = true;
     sfit_emit_end(e);
@@ -43,19 +39,21 @@ void sfit_emit_loss_gather(sfit_emitter *e, int32_t unit) {
 
 void sfit_emit_loss(sfit_emitter *e, int32_t unit) {
     sfit_loss_args *loss = begin_loss(e, SFIT_OP_LOSS, SFIT_READ);
-    sfit_emit_shape(e, &loss->x, e->units[input_of(e, unit)].value);
+    sfit_emit_shape(e, &loss->x, e->units[sfit_input_of(e, unit)].value);
     sfit_emit_use(e, &loss->results, e->out->results, SFIT_MODIFY);
     e->scheduled.reduces = SFIT_AXIS_BIT(SFIT_AXIS_TIME);
     sfit_emit_end(e);
     sfit_emit_end_sweep(e);
 }
 
-void sfit_emit_loss_backward(sfit_emitter *e, int32_t unit) {
+static void backward(sfit_emitter *e, int32_t unit) {
     sfit_loss_args *loss = begin_loss(e, SFIT_OP_LOSS_BACKWARD, SFIT_READ);
     if (loss->over_time == SFIT_OVER_EACH) {
-        sfit_emit_use(e, &loss->x, e->units[input_of(e, unit)].value, SFIT_READ);
+        sfit_emit_use(e, &loss->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
     }
     sfit_emit_use(e, &loss->control, e->out->control, SFIT_READ);
-    sfit_emit_gradient_term(e, &loss->dx, input_of(e, unit));
+    sfit_emit_gradient_term(e, &loss->dx, sfit_input_of(e, unit));
     sfit_emit_end(e);
 }
+
+const sfit_unit_type sfit_loss_unit = {.forward = gather, .backward = backward};

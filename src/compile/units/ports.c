@@ -1,12 +1,8 @@
 /* What passes between a step and its caller: inputs, outputs and firing rates on the way forward,
  * and their gradients on the way back. */
-#include "compile/emit.h"
+#include "compile/units/unit.h"
 
-static const sfit_unit *unit_at(const sfit_emitter *e, int32_t unit) {
-    return &e->program->units.at[unit];
-}
-
-void sfit_emit_input(sfit_emitter *e, int32_t unit) {
+static void input_forward(sfit_emitter *e, int32_t unit) {
     const bool spikes = e->target->model->input.encoding == SFIT_ENCODING_RATE;
     sfit_map_args *map = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->map;
     sfit_emit_use(e, &map->x, e->out->inputs, SFIT_READ);
@@ -16,7 +12,7 @@ void sfit_emit_input(sfit_emitter *e, int32_t unit) {
     sfit_emit_end(e);
 }
 
-void sfit_emit_input_gradient(sfit_emitter *e, int32_t unit) {
+static void input_backward(sfit_emitter *e, int32_t unit) {
     sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_EXPORT)->map;
     sfit_emit_use(e, &map->x, e->units[unit].gradient, SFIT_READ);
     sfit_emit_use(e, &map->y, e->out->input_gradient, SFIT_MODIFY);
@@ -36,26 +32,29 @@ static sfit_map_args *begin_export(sfit_emitter *e, sfit_op_kind kind, int32_t e
     return map;
 }
 
-void sfit_emit_output(sfit_emitter *e, int32_t unit) {
-    const int32_t entry = unit_at(e, unit)->entry;
+static void output_forward(sfit_emitter *e, int32_t unit) {
+    const int32_t entry = sfit_unit_at(e, unit)->entry;
     sfit_map_args *map = begin_export(e, SFIT_OP_EXPORT, entry);
-    sfit_emit_use(e, &map->x, e->units[unit_at(e, unit)->inputs[0]].value, SFIT_READ);
+    sfit_emit_use(e, &map->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
     sfit_emit_use(e, &map->y, e->out->outputs + entry, SFIT_MODIFY);
     map->y_is_whole = map->fold == SFIT_FOLD_NONE;
     e->scheduled.once = true;
     sfit_emit_end(e);
 }
 
-void sfit_emit_output_gradient(sfit_emitter *e, int32_t unit) {
-    const int32_t entry = unit_at(e, unit)->entry;
+static void output_backward(sfit_emitter *e, int32_t unit) {
+    const int32_t entry = sfit_unit_at(e, unit)->entry;
     sfit_map_args *map = begin_export(e, SFIT_OP_IMPORT, entry);
     map->x_is_whole = map->fold == SFIT_FOLD_NONE;
     sfit_emit_use(e, &map->x, e->out->output_gradients + entry, SFIT_READ);
     sfit_emit_use(e, &map->lengths, map->x_is_whole ? e->out->lengths : SFIT_NONE, SFIT_READ);
-    sfit_emit_gradient_term(e, &map->y, unit_at(e, unit)->inputs[0]);
+    sfit_emit_gradient_term(e, &map->y, sfit_input_of(e, unit));
     e->call.loss_scale_power = 1;
     sfit_emit_end(e);
 }
+
+const sfit_unit_type sfit_input_unit = {.forward = input_forward, .backward = input_backward};
+const sfit_unit_type sfit_output_unit = {.forward = output_forward, .backward = output_backward};
 
 bool sfit_counts_spikes(const sfit_emitter *e, const sfit_unit *unit) {
     const bool wanted = sfit_step_is_split(e->target) ? e->target->firing_rates : e->training;
@@ -90,7 +89,7 @@ void sfit_emit_firing_rates(sfit_emitter *e) {
     e->label = "output";
     sfit_emit_zero(e, e->out->rates);
     for (int32_t at = 0; at < e->program->units.count; at++) {
-        const sfit_unit *unit = unit_at(e, at);
+        const sfit_unit *unit = sfit_unit_at(e, at);
         if (sfit_counts_spikes(e, unit)) {
             sfit_map_args *map = begin_rate(e, SFIT_OP_RATE, unit);
             sfit_emit_use_observation(e, &map->x, layer_of_neuron(e, unit),
@@ -102,15 +101,15 @@ void sfit_emit_firing_rates(sfit_emitter *e) {
 }
 
 int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit) {
-    if (!e->target->firing_rates || !sfit_counts_spikes(e, unit_at(e, unit))) {
+    if (!e->target->firing_rates || !sfit_counts_spikes(e, sfit_unit_at(e, unit))) {
         return SFIT_NONE;
     }
-    sfit_map_args *map = begin_rate(e, SFIT_OP_IMPORT, unit_at(e, unit));
+    sfit_map_args *map = begin_rate(e, SFIT_OP_IMPORT, sfit_unit_at(e, unit));
     sfit_buffer_note note = sfit_note(sfit_raw_shape(1, 1, 1, 1), SFIT_MEMORY_GRADIENTS, e->label,
                                       "firing rate's gradient");
     note.port = SFIT_PORT_RATE_GRADIENTS;
     const int32_t buffer = sfit_emit_buffer(e, note, (sfit_buffer){0});
-    use_rate(e, &map->x, unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
+    use_rate(e, &map->x, sfit_unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
     sfit_emit_use(e, &map->y, buffer, SFIT_WRITE);
     e->call.loss_scale_power = 1;
     sfit_emit_end(e);

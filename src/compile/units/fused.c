@@ -1,0 +1,76 @@
+/* Which layers fuse. This is the one place that decides it. */
+#include "compile/units/fused.h"
+
+static unsigned time_needs(const sfit_layer *layer, bool training) {
+    if (layer->kind == SFIT_LAYER_NEURON) {
+        return SFIT_NEEDS_PAST;
+    }
+    return training && sfit_takes_batch_statistics(layer) && !layer->norm.per_step
+               ? SFIT_NEEDS_ALL_STEPS
+               : SFIT_NEEDS_NOTHING;
+}
+
+/* The layer at `*at`, if it is of this kind and may join the run that began at `next_layer`. */
+static const sfit_layer *take(const sfit_lowering *l, int32_t *at, sfit_layer_kind kind) {
+    if (*at == l->layer_count || l->layers[*at].kind != kind) {
+        return NULL;
+    }
+    const sfit_layer_facts *before = &l->facts[*at - 1];
+    const bool joins = l->layers[*at].inputs[0] == *at - 1 && before->readers == 1 &&
+                       before->hoisted == l->facts[*at].hoisted;
+    return *at == l->next_layer || joins ? &l->layers[(*at)++] : NULL;
+}
+
+/* A cell leaves out the neurons past its last window, which a firing rate must count. */
+static bool cell_can_pool(const sfit_lowering *l, const sfit_window *window, sfit_frame neurons) {
+    const bool leaves_none =
+        neurons.height % window->size[0] == 0 && neurons.width % window->size[1] == 0;
+    return window->size[0] == window->stride[0] && window->size[1] == window->stride[1] &&
+           window->padding[0] == 0 && window->padding[1] == 0 &&
+           (int64_t)window->size[0] * window->size[1] <= SFIT_CELL_MAX_WINDOW &&
+           (leaves_none || !l->target->firing_rates);
+}
+
+/* Returns the index after the last layer taken. */
+static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
+    int32_t at = l->next_layer;
+    unit->weighted = sfit_layer_is_weighted(&l->layers[at]) ? &l->layers[at++] : NULL;
+    unit->norm = take(l, &at, SFIT_LAYER_NORM);
+    unit->neuron = take(l, &at, SFIT_LAYER_NEURON);
+    unit->emit_membrane =
+        unit->neuron && (!unit->neuron->spikes || !l->facts[at - 1].value_is_read);
+    unit->pool = unit->neuron && !unit->emit_membrane ? take(l, &at, SFIT_LAYER_POOL) : NULL;
+    if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron->output)) {
+        unit->pool = NULL;
+        at--;
+    }
+    return at;
+}
+
+/* A neuron takes a hoisted input as it is, with no time axis. */
+static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
+    const sfit_target *target = l->target;
+    const int32_t input = l->facts[layer->inputs[0]].unit;
+    sfit_unit unit = sfit_unit_after(
+        l, &sfit_fused_unit, sfit_layer_is_weighted(layer) ? input : sfit_unpacked(l, input));
+    const int32_t last = take_run(l, &unit) - 1;
+    unit.name = layer->name;
+    unit.ends_block = unit.weighted || unit.norm;
+    unit.value = unit.neuron && !unit.emit_membrane ? sfit_as_counts(target, unit.value, 1, 1)
+                                                    : sfit_as_real(target, unit.value);
+    unit.value = unit.pool ? sfit_pooled(target, unit.value, unit.pool) : unit.value;
+    unit.wide = target->room == SFIT_ROOM_AMPLE && sfit_is_packed(unit.value.storage) &&
+                l->facts[last].weighted_readers == l->facts[last].readers;
+    unit.value = unit.wide ? sfit_as_real(target, unit.value) : unit.value;
+    unit.value.frame = l->layers[last].output;
+    unit.value.hoisted = l->facts[last].hoisted;
+    l->next_layer = last;
+    return sfit_push_unit(l, unit);
+}
+
+const sfit_unit_type sfit_fused_unit = {.lower = lower,
+                                        .time = time_needs,
+                                        .forward = sfit_fused_forward,
+                                        .backward = sfit_fused_backward,
+                                        .prologue = sfit_fused_prologue,
+                                        .clear_carry = sfit_fused_clear_carry};

@@ -1,0 +1,26 @@
+/* A fused unit is any run of: a convolution or linear layer, a norm, a neuron and a pool. */
+#ifndef SFIT_COMPILE_UNITS_FUSED_H
+#define SFIT_COMPILE_UNITS_FUSED_H
+
+#include "compile/units/unit.h"
+
+/* Whether the norm or the neuron sees to the first layer's bias. A GPU's libraries add none, so it
+ * would cost a pass over z. A layer that is cut into rows has its bias in pieces, and a z that is
+ * small beside its weights. */
+static inline bool sfit_folds_bias(const sfit_target *target, const sfit_unit *unit) {
+    return target->costs->dense_products && unit->weighted && (unit->norm || unit->neuron) &&
+           sfit_parcels_of(target, unit->weighted->tensors[SFIT_ROLE_BIAS]).count == 1;
+}
+
+/* ---- fused_ops.c --------------------------------------------------------------------------- */
+
+sfit_unit_emitter sfit_fused_prologue, sfit_fused_forward, sfit_fused_backward;
+sfit_unit_emitter sfit_fused_clear_carry;
+
+/* ---- weighted.c: the first layer, whose output is z ---------------------------------------- */
+
+/* Tiles of rows are gathered, and their gradients sent on, here. */
+void sfit_weighted_forward(sfit_emitter *e, int32_t unit, int32_t z);
+void sfit_weighted_backward(sfit_emitter *e, int32_t unit, int32_t dz);
+
+#endif

@@ -1,0 +1,34 @@
+#include "compile/units/unit.h"
+
+const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
+    static const sfit_unit_type *const TYPES[SFIT_LAYER_KINDS] = {
+        [SFIT_LAYER_CONV] = &sfit_fused_unit,
+        [SFIT_LAYER_LINEAR] = &sfit_fused_unit,
+        [SFIT_LAYER_NORM] = &sfit_fused_unit,
+        [SFIT_LAYER_NEURON] = &sfit_fused_unit,
+        [SFIT_LAYER_TRANSPOSED] = &sfit_fused_unit,
+        [SFIT_LAYER_POOL] = &sfit_pool_unit,
+        [SFIT_LAYER_RESHAPE] = &sfit_reshape_unit,
+        [SFIT_LAYER_DROPOUT] = &sfit_dropout_unit,
+        [SFIT_LAYER_ADD] = &sfit_add_unit,
+        [SFIT_LAYER_CONCAT] = &sfit_concat_unit,
+        [SFIT_LAYER_UPSAMPLE] = &sfit_upsample_unit,
+        [SFIT_LAYER_PAD] = &sfit_pad_unit,
+        [SFIT_LAYER_ACTIVATION] = &sfit_activation_unit,
+    };
+    return TYPES[layer->kind];
+}
+
+sfit_map_args *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit) {
+    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
+    sfit_emit_use(e, &map->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
+    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
+    return map;
+}
+
+sfit_map_args *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input) {
+    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
+    sfit_emit_use(e, &map->x, e->units[unit].gradient, SFIT_READ);
+    sfit_emit_gradient_term(e, &map->y, input);
+    return map;
+}
