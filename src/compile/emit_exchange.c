@@ -1,9 +1,11 @@
 /* Collectives as calls in the schedule. */
 #include "compile/emit.h"
 
-static void begin_exchange(sfit_emitter *e, sfit_exchange_kind kind, int32_t ticket) {
-    sfit_emit_whole(e, SFIT_OP_COPY);
-    e->call.exchange = (sfit_exchange){.kind = kind, .ticket = ticket, .label = e->label};
+static sfit_exchange_call *begin_exchange(sfit_emitter *e, sfit_exchange_kind kind,
+                                          int32_t ticket) {
+    sfit_exchange_call *call = &sfit_emit_off_device(e, SFIT_CALL_EXCHANGE)->exchange;
+    call->what = (sfit_exchange){.kind = kind, .ticket = ticket, .label = e->label};
+    return call;
 }
 
 /* Only a handful are ever in flight, so the tickets can simply take turns. */
@@ -23,14 +25,13 @@ sfit_flight sfit_emit_start(sfit_emitter *e, sfit_exchange_kind kind, int32_t pa
                             int32_t shard) {
     const sfit_flight flight = {next_ticket(e), parcel, whole, shard};
     const bool fills_whole = kind == SFIT_ALL_GATHER && shard != whole;
-    sfit_map_args *operands = &e->call.op.map;
     e->label = sfit_parcel_at(e->target, parcel)->name;
-    begin_exchange(e, kind, flight.ticket);
-    sfit_emit_use(e, &operands->x, whole, fills_whole ? SFIT_WRITE : SFIT_MODIFY);
+    sfit_exchange_call *call = begin_exchange(e, kind, flight.ticket);
+    sfit_emit_use(e, &call->whole, whole, fills_whole ? SFIT_WRITE : SFIT_MODIFY);
     if (shard == whole) {
-        sfit_emit_use_own_shard(e, &operands->y, parcel, whole);
+        sfit_emit_use_own_shard(e, &call->shard, parcel, whole);
     } else {
-        sfit_emit_use(e, &operands->y, shard, fills_whole ? SFIT_READ : SFIT_WRITE);
+        sfit_emit_use(e, &call->shard, shard, fills_whole ? SFIT_READ : SFIT_WRITE);
     }
     sfit_emit_end_off_device(e);
     return flight;
@@ -41,9 +42,9 @@ void sfit_emit_wait(sfit_emitter *e, sfit_flight *flight) {
     if (flight->ticket == SFIT_NONE) {
         return;
     }
-    begin_exchange(e, SFIT_EXCHANGE_WAIT, flight->ticket);
-    sfit_emit_use(e, &e->call.op.map.x, flight->whole, SFIT_MODIFY);
-    sfit_emit_use(e, &e->call.op.map.y, flight->shard, SFIT_MODIFY);
+    sfit_exchange_call *call = begin_exchange(e, SFIT_EXCHANGE_WAIT, flight->ticket);
+    sfit_emit_use(e, &call->whole, flight->whole, SFIT_MODIFY);
+    sfit_emit_use(e, &call->shard, flight->shard, SFIT_MODIFY);
     sfit_emit_end_off_device(e);
     flight->ticket = SFIT_NONE;
 }
@@ -53,12 +54,11 @@ void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only) 
         return;
     }
     sfit_flight flight = {next_ticket(e), SFIT_NONE, buffer, SFIT_NONE};
-    sfit_tensor *operand = &e->call.op.map.x;
-    begin_exchange(e, SFIT_ALL_REDUCE, flight.ticket);
-    e->call.exchange.doubles = true;
-    sfit_emit_use(e, operand, buffer, SFIT_MODIFY);
+    sfit_exchange_call *call = begin_exchange(e, SFIT_ALL_REDUCE, flight.ticket);
+    call->what.doubles = true;
+    sfit_emit_use(e, &call->whole, buffer, SFIT_MODIFY);
     if (first_only) {
-        *operand = sfit_raw_shape(1, 1, sizeof(double) / sizeof(float), 1);
+        call->whole = sfit_raw_shape(1, 1, sizeof(double) / sizeof(float), 1);
     }
     sfit_emit_end_off_device(e);
     sfit_emit_wait(e, &flight);

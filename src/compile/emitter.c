@@ -132,8 +132,8 @@ void sfit_emit_end_sweep(sfit_emitter *e) {
     }
 }
 
-static sfit_op *begin_op(sfit_emitter *e, sfit_op_kind kind) {
-    e->call = (sfit_call){.op.kind = kind,
+static void begin_call(sfit_emitter *e, sfit_call_kind kind) {
+    e->call = (sfit_call){.kind = kind,
                           .first_binding = e->out->bindings.count,
                           .block = e->block_index,
                           .label = e->label,
@@ -142,7 +142,18 @@ static sfit_op *begin_op(sfit_emitter *e, sfit_op_kind kind) {
                                        .loop = e->loop,
                                        .stage = e->training ? e->block_index : 0,
                                        .backward = e->backward};
+}
+
+static sfit_op *begin_op(sfit_emitter *e, sfit_op_kind kind) {
+    begin_call(e, SFIT_CALL_OP);
+    e->call.op.kind = kind;
     return &e->call.op;
+}
+
+sfit_call *sfit_emit_off_device(sfit_emitter *e, sfit_call_kind kind) {
+    sfit_emit_end_sweep(e);
+    begin_call(e, kind);
+    return &e->call;
 }
 
 sfit_op *sfit_emit_tiled(sfit_emitter *e, sfit_op_kind kind) {
@@ -160,7 +171,7 @@ sfit_op *sfit_emit_whole(sfit_emitter *e, sfit_op_kind kind) {
 void sfit_emit_use_part(sfit_emitter *e, sfit_tensor *operand, sfit_tensor shape,
                         sfit_binding binding) {
     *operand = shape;
-    binding.field = (uint32_t)((char *)operand - (char *)&e->call.op);
+    binding.field = (uint32_t)((char *)operand - (char *)&e->call);
     const sfit_use use = {binding.buffer, binding.access};
     if (!SFIT_PUSH(e->out->schedule.hooks, e->out->bindings, binding) ||
         (!binding.shape_only && !SFIT_PUSH(e->out->schedule.hooks, e->out->schedule.uses, use))) {
@@ -255,7 +266,7 @@ void sfit_emit_end_extra(sfit_emitter *e) {
 /* The estimate takes no credit for overlap with other ops. */
 void sfit_emit_end_off_device(sfit_emitter *e) {
     const sfit_cost_model *costs = e->target->costs;
-    const uint64_t bytes = sfit_exchanged_bytes(e->call.exchange.kind, &e->call.op.map.x);
+    const uint64_t bytes = sfit_exchanged_bytes(&e->call);
     if (bytes) {
         e->scheduled.seconds =
             costs->link_latency_seconds + (double)bytes / costs->link_bytes_per_second;

@@ -129,7 +129,8 @@ void sfit_emit_end(sfit_emitter *e);
 void sfit_emit_end_extra(sfit_emitter *e);
 
 void sfit_emit_zero(sfit_emitter *e, int32_t buffer);
-/* Ends a call that is no op of the device's: an exchange, or the caller's loss. */
+/* These begin and end a call that is no op: an exchange, or the caller's loss. */
+sfit_call *sfit_emit_off_device(sfit_emitter *e, sfit_call_kind kind);
 void sfit_emit_end_off_device(sfit_emitter *e);
 
 /* ---- Loops --------------------------------------------------------------------------------- */

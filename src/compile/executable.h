@@ -7,9 +7,9 @@
 #include "kernels/op.h"
 #include "memplan/schedule.h"
 
-/* Ties one operand of an op to a buffer. */
+/* Ties one operand of a call to a buffer. */
 typedef struct sfit_binding {
-    uint32_t field; /* the offset of an sfit_tensor in the sfit_op */
+    uint32_t field; /* the offset of an sfit_tensor in the sfit_call */
     int32_t buffer;
     sfit_access access;
     int64_t offset;      /* in bytes, into the buffer, */
@@ -39,26 +39,49 @@ typedef struct sfit_observation {
     uint64_t fired;
 } sfit_observation;
 
+typedef enum sfit_call_kind {
+    SFIT_CALL_OP,
+    SFIT_CALL_EXCHANGE,
+    SFIT_CALL_CALLERS_LOSS /* the point at which the caller computes the loss */
+} sfit_call_kind;
+
+typedef struct sfit_exchange_call {
+    sfit_exchange what; /* without its addresses and count, which come from these: */
+    sfit_tensor whole, shard;
+} sfit_exchange_call;
+
+/* Only a loss callback has operands. */
+typedef struct sfit_loss_call {
+    sfit_tensor outputs, gradients;
+} sfit_loss_call;
+
 typedef struct sfit_call {
-    sfit_op op; /* with the largest extents, and no data */
+    sfit_call_kind kind;
+    union { /* with the largest extents, and no data */
+        sfit_op op;
+        sfit_exchange_call exchange;
+        sfit_loss_call loss;
+    };
     int32_t first_binding, binding_count;
     int32_t block;
     const char *label;
     sfit_occasion occasion;
+
+    /* The rest is for ops. */
     int32_t neuron_layer; /* whose spikes a cell counts */
     int32_t parcel;       /* that an update changes */
     bool sums_batches;    /* writes in a step's first batch, and adds in the others */
     bool delivers;        /* adds to the caller's gradient, unless it is the first to write it */
-    bool asks_caller;     /* it is no op, but the point at which the caller computes the loss */
     /* What `op.map.gain` is also multiplied by: a power of the loss scale, and one over the steps
      * of all this rank's samples. */
     int8_t loss_scale_power;
     bool per_sample_step;
     double launches, moved_bytes, extra_bytes; /* of one call: see sfit_plan_info */
-    /* If it has a kind, the call is this and not an op: `op.map.x` is bound to the whole tensor and
-     * `op.map.y` to the shard. */
-    sfit_exchange exchange;
 } sfit_call;
+
+static inline bool sfit_call_is_op(const sfit_call *call, sfit_op_kind kind) {
+    return call->kind == SFIT_CALL_OP && call->op.kind == kind;
+}
 
 /* The caller's arrays. An operand that belongs to one is absent if the caller gave none, and a call
  * that would write it is left out. */
@@ -128,9 +151,12 @@ typedef struct sfit_executable {
 void sfit_executable_free(sfit_executable *executable);
 
 /* What one call moves, counted as sfit_plan_info.exchanged_bytes is. */
-static inline uint64_t sfit_exchanged_bytes(sfit_exchange_kind kind, const sfit_tensor *whole) {
-    const bool moves = kind != SFIT_EXCHANGE_NONE && kind != SFIT_EXCHANGE_WAIT;
-    return moves ? (uint64_t)sfit_tensor_bytes(whole) * (kind == SFIT_ALL_REDUCE ? 2 : 1) : 0;
+static inline uint64_t sfit_exchanged_bytes(const sfit_call *call) {
+    if (call->kind != SFIT_CALL_EXCHANGE || call->exchange.what.kind == SFIT_EXCHANGE_WAIT) {
+        return 0;
+    }
+    const uint64_t bytes = (uint64_t)sfit_tensor_bytes(&call->exchange.whole);
+    return call->exchange.what.kind == SFIT_ALL_REDUCE ? 2 * bytes : bytes;
 }
 
 #endif

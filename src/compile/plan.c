@@ -80,9 +80,8 @@ static sfit_status take_executable(sfit_planner *planner, sfit_executable *execu
 static uint64_t exchanged_bytes(const sfit_executable *step) {
     double bytes = 0;
     for (int32_t op = 0; op < step->calls.count; op++) {
-        const sfit_call *call = &step->calls.at[op];
         bytes += sfit_op_calls(&step->schedule, op).total *
-                 (double)sfit_exchanged_bytes(call->exchange.kind, &call->op.map.x);
+                 (double)sfit_exchanged_bytes(&step->calls.at[op]);
     }
     return bytes < (double)SFIT_TOO_BIG ? (uint64_t)round(bytes) : SFIT_TOO_BIG;
 }

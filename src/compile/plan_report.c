@@ -84,10 +84,11 @@ static const char *name_of(const sfit_call *call) {
                                             [SFIT_REDUCE_SCATTER] = "reduce-scatter",
                                             [SFIT_ALL_GATHER] = "all-gather",
                                             [SFIT_EXCHANGE_WAIT] = "wait for ranks"};
-    if (call->asks_caller) {
+    if (call->kind == SFIT_CALL_CALLERS_LOSS) {
         return "caller's loss";
     }
-    return call->exchange.kind ? EXCHANGES[call->exchange.kind] : sfit_op_name(call->op.kind);
+    return call->kind == SFIT_CALL_EXCHANGE ? EXCHANGES[call->exchange.what.kind]
+                                            : sfit_op_name(call->op.kind);
 }
 
 bool sfit_plan_op(const sfit_plan *plan, size_t index, sfit_op_info *info) {

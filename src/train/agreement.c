@@ -14,9 +14,9 @@ static uLong checksum(uLong sum, const void *data, size_t bytes) {
 static uLong exchanges_checksum(uLong sum, const sfit_executable *executable) {
     for (int32_t at = 0; at < executable->calls.count; at++) {
         const sfit_call *call = &executable->calls.at[at];
-        if (call->exchange.kind) {
-            const double facts[] = {call->exchange.kind, call->exchange.ticket,
-                                    (double)sfit_elements(&call->op.map.x),
+        if (call->kind == SFIT_CALL_EXCHANGE) {
+            const double facts[] = {call->exchange.what.kind, call->exchange.what.ticket,
+                                    (double)sfit_elements(&call->exchange.whole),
                                     sfit_op_calls(&executable->schedule, at).total};
             sum = checksum(sum, facts, sizeof facts);
         }

@@ -27,29 +27,42 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static sfit_status dispatch(const execution *x, const sfit_call *call, const sfit_op *op) {
+static sfit_status start_exchange(const execution *x, const sfit_call *call) {
     sfit_net *net = x->net;
-    SFIT_TRY(sfit_world_progress(net->world, x->error));
-    if (call->asks_caller) {
-        return sfit_net_ask_for_gradient(net, op->map.x.samples, sfit_loss_divisor(op), x->error);
-    }
-    if (!call->exchange.kind) {
-        return net->runtime->launch(net->device, op, call->label, x->error);
-    }
-    sfit_exchange exchange = call->exchange;
-    exchange.whole = op->map.x.data;
-    exchange.shard = op->map.y.data;
-    exchange.count = sfit_elements(&op->map.x) / (exchange.doubles ? 2 : 1);
+    sfit_exchange exchange = call->exchange.what;
+    exchange.whole = call->exchange.whole.data;
+    exchange.shard = call->exchange.shard.data;
+    exchange.count = sfit_elements(&call->exchange.whole) / (exchange.doubles ? 2 : 1);
     if (x->run->executable == &net->plan->step) {
-        net->exchanged_bytes += sfit_exchanged_bytes(exchange.kind, &op->map.x);
+        net->exchanged_bytes += sfit_exchanged_bytes(call);
     }
     return net->collectives->run(net->channel, &exchange, x->error);
 }
 
-static sfit_status dispatch_traced(const execution *x, int32_t index, const sfit_op *op) {
+/* When a step has several batches, each is divided by the planned one and put right at the end. */
+static int64_t loss_batch(const execution *x) {
+    const sfit_plan *plan = x->net->plan;
+    return sfit_accumulates(&plan->target) ? plan->info.batch : x->run->all_samples;
+}
+
+static sfit_status dispatch(const execution *x, const sfit_call *call) {
+    sfit_net *net = x->net;
+    SFIT_TRY(sfit_world_progress(net->world, x->error));
+    switch (call->kind) {
+    case SFIT_CALL_EXCHANGE:
+        return start_exchange(x, call);
+    case SFIT_CALL_CALLERS_LOSS:
+        return sfit_net_ask_for_gradient(net, call->loss.outputs.samples, (double)loss_batch(x),
+                                         x->error);
+    default:
+        return net->runtime->launch(net->device, &call->op, call->label, x->error);
+    }
+}
+
+static sfit_status dispatch_traced(const execution *x, int32_t index, const sfit_call *call) {
     sfit_net *net = x->net;
     const double start = now();
-    SFIT_TRY(dispatch(x, &x->run->executable->calls.at[index], op));
+    SFIT_TRY(dispatch(x, call));
     SFIT_TRY(net->runtime->wait(net->device, x->error));
     net->trace(net->trace_context, (size_t)index, start - x->started, now() - start);
     return SFIT_OK;
@@ -83,7 +96,7 @@ static sfit_position position_of(const execution *x, const sfit_call *call,
                       (call->op.kind == SFIT_OP_ENCODE ? net->streamed_steps : 0),
         .first_row = call->op.at.first_row,
         .replay = cursor->replay || keeps,
-        .loss_batch = sfit_accumulates(&net->plan->target) ? net->plan->info.batch : 0};
+        .loss_batch = loss_batch(x)};
 }
 
 static bool adds(const execution *x, const sfit_call *call, const sfit_cursor *cursor) {
@@ -101,26 +114,31 @@ static float gain_of(const sfit_run *run, const sfit_call *call) {
     return (float)(call->op.map.gain * scale / steps);
 }
 
-static sfit_status run_call(const execution *x, int32_t index, const sfit_cursor *cursor) {
-    const sfit_net *net = x->net;
-    const sfit_run *run = x->run;
-    const sfit_call *call = &run->executable->calls.at[index];
-
-    sfit_op op = call->op;
-    op.at = position_of(x, call, cursor);
-    op.accumulate = adds(x, call, cursor);
-    if (op.kind == SFIT_OP_CONTROL) {
-        op.update.optimizer.lr = net->learning_rate;
-        op.update.correction = sfit_gradient_correction(net, run);
+/* Gives an op all that is known only when it runs, but for its operands. */
+static void complete_op(const execution *x, sfit_call *call, const sfit_cursor *cursor) {
+    sfit_op *op = &call->op;
+    op->at = position_of(x, call, cursor);
+    op->accumulate = adds(x, call, cursor);
+    if (op->kind == SFIT_OP_CONTROL) {
+        op->update.optimizer.lr = x->net->learning_rate;
+        op->update.correction = sfit_gradient_correction(x->net, x->run);
     }
     if (call->loss_scale_power || call->per_sample_step) {
-        op.map.gain = gain_of(run, call);
+        op->map.gain = gain_of(x->run, call);
     }
-    if (!sfit_bind_operands(net, run, call, cursor, &op)) {
+}
+
+static sfit_status run_call(const execution *x, int32_t index, const sfit_cursor *cursor) {
+    const sfit_net *net = x->net;
+    sfit_call call = x->run->executable->calls.at[index];
+    if (call.kind == SFIT_CALL_OP) {
+        complete_op(x, &call, cursor);
+    }
+    if (!sfit_bind_operands(net, x->run, cursor, &call)) {
         return SFIT_OK;
     }
-    return net->trace && run->executable == &net->plan->step ? dispatch_traced(x, index, &op)
-                                                             : dispatch(x, call, &op);
+    return net->trace && x->run->executable == &net->plan->step ? dispatch_traced(x, index, &call)
+                                                                : dispatch(x, &call);
 }
 
 static sfit_status visit(void *context, int32_t index, const sfit_cursor *cursor) {
@@ -132,10 +150,10 @@ static sfit_status visit(void *context, int32_t index, const sfit_cursor *cursor
     }
     x->work_done += x->run->executable->schedule.ops.at[index].seconds;
     if (x->skipping) {
-        x->skipping = !call->asks_caller;
+        x->skipping = call->kind != SFIT_CALL_CALLERS_LOSS;
         return SFIT_OK;
     }
-    if (call->asks_caller) {
+    if (call->kind == SFIT_CALL_CALLERS_LOSS) {
         x->loss_call = index;
         x->loss_cursor = *cursor;
         return SFIT_CANCELLED; /* which only ends the walk */
@@ -143,7 +161,7 @@ static sfit_status visit(void *context, int32_t index, const sfit_cursor *cursor
     if (x->can_be_undone && sfit_net_take_cancellation(net)) {
         return SFIT_FAIL_CANCELLED(x->error);
     }
-    x->can_be_undone &= call->op.kind != SFIT_OP_UPDATE && !call->sums_batches;
+    x->can_be_undone &= !sfit_call_is_op(call, SFIT_OP_UPDATE) && !call->sums_batches;
     SFIT_TRY(run_call(x, index, cursor));
     if (net->options.on_progress) {
         net->options.on_progress(net->options.context, fmin(x->work_done / x->work, 1));
@@ -200,7 +218,7 @@ sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *err
 sfit_status sfit_net_prepare(sfit_net *net, const sfit_executable *executable, sfit_error *error) {
     for (int32_t at = 0; at < executable->calls.count; at++) {
         const sfit_call *call = &executable->calls.at[at];
-        const sfit_status status = call->exchange.kind || call->asks_caller
+        const sfit_status status = call->kind != SFIT_CALL_OP
                                        ? SFIT_OK
                                        : net->runtime->prepare(net->device, &call->op, error);
         if (status != SFIT_OK) {

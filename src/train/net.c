@@ -119,8 +119,8 @@ static uint64_t largest_exchange_bytes(const sfit_executable *step) {
     int64_t most = 0;
     for (int32_t at = 0; at < step->calls.count; at++) {
         const sfit_call *call = &step->calls.at[at];
-        if (sfit_exchanged_bytes(call->exchange.kind, &call->op.map.x) > 0) {
-            most = sfit_max(most, sfit_tensor_bytes(&call->op.map.x));
+        if (sfit_exchanged_bytes(call) > 0) {
+            most = sfit_max(most, sfit_tensor_bytes(&call->exchange.whole));
         }
     }
     return (uint64_t)most;

@@ -158,8 +158,8 @@ sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *err
 char *sfit_callers_array(const sfit_net *net, const sfit_run *run, const sfit_buffer_note *note,
                          int32_t tensor);
 /* Points a call's operands at the cursor's tile. Returns false if it has nothing to do there. */
-bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_call *call,
-                        const sfit_cursor *cursor, sfit_op *op);
+bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_cursor *cursor,
+                        sfit_call *call);
 
 /* ---- batch.c ------------------------------------------------------------------------------- */
 

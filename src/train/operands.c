@@ -80,14 +80,14 @@ static bool clip(sfit_tensor *operand, int64_t *offset, int64_t bytes, const sfi
 
 /* Every rank walks the tiles of the fullest, so that all start the same exchanges. Returns false
  * if the operand is a tile in which this rank has no sample, or a result that nobody wants. */
-static bool bind(const binder *b, sfit_op *op, const sfit_binding *binding) {
+static bool bind(const binder *b, sfit_call *call, const sfit_binding *binding) {
     const sfit_cursor *cursor = b->cursor;
     const sfit_buffer *buffer = &b->run->executable->schedule.buffers.at[binding->buffer];
     const sfit_port port = b->run->executable->notes.at[binding->buffer].port;
     const int64_t first_sample = cursor->first[SFIT_AXIS_SAMPLES];
     const int64_t samples =
         sfit_min(cursor->count[SFIT_AXIS_SAMPLES], b->run->batch.samples - first_sample);
-    sfit_tensor *operand = (sfit_tensor *)((char *)op + binding->field);
+    sfit_tensor *operand = (sfit_tensor *)((char *)call + binding->field);
     int64_t offset = binding->offset + binding->rank_stride * sfit_world_rank(b->net->world);
     if (binding->clipped_bytes && !clip(operand, &offset, binding->clipped_bytes, buffer)) {
         return false;
@@ -109,17 +109,19 @@ static bool bind(const binder *b, sfit_op *op, const sfit_binding *binding) {
     }
     char *start = buffer_start(b, binding);
     operand->data = start ? start + offset : NULL;
-    op->accumulate |= binding->sums_tiles && first_sample > 0;
+    if (binding->sums_tiles && first_sample > 0) {
+        call->op.accumulate = true;
+    }
     return start || port == SFIT_PORT_NONE || binding->access == SFIT_READ;
 }
 
 /* A filter that the caller stores in our own layout is copied as it is. */
-static void follow_layout(const binder *b, sfit_op *op, const sfit_binding *binding) {
+static void follow_layout(const binder *b, sfit_call *call, const sfit_binding *binding) {
     const sfit_port port = b->run->executable->notes.at[binding->buffer].port;
     if ((port == SFIT_PORT_TENSORS || port == SFIT_PORT_TENSOR_GRADIENTS) &&
-        (op->kind == SFIT_OP_IMPORT || op->kind == SFIT_OP_EXPORT) &&
+        (sfit_call_is_op(call, SFIT_OP_IMPORT) || sfit_call_is_op(call, SFIT_OP_EXPORT)) &&
         b->net->channels_last[binding->tensor]) {
-        op->kind = SFIT_OP_COPY;
+        call->op.kind = SFIT_OP_COPY;
     }
 }
 
@@ -142,15 +144,16 @@ static bool update_reached(const sfit_net *net, int32_t index, sfit_update_args 
     return grains > 0;
 }
 
-bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_call *call,
-                        const sfit_cursor *cursor, sfit_op *op) {
+bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_cursor *cursor,
+                        sfit_call *call) {
     const binder b = {net, run, cursor};
     for (int32_t at = 0; at < call->binding_count; at++) {
         const sfit_binding *binding = &run->executable->bindings.at[call->first_binding + at];
-        if (!bind(&b, op, binding)) {
+        if (!bind(&b, call, binding)) {
             return false;
         }
-        follow_layout(&b, op, binding);
+        follow_layout(&b, call, binding);
     }
-    return op->kind != SFIT_OP_UPDATE || update_reached(net, call->parcel, &op->update);
+    return !sfit_call_is_op(call, SFIT_OP_UPDATE) ||
+           update_reached(net, call->parcel, &call->op.update);
 }

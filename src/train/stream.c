@@ -20,7 +20,7 @@ static sfit_status fill(sfit_net *net, int32_t buffer, int64_t first, int64_t co
 static int32_t state_buffer(const sfit_executable *step, const sfit_call *call) {
     for (int32_t at = 0; at < call->binding_count; at++) {
         const sfit_binding *binding = &step->bindings.at[call->first_binding + at];
-        if (binding->field == offsetof(sfit_op, cell.state_in)) {
+        if (binding->field == offsetof(sfit_call, op.cell.state_in)) {
             return binding->buffer;
         }
     }
@@ -31,7 +31,7 @@ static sfit_status reset_sample(sfit_net *net, int64_t sample, sfit_error *error
     const sfit_executable *step = &net->plan->step;
     for (int32_t at = 0; at < step->calls.count; at++) {
         const sfit_call *call = &step->calls.at[at];
-        if (call->op.kind != SFIT_OP_CELL || !call->op.cell.has_neuron) {
+        if (!sfit_call_is_op(call, SFIT_OP_CELL) || !call->op.cell.has_neuron) {
             continue;
         }
         const sfit_tensor *state = &call->op.cell.state_in;

@@ -118,12 +118,11 @@ int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit) {
 
 void sfit_emit_callers_loss(sfit_emitter *e) {
     e->label = "loss";
-    sfit_map_args *map = &sfit_emit_whole(e, SFIT_OP_COPY)->map;
+    sfit_loss_call *loss = &sfit_emit_off_device(e, SFIT_CALL_CALLERS_LOSS)->loss;
     if (e->target->own_loss) {
-        sfit_emit_use(e, &map->x, e->out->outputs, SFIT_READ);
-        sfit_emit_use(e, &map->y, e->out->output_gradients, SFIT_MODIFY);
+        sfit_emit_use(e, &loss->outputs, e->out->outputs, SFIT_READ);
+        sfit_emit_use(e, &loss->gradients, e->out->output_gradients, SFIT_MODIFY);
     }
-    e->call.asks_caller = true;
     e->scheduled.reduces = SFIT_AXIS_BIT(SFIT_AXIS_SAMPLES) | SFIT_AXIS_BIT(SFIT_AXIS_TIME);
     sfit_emit_end_off_device(e);
 }
