@@ -51,8 +51,7 @@ void sfit_emit_open_gradient(sfit_emitter *e, int32_t parcel) {
         return;
     }
     const sfit_piece *first = &sfit_parcel_at(e->target, parcel)->pieces[0];
-    const bool is_weight =
-        first->tensor == e->target->model->layers[first->layer].tensors[SFIT_ROLE_WEIGHT];
+    const bool is_weight = sfit_layer_is_weighted(&e->target->model->layers[first->layer]);
     const int64_t written = is_weight ? sfit_elements(&first->shape) - 1 : 0;
     e->parcels[parcel].gradient = gradient_buffer(e, parcel, false);
     e->parcels[parcel].open_since = e->block_index;

@@ -66,6 +66,7 @@ typedef struct sfit_layer {
     sfit_frame output;
     int32_t tensors[SFIT_ROLES]; /* indices into the model's, or SFIT_NO_TENSOR */
     bool frozen;
+    bool shares; /* its tensors are an earlier layer's */
     bool spikes; /* a neuron that fires; the output of one that does not is its membrane */
     union {
         /* The groups show in the weight's shape. A transposed one has the window of the

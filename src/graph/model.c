@@ -151,7 +151,7 @@ void sfit_model_destroy(sfit_model *model) {
 
 static int64_t trained_elements(const sfit_model *model, const sfit_layer *layer) {
     int64_t elements = 0;
-    for (int role = 0; role < SFIT_ROLES; role++) {
+    for (int role = 0; !layer->shares && role < SFIT_ROLES; role++) {
         const int32_t tensor = layer->tensors[role];
         if (tensor != SFIT_NO_TENSOR && model->tensors[tensor].trained) {
             elements += model->tensors[tensor].elements;
@@ -162,7 +162,7 @@ static int64_t trained_elements(const sfit_model *model, const sfit_layer *layer
 
 static int64_t frozen_elements(const sfit_model *model, const sfit_layer *layer) {
     int64_t elements = 0;
-    for (int role = 0; layer->frozen && role < SFIT_ROLES; role++) {
+    for (int role = 0; layer->frozen && !layer->shares && role < SFIT_ROLES; role++) {
         if (layer->tensors[role] != SFIT_NO_TENSOR && !sfit_is_running_statistic(role)) {
             elements += model->tensors[layer->tensors[role]].elements;
         }

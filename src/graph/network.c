@@ -110,6 +110,22 @@ static sfit_status read_inputs(sfit_layer_reader *reader, int32_t index, bool jo
     return SFIT_OK;
 }
 
+static sfit_status share_weights(sfit_model *model, int32_t index, const json_t *source,
+                                 sfit_error *error) {
+    int32_t owner = 0;
+    sfit_status status = sfit_find_source(model, index, source, &owner, error);
+    if (status == SFIT_OK) {
+        status =
+            owner == SFIT_NETWORK_INPUT
+                ? SFIT_FAIL(error, SFIT_INVALID, "the input has none; name an earlier layer")
+                : sfit_share_tensors(model, &model->layers[index], &model->layers[owner], error);
+    }
+    if (status != SFIT_OK) {
+        sfit_error_prefix(error, "\"weights_of\"");
+    }
+    return status;
+}
+
 static sfit_status read_layer(sfit_model *model, size_t index, json_t *object, sfit_error *error) {
     sfit_layer *layer = &model->layers[index];
     sfit_layer_reader reader = {
@@ -128,7 +144,10 @@ static sfit_status read_layer(sfit_model *model, size_t index, json_t *object, s
     SFIT_TRY(read_inputs(&reader, (int32_t)index, type->joins));
     reader.input = sfit_frame_of(model, layer->inputs[0]);
     layer->output = reader.input;
-    return type->read(&reader);
+    const json_t *owner =
+        sfit_layer_is_weighted(layer) ? sfit_field(&reader.fields, "weights_of") : NULL;
+    SFIT_TRY(type->read(&reader));
+    return owner ? share_weights(model, (int32_t)index, owner, error) : SFIT_OK;
 }
 
 bool sfit_layer_is_read_after(const sfit_model *model, int32_t layer, int32_t after) {

@@ -97,13 +97,16 @@ static void reach_tensors(const sfit_model *model, const sfit_layer *layer, bool
             const bool by_membrane =
                 membrane && (role != SFIT_ROLE_LEARNED + SFIT_LEARNED_THRESHOLD ||
                              threshold_moves_membrane(&layer->neuron));
-            tensors[tensor] = model->tensors[tensor].trained && (value || by_membrane);
+            tensors[tensor] |= model->tensors[tensor].trained && (value || by_membrane);
         }
     }
 }
 
 void sfit_reach_from(const sfit_model *model, const sfit_output_spec *outputs, size_t count,
                      const bool *read, bool *layers, bool *tensors) {
+    for (size_t at = 0; at < model->tensor_count; at++) {
+        tensors[at] = false;
+    }
     for (int32_t at = (int32_t)model->layer_count - 1; at >= 0; at--) {
         const sfit_layer *layer = &model->layers[at];
         bool membrane = false;

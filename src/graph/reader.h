@@ -65,6 +65,9 @@ sfit_read_layer sfit_read_li_box;
 
 sfit_status sfit_add_tensor(sfit_layer_reader *reader, sfit_tensor_role role, sfit_shape shape,
                             float centre, float spread);
+/* Gives a layer that has just been read `owner`'s tensors in place of its own. */
+sfit_status sfit_share_tensors(sfit_model *model, sfit_layer *layer, const sfit_layer *owner,
+                               sfit_error *error);
 /* A neuron's learned parameter. */
 sfit_status sfit_add_scalar(sfit_layer_reader *reader, sfit_learned which, const char *name,
                             float value);

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 static sfit_status add_named(sfit_layer_reader *reader, int role, const char *suffix,
                              sfit_model_tensor_spec tensor) {
@@ -40,4 +41,36 @@ sfit_status sfit_add_scalar(sfit_layer_reader *reader, sfit_learned which, const
                             float value) {
     return add_named(reader, SFIT_ROLE_LEARNED + (int)which, name,
                      (sfit_model_tensor_spec){.centre = value});
+}
+
+static bool have_one_shape(const sfit_model *model, int32_t a, int32_t b) {
+    if (a == SFIT_NO_TENSOR || b == SFIT_NO_TENSOR) {
+        return a == b;
+    }
+    const sfit_shape *first = &model->tensors[a].shape;
+    const sfit_shape *second = &model->tensors[b].shape;
+    return first->rank == second->rank &&
+           memcmp(first->dims, second->dims, (size_t)first->rank * sizeof *first->dims) == 0;
+}
+
+sfit_status sfit_share_tensors(sfit_model *model, sfit_layer *layer, const sfit_layer *owner,
+                               sfit_error *error) {
+    bool alike = layer->kind == owner->kind && layer->frozen == owner->frozen;
+    for (int role = 0; role < SFIT_ROLES; role++) {
+        alike = alike && have_one_shape(model, layer->tensors[role], owner->tensors[role]);
+    }
+    if (!alike) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "\"%s\" must be a %s too, with the same input and output channels, kernel "
+                         "size, groups, \"bias\" and \"frozen\"",
+                         owner->name, layer->type);
+    }
+    for (int role = 0; role < SFIT_ROLES; role++) {
+        if (layer->tensors[role] != SFIT_NO_TENSOR) {
+            sfit_release(model->tensors[--model->tensor_count].name);
+        }
+        layer->tensors[role] = owner->tensors[role];
+    }
+    layer->shares = true;
+    return SFIT_OK;
 }

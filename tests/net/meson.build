@@ -20,6 +20,7 @@ net_test = executable(
   'passes_test.cpp',
   'planning_test.cpp',
   'recipe_test.cpp',
+  'tied_test.cpp',
   dependencies: [choices_dep, train_dep],
   link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc',
   override_options: test_options,

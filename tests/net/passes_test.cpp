@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <numeric>
+#include <regex>
 
 #include "tests/net/passes.h"
 
@@ -146,6 +147,36 @@ TEST_P(Passes, ReductionsAndRatesAreThoseOfTheStepsThatTheySumUp) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, Passes, testing::Range(0U, 24U));
+
+// Of spikes, a hoisted value and one input twice.
+TEST(Joins, OfManyInputsEqualAChainOfPairsUnderEveryChoice) {
+    const auto model_with = [](const std::string &type, const std::string &joins) {
+        return parity::parse(R"({"timesteps": 3, "input": {"shape": [4]}, "layers": [
+            {"type": "linear", "name": "a", "out_features": 4},
+            {"type": "if", "name": "b", "v_threshold": 0.3}, {"type": "linear", "out_features": 4},
+            {"type": "if", "name": "c", "v_threshold": 0.1}, )" +
+                             std::regex_replace(joins, std::regex("JOIN"), type) +
+                             R"(, {"type": "linear", "name": "head", "out_features": 2}],
+            "optimizer": {"type": "sgd", "lr": 1}})");
+    };
+    const sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
+    for (const char *type : {R"("type": "add")", R"("type": "concat")"}) {
+        const parity::Model many = model_with(type, R"({JOIN, "inputs": ["b", "c", "b", "a"]})");
+        const parity::Model pairs = model_with(type, R"({JOIN, "inputs": ["b", "c"]},
+            {JOIN, "inputs": [4, "b"]}, {JOIN, "inputs": [5, "a"]})");
+        const parity::Plan chain = choices::searched_plan(pairs, options);
+        std::mt19937 random(many->layer_count);
+        const passes::Problem problem(chain->target, 3, random);
+        parity::Weights expected = passes::run(chain, problem);
+        expected.erase("rates");
+        for (const choices::Choice &choice :
+             choices::covering_choices(choices::space_of(many.get(), options), 2)) {
+            const parity::Plan plan = choices::plan_with(many.get(), options, choice);
+            EXPECT_TRUE(choices::same_updates(passes::weights_of(many), expected,
+                                              passes::run(plan, problem)));
+        }
+    }
+}
 
 // Two heads on one body. The second ends in a neuron whose threshold only its spikes depend on.
 class Heads : public testing::Test {

@@ -82,6 +82,7 @@ TEST(Planning, FrozenLayersCostNoGradientOrMoments) {
     EXPECT_NEAR(sfit_plan_kind_bytes(plan.get(), SFIT_MEMORY_OPTIMIZER), 2 * 4 * (3136 * 10 + 10),
                 2048);
     for (int32_t at = 0; at < plan->step.calls.count; at++) {
+        ASSERT_EQ(plan->step.calls.at[at].kind, SFIT_CALL_OP);
         EXPECT_THAT(plan->step.calls.at[at].op.kind,
                     testing::Not(testing::AnyOf(SFIT_OP_CELL_BACKWARD, SFIT_OP_CONV_WEIGHT_GRADIENT,
                                                 SFIT_OP_LINEAR_INPUT_GRADIENT)));

@@ -1,7 +1,7 @@
 // Every rank of a real MPI job runs these together.
 #include <gmock/gmock.h>
 
-#include "tests/net/choices.h"
+#include "tests/net/tied.h"
 #include "tests/ranks/ranks.h"
 
 namespace {
@@ -72,6 +72,41 @@ TEST_F(ShardedNet, DrawsTheWeightsOfOneRank) {
         ASSERT_EQ(sfit_net_read(net.get(), name.c_str(), values.data(), values.size(), &error),
                   SFIT_OK);
         EXPECT_EQ(values, expected) << name;
+    }
+}
+
+// Every rank takes one sample of the batch that one rank takes whole.
+TEST(ShardedPasses, TrainSharedWeightsAsOneRankDoes) {
+    const parity::Model model = tied::model();
+    const parity::Weights start = passes::weights_of(model);
+    sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
+    options.batch = ranks::size();
+    const parity::Plan alone = choices::searched_plan(model, options);
+    std::mt19937 random(model->layer_count);
+    passes::Problem problem(alone->target, options.batch, random);
+    parity::Weights expected = passes::run(alone, problem);
+    expected.erase("rates");
+    expected.erase("output 0");
+
+    for (parity::Floats *all : {&problem.samples.inputs, problem.output_gradients.data()}) {
+        const auto share = static_cast<ptrdiff_t>(all->size()) / ranks::size();
+        const auto first = all->begin() + share * ranks::rank();
+        *all = parity::Floats(first, first + share);
+    }
+    problem.samples.labels.resize(1);
+    for (float &gradient : problem.rate_gradients) {
+        gradient /= static_cast<float>(ranks::size());
+    }
+    options.ranks = ranks::size();
+    for (int round = 0; round < 12; round++) {
+        options.zero = static_cast<sfit_zero>(SFIT_ZERO_0 + round % 4);
+        const choices::Choice choice =
+            choices::random_choice(choices::space_of(model.get(), options), random);
+        const parity::Plan plan = choices::plan_with(model.get(), options, choice);
+        passes::Memory memory;
+        const choices::Net net = choices::make_net(plan.get(), 0, ranks::world());
+        EXPECT_TRUE(choices::same_updates(start, expected, passes::run(net.get(), problem, memory)))
+            << round << ", " << choices::describe(choice);
     }
 }
 
