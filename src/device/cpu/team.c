@@ -20,8 +20,10 @@ enum {
      * and then sleeps. */
     SPIN_NANOSECONDS = 5000,
     AWAKE_NANOSECONDS = 200000,
-    REST_FOR_LOSS = 32,              /* so a team that only hinders costs a 32nd of the time */
-    MOST_LOSS_NANOSECONDS = 20000000 /* more is a process that was suspended */
+    /* A team rests once it has lost this much time without making up for it. */
+    CREDIT_NANOSECONDS = 10000000,
+    /* Long beside that loss, and beside the time that OpenMP's threads spin after a region. */
+    REST_NANOSECONDS = 300000000
 };
 
 /* A word that threads wait on, in a cache line of its own. */
@@ -48,7 +50,7 @@ struct sfit_team {
     int32_t threads; /* to ask OpenMP for */
     bool unbinds;    /* its threads, to all of `allowed` */
     sfit_cpu_set allowed;
-    int64_t alone_until;
+    int64_t debt_nanoseconds, alone_until;
     /* Of the present region. */
     int32_t granted; /* 0 outside one */
     int64_t lost_nanoseconds;
@@ -157,7 +159,11 @@ static void weigh(sfit_team *team) {
         loss -= i > 0 ? team->seats[i].busy_nanoseconds : 0;
         team->seats[i].busy_nanoseconds = 0;
     }
-    team->alone_until = nanoseconds() + REST_FOR_LOSS * sfit_min(loss, MOST_LOSS_NANOSECONDS);
+    team->debt_nanoseconds = sfit_max(team->debt_nanoseconds + loss, 0);
+    if (team->debt_nanoseconds > CREDIT_NANOSECONDS) {
+        team->debt_nanoseconds = CREDIT_NANOSECONDS / 2;
+        team->alone_until = nanoseconds() + REST_NANOSECONDS;
+    }
 }
 
 void sfit_team_hold(sfit_team *team, void (*pass)(void *context), void *context) {
