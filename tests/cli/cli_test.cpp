@@ -133,6 +133,7 @@ TEST_F(Cli, UnreadableFilesAreNamedAndLimited) {
     EXPECT_EQ(census["samples"].number(), 27);
     EXPECT_EQ(census["class_samples"].dump(), "[9,9,9]");
     EXPECT_THAT(census["skipped"].at(0)["path"].dump(), HasSubstr("pets/train/cat/"));
+    EXPECT_THAT(census["layout"].dump(), testing::HasSubstr("(val); 3 classes: cat, dog, fox"));
     EXPECT_THAT(run("check-data", "--data pets").out,
                 AllOf(HasSubstr("[2J"), Not(HasSubstr("\033"))));
 

@@ -31,6 +31,8 @@ RUNS = {
     # Its dvs-vgg did not resize frames.
     "installed": f"dvs-vgg --data frames.safetensors --timesteps 2 {NARROW_VGG} "
     "--set input.shape=[2,16,16]",
+    # It counted annotations as samples, in the split too.
+    "annotated": "flat.json --data notes --val-split 0.5",
 }
 
 random = Random(0)
@@ -48,6 +50,15 @@ def write_samples(path: str, shape: list[int]) -> None:
     Path(path).write_bytes(struct.pack("<Q", len(text)) + text + random.randbytes(size) + labels)
 
 
+def write_annotated(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (4,), }\n"
+    start = b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header
+    for i in range(4):
+        (folder / f"{i}.npy").write_bytes(start + random.randbytes(4))
+    (folder / "0.xml").write_text("<annotation/>\n")
+
+
 def main() -> None:
     program = str(Path(sys.argv[1]).resolve())
     shutil.rmtree(FIXTURES, ignore_errors=True)
@@ -57,6 +68,8 @@ def main() -> None:
     write_samples("parts/train.safetensors", [8, 4])
     write_samples("parts/test.safetensors", [4, 4])
     write_samples("frames.safetensors", [4, 2, 2, 16, 16])
+    write_annotated(Path("notes/a"))
+    write_annotated(Path("notes/b"))
     for name, flags in RUNS.items():
         arguments = f"train {flags} --device cpu --threads 1 --batch 4"
         for out, steps in ((name, 2), ("whole", 6)):

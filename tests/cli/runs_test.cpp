@@ -189,6 +189,12 @@ TEST_F(Released, ARunKeepsItsReadingOfTheData) {
     expect_the_same_end("shards", "0\\.1\\.0");
 }
 
+TEST_F(Released, ARunAndItsWeightsKeepASplitThatCountedAnnotations) {
+    const double validated = metrics("annotated", false).back()["val_loss"].number();
+    EXPECT_NEAR(loss_of("annotated --data notes"), validated, 1e-5);
+    expect_the_same_end("annotated", "left out as annotations: 2");
+}
+
 TEST_F(Released, ARunKeepsItsInstalledModel) {
     expect_failure(resume("installed", "--set optimizer.lr=1"), 2, "has changed; undo");
     expect_failure(resume("installed", "--accumulate 2"), 2, "has changed; undo");

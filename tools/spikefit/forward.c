@@ -61,7 +61,7 @@ sfit_flag_group sfit_forward_flags(sfit_session *session) {
          SFIT_FLAG_TEXT, .offset = offsetof(sfit_session, weights_path)},
         SFIT_WEIGHTS_KEY_FLAG(0),
         {"--data", "PATH",
-         "a folder of images, frames or IDX files, one image, or safetensors arrays",
+         "a folder of images, frames or IDX files, one image, or .npz or safetensors arrays",
          SFIT_FLAG_TEXT, offsetof(sfit_session, data_path), .required = true},
         {"--split", "train|val|all",
          "the data's own part, or that of the weights' --val-split (default: val if there is one, "

@@ -38,7 +38,7 @@ static sfit_status parse_share(const char *text, void *field, sfit_error *error)
 #define FIELD(name) .offset = offsetof(training, name)
 
 static const sfit_flag flags[] = {
-    {"--data", "PATH", "a folder of images, frames or IDX files, or safetensors arrays",
+    {"--data", "PATH", "a folder of images, frames or IDX files, or .npz or safetensors arrays",
      SFIT_FLAG_TEXT, FIELD(session.data_path), .required = true},
     {"--out", "DIR", "the folder for the weights, metrics, settings and checkpoints",
      SFIT_FLAG_TEXT, FIELD(folder.path), .required = true},
