@@ -55,9 +55,9 @@ std::vector<float> permuted(const std::vector<float> &values, const std::array<s
 
 TEST_F(Stored, SetsInNpzFilesAreReadByTheirKeys) {
     const std::tuple<const char *, const char *, int64_t, int64_t> cases[] = {
-        {"keras", "[1, 4, 5]", 6, 2},           {"medmnist", "[1, 4, 5]", 6, 3},
-        {"plain", "[1, 4, 5]", 6, 0},           {"unnamed", "[1, 4, 5]", 6, 0},
-        {"column-major", "[1, 9, 15]", 130, 0},
+        {"keras", "[1, 4, 5]", 6, 2},      {"medmnist", "[1, 4, 5]", 6, 3},
+        {"plain", "[1, 4, 5]", 6, 0},      {"unnamed", "[1, 4, 5]", 6, 0},
+        {"test-named", "[1, 4, 5]", 6, 1}, {"column-major", "[1, 9, 15]", 130, 0},
     };
     options.threads = 2;
     for (const auto &[name, shape, training, validation] : cases) {

@@ -128,6 +128,7 @@ def write_sets() -> None:
     many = (np.arange(130 * 9 * 15) % 251).astype("u1").reshape(130, 9, 15)
     x, y = many.reshape(-1)[:120].reshape(6, 4, 5), np.arange(6) % 3
     np.savez(folder / "keras.npz", x_test=x[:2], x_train=x, y_train=y, y_test=y[:2])
+    np.savez(folder / "test-named.npz", x=x, y=y, x_test=x[:1], y_test=y[:1])
     parts = {"train": 6, "val": 3, "test": 1}
     medmnist: dict[str, Any] = {f"{part}_images": x[:count] for part, count in parts.items()}
     medmnist |= {f"{part}_labels": y[:count, None] for part, count in parts.items()}

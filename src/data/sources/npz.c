@@ -179,7 +179,9 @@ static sfit_status choose_role(const opening *self, const sfit_place *place, sfi
     }
     *role = keys->keys[SFIT_ROLE_VALIDATION][INPUTS] ? SFIT_ROLE_VALIDATION : SFIT_ROLE_TEST;
     *role = self->source->part == SFIT_PART_TRAIN ? SFIT_ROLE_TRAIN : *role;
-    *role = names_parts(keys) ? *role : SFIT_ROLE_NONE;
+    /* Beside x_test, a plain x is for training. */
+    const bool is_plain = *role == SFIT_ROLE_TRAIN && !keys->keys[SFIT_ROLE_TRAIN][INPUTS];
+    *role = names_parts(keys) && !is_plain ? *role : SFIT_ROLE_NONE;
     if (!keys->keys[*role][INPUTS] && !place->holds_both_parts) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "its keys, %s, are of another part than its name or folder says",
