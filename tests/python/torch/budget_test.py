@@ -1,7 +1,9 @@
 """Budgets, plans, and calls unlike the example."""
 
 import json
+import re
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import spikefit
@@ -60,6 +62,31 @@ class Budgets(Case):
         net = spikefit.compile(module, example, budget=least, **options)
         self.assertRaises(spikefit.DoesNotFit, net, torch.zeros(8, 64, 2, 32, 32))
         weighted(net(example.normal_())).backward()
+
+    def test_there_is_no_second_copy_of_the_weights_or_their_gradients(self):
+        def peak():
+            return 1024 * int(
+                re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+            )
+
+        module = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8)))
+        weights, x = (
+            sum(parameter.nbytes for parameter in module.parameters()),
+            torch.randn(4, 2048),
+        )
+        net = spikefit.compile(module, x, budget="min", check=False)
+        for parameter in module.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            self.skipTest("this kernel cannot start a process's peak afresh")
+        before = peak()
+        for _ in range(2):
+            net(x).sum().backward()
+        self.assertLess(net.plan.peak_bytes, weights / 3)
+        self.assertLess(peak() - before, weights / 2)
+        self.assertTrue(module[0].weight.grad.any())
 
     def test_min_is_the_least_for_each_plan(self):
         net, _ = self.compiled(SnnTorchNet(), IMAGES, budget="min")

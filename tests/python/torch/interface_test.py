@@ -103,6 +103,15 @@ class Parameters(Case):
         self.assert_same_gradients(net, judge)
         self.assert_same_state(net, judge)
 
+    def test_a_call_in_eval_mode_keeps_its_statistics_until_its_backward_pass(self):
+        net, judge = self.compiled(SnnTorchNet().eval(), IMAGES)
+        x = torch.randn(IMAGES)
+        weighted(judge(x.double())).backward()
+        loss = weighted(net(x))
+        net.train()(3 * x + 1)
+        loss.backward()
+        self.assert_same_gradients(net, judge)
+
     def test_a_repeated_pass_drops_the_same_elements(self):
         net, x = spikefit.compile(SnnTorchNet(0.5), torch.empty(IMAGES)), torch.randn(IMAGES)
         found = []
@@ -273,6 +282,8 @@ class NoSilentChange(Case):
         with net.fc.register_forward_hook(print), self.refuses('"fc" has a hook'):
             net(x)
         with net.fc.register_full_backward_hook(print), self.refuses('"fc" has a hook'):
+            net(x)
+        with nn.modules.module.register_module_forward_hook(print), self.refuses("all modules"):
             net(x)
         with net.register_forward_hook(lambda _, __, results: results[0]):
             self.assertIsInstance(net(x), torch.Tensor)

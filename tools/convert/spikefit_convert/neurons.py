@@ -23,7 +23,7 @@ STATEFUL = {
 }
 HARMLESS_OVERRIDES = {"__init__", "__repr__", "extra_repr"}
 RESETS = {
-    "snntorch": "snntorch.utils.reset(net)",
+    "snntorch": "snntorch.utils.reset() on the module that holds it",
     "spikingjelly": "spikingjelly.activation_based.functional.reset_net(net)",
 }
 # On the meta device a setting has no value, and a plan needs none. The rest count as 0.5.
@@ -253,8 +253,8 @@ def reset_all(root: nn.Module) -> None:
 
 def require_known_version(root: nn.Module) -> None:
     for name, module in root.named_modules():
-        is_leaky = any(cls.__name__ == "Leaky" for cls in type(module).__mro__)
-        if library(module) == "snntorch" and is_leaky and not hasattr(module, "reset_delay"):
+        is_known = any(cls.__name__ in READERS["snntorch"] for cls in type(module).__mro__)
+        if library(module) == "snntorch" and is_known and not hasattr(module, "reset_delay"):
             raise ConversionError(
                 f'"{name}" is from an snnTorch before 0.8, which resets in another way. Upgrade '
                 "snnTorch; or, to keep the old behaviour, write a model file in which each Leaky "

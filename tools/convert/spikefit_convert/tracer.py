@@ -198,7 +198,8 @@ class Tracer(TorchFunctionMode):
         if [row.sample for row in rows] != [row.sample for row in frames.rows]:
             wanted = "[steps, samples, ...]" if cell.takes_all_steps else "one step's samples"
             raise Inexpressible(
-                f"it takes {wanted} but gets {list(source.shape)}; check time_axis and step modes"
+                f"it takes {wanted} but gets {list(source.shape)}; check time_axis, timesteps and "
+                "step modes"
             )
         if any(b.when not in (a.when, When()) for a, b in zip(rows, frames.rows, strict=True)):
             raise Inexpressible("it does not get each step's input at that step, and only once")

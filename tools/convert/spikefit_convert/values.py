@@ -5,18 +5,22 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+COMMONEST = {Tensor, nn.Parameter, int, float, bool, str, type(None)}  # of a function's arguments
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of nested tuples, lists, dicts and data classes, with all else in them changed."""
+    if type(value) in COMMONEST:
+        return change(value)
     is_of_pytorch = isinstance(value, tuple) and hasattr(value, "n_fields")  # as from torch.max
     if type(value) in (tuple, list) or is_of_pytorch:
         return type(value)([map_leaves(change, item) for item in value])
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(type(value), [map_leaves(change, item) for item in value])
     if isinstance(value, dict):
-        result = copy.copy(value)
+        result = {} if type(value) is dict else copy.copy(value)
         for key, item in value.items():
             result[key] = map_leaves(change, item)
         return result
@@ -34,10 +38,13 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def leaves_in(value: Any) -> list[Any]:
     """In the order in which `map_leaves` meets them."""
-    if type(value) in (tuple, list):
-        return [leaf for item in value for leaf in leaves_in(item)]
+    if type(value) in COMMONEST:
+        return [value]
+    if type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return [leaf for item in items for leaf in leaves_in(item)]
     found: list[Any] = []
-    map_leaves(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
+    map_leaves(found.append, value)
     return found
 
 

@@ -71,7 +71,9 @@ class Engine:
 
             def outputs() -> list[Tensor]:
                 seed = int(torch.randint(1, 2**62, (), device="cpu")) if trace.has_dropout else 1
-                job = Job(self.workplace, plan, trace.tensors, seed, evaluates(trace))
+                is_final = evaluates(trace)
+                tensors = trace.tensors if is_final else trace.tensors_to_differentiate()
+                job = Job(self.workplace, plan, tensors, seed, is_final)
                 found, self.rates = job.run(inputs)
                 return found
 

@@ -61,9 +61,11 @@ def summary(value: Any, depth: int = DEPTH) -> object:
     """Compares equal to a later one unless the value has changed. Tensors' data is left out."""
     if isinstance(value, PLAIN):
         return value
-    if isinstance(value, Unavailable):
-        return Unavailable
+    if type(value) is tuple and all(type(part) is int for part in value):  # the commonest by far
+        return value
     if isinstance(value, Tensor):
+        if isinstance(value, Unavailable):
+            return Unavailable
         return id(value), value.requires_grad, value.dtype, value.device, value.shape
     if depth and isinstance(value, FunctionType):
         return _of_function(value, depth - 1)
@@ -88,6 +90,11 @@ def _class_attributes(kind: type) -> tuple[str, ...]:
 
 def _refuse_hooks(name: str, module: nn.Module) -> None:
     if any(vars(module)[kind] for kind in HOOKS):
+        if (
+            isinstance(module, nn.modules.lazy.LazyModuleMixin)
+            and module.has_uninitialized_params()
+        ):
+            raise ConversionError(f'"{name}" is lazy and has no weights yet; run the module once')
         where = f'"{name}"' if name else "the module that was compiled"
         raise ConversionError(
             f"{where} has a hook, which would never be called, since spikefit runs all layers at "
@@ -98,6 +105,11 @@ def _refuse_hooks(name: str, module: nn.Module) -> None:
 
 def settings_of(root: nn.Module) -> Settings:
     """All that `forward` could depend on, by name. Raises ConversionError for a hook."""
+    if any(getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS):
+        raise ConversionError(
+            "a hook is registered for all modules, and would never be called for those inside a "
+            "compiled one; remove it"
+        )
     found: Settings = {}
     kinds: set[type] = set()
     for name, module in root.named_modules(remove_duplicate=False):

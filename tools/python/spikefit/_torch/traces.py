@@ -68,13 +68,24 @@ def model_of(
         raise ConversionError(f"spikefit cannot run the module: {problem}") from None
 
 
+def _whole_or_step_by_step(runner: Runner, shape: Shape) -> Network:
+    """A module that takes one step can fail in any way when it is given a whole sequence."""
+    try:
+        return trace(runner, shape)
+    except Exception as as_whole:
+        try:
+            return trace(replace(runner, calls=shape[1]), shape)
+        except Exception as by_step:
+            takes_all = any(
+                getattr(part, "step_mode", "") == "m" for part in runner.module.modules()
+            )
+            raise (as_whole if takes_all else by_step) from None
+
+
 def _in_steps(runner: Runner, shape: Shape, timesteps: int) -> Network:
     """With `timesteps`, a module may take one step a call, or loop over as many itself."""
     if runner.has_time:
-        try:
-            return trace(runner, shape)
-        except Exception:  # as a module that takes one step does when it is given them all
-            return trace(replace(runner, calls=shape[1]), shape)
+        return _whole_or_step_by_step(runner, shape)
     network = trace(runner, shape)
     if network.timesteps == 1:
         return trace(replace(runner, calls=timesteps), shape)
@@ -105,7 +116,7 @@ def _require_no_effects(network: Network, counters: set[str]) -> None:
     changed += [_path(network, *attribute) for attribute in effects.grown]
     for module, key in effects.assigned:
         is_saved = key in module._buffers and key not in module._non_persistent_buffers_set
-        if is_saved or key in module._parameters:
+        if (is_saved and key not in neurons.own_states(module)) or key in module._parameters:
             changed.append(_path(network, module, key))
     if changed:
         raise ConversionError(
@@ -161,6 +172,12 @@ class Trace:
         self.model = model_of(layers, frame, runner.has_time, network.timesteps, self.outputs)
         by_key = tensors_of(network.nodes)
         self.tensors = [by_key[tensor.name] for tensor in self.model.tensors]
+        self._constant_statistics = {
+            id(tensor)
+            for node in network.nodes
+            for role, tensor in node.tensors.items()
+            if role.startswith("running_") and node.fields["statistics"] == "running"
+        }
         self.has_dropout = any(n.type == "dropout" and n.fields["p"] for n in network.nodes)
         self.has_statistics = any(
             node.fields.get("statistics", "running") != "running" for node in network.nodes
@@ -198,6 +215,10 @@ class Trace:
                 )
                 found.append((module, key, unavailable(why, self._like)))
         return found
+
+    def tensors_to_differentiate(self) -> list[Tensor]:
+        """A norm in eval mode gets copies of its statistics, which a later call might move."""
+        return [t.clone() if id(t) in self._constant_statistics else t for t in self.tensors]
 
     def call(self, run: Callable[[], list[Tensor]]) -> Any:
         """`run` gives the model's outputs. Returns what the module would."""
