@@ -1,6 +1,5 @@
 """What it takes for spikefit and a module to agree, whichever way spikefit is run."""
 
-import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .graph import ConversionError, Shape
 from .network import Network
-from .pieces import ModuleSide, Piece, pieces_of
+from .pieces import ModuleSide, Piece, pieces_of, return_freed_memory
 from .results import Result
 
 OUTPUT_TOLERANCE = 1e-4  # of the largest output
@@ -52,11 +51,6 @@ def each_piece(network: Network, budget: int) -> Iterator[tuple[Piece, bool]]:
             print(line, file=sys.stderr, flush=True)
         yield piece, both <= budget
         return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what PyTorch frees, where it would add to the peak of all that follows."""
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def count_flips(side: ModuleSide, where: str) -> int:
@@ -107,24 +101,29 @@ def sparse_noise(shape: Shape, generator: torch.Generator) -> Tensor:
 def jittered(tensors: Tensors) -> Tensors:
     """Each element is off by about a millionth."""
     generator = torch.Generator().manual_seed(0)
-    return {
-        key: tensor * torch.normal(1, 1e-6, tensor.shape, generator=generator).to(tensor.device)
-        for key, tensor in tensors.items()
-    }
+
+    def shaken(tensor: Tensor) -> Tensor:
+        noise = torch.normal(0, 1e-6, tensor.shape, generator=generator).to(tensor.device)
+        return tensor + noise.mul_(tensor.detach())
+
+    return {key: shaken(tensor) for key, tensor in tensors.items()}
 
 
 def _errors(piece: Piece, ours: Tensors, theirs: Tensors, rounding: float) -> dict[str, float]:
+    """`ours` is overwritten, since the tensors may be too large for one more."""
     errors = {}
     for node in piece.nodes:
         tensors = {f"{node.name}.{role}": tensor for role, tensor in node.tensors.items()}
         for key, tensor in tensors.items():
-            if not theirs[key].isfinite().all():
+            if not theirs[key].norm().isfinite():
                 raise ConversionError(f'in a step of training, the module\'s "{key}" is not finite')
             # A bias before a norm has a gradient of rounding alone, so the layer sets a floor.
             kin = [k for k, other in tensors.items() if other.requires_grad == tensor.requires_grad]
             floor = 0.1 * max(float(theirs[k].norm()) for k in kin)
             floor += rounding * float(tensor.detach().norm()) + 1e-30
-            error = torch.dist(ours[key], theirs[key]) / max(float(theirs[key].norm()), floor)
+            is_own = ours[key].data_ptr() == tensor.data_ptr()  # a frozen weight
+            difference = ours[key] - theirs[key] if is_own else ours[key].sub_(theirs[key])
+            error = difference.norm() / max(float(theirs[key].norm()), floor)
             errors[key] = float(error.nan_to_num(nan=torch.inf))
     return errors
 
@@ -150,6 +149,7 @@ def compare_steps(
         is_sensitive |= (
             max(_errors(piece, shaken(), theirs, rounding).values()) > GRADIENT_TOLERANCE
         )
+        del theirs, shaken
     if is_sensitive:
         network.notes.append(
             f"the gradients of {piece.name} could not be compared: the module's own change when "

@@ -31,7 +31,7 @@ from .agreement import (
 )
 from .graph import ConversionError, Fields
 from .network import Network
-from .pieces import ModuleSide, Piece
+from .pieces import ModuleSide, Piece, return_freed_memory
 from .program import Scratch
 from .standins import NeedsValues
 from .weights import save_weights
@@ -93,6 +93,7 @@ class Checker:
         save_weights(piece.tensors, self.scratch.path / "piece.safetensors", text)
 
     def _spikefit(self, piece: Piece, command: str, data: Tensors, *flags: str | Path) -> None:
+        return_freed_memory()
         folder, inputs = self.scratch.path, data["inputs"]
         is_direct = (
             piece.source is self.network.input and self.model["input"]["encoding"] == "direct"
@@ -191,7 +192,7 @@ class Checker:
         generator = torch.Generator().manual_seed(0)
 
         def attempt(number: int) -> tuple[Tensors, Tensors, Callable[[], Tensors]]:
-            inputs = self._inputs(piece) * (1 + number / 37)
+            inputs = self._inputs(piece) * (1 + number / 37) if number else self._inputs(piece)
             shape = (len(inputs), *piece.nodes[-1].shape)
             targets = sparse_noise(shape, generator).mul_(LEAN if math.prod(shape) > WATCHED else 1)
             theirs = self._their_step(piece, inputs, targets, shaken=False)

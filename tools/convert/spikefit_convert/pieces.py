@@ -5,6 +5,7 @@ piece's input is swapped for a real tensor and its output for an empty one again
 between the two is computed, and kept for a backward pass.
 """
 
+import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +26,14 @@ from .tracer import Tracer
 # Rounding flips about one spike in a million, and the flip spreads. Pieces are joined, and given
 # more than two samples, only while they compute fewer values than this.
 FEW_VALUES = 1 << 21
+FEW_WEIGHTS = 1 << 24  # likewise, since a check holds three copies of their gradients
+LARGE_BYTES = 4 << 20
 FIRST_LAYERS = {"conv2d", "conv_transpose2d", "linear", "flatten", "dropout"}
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what PyTorch frees, where it would add to the peak of all that follows."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 @dataclass
@@ -49,6 +57,10 @@ class Piece:
         """That it computes for one sample."""
         return self.timesteps * sum(math.prod(node.shape) for node in self.nodes)
 
+    @property
+    def weights(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors.values())
+
     def samples(self, most: int) -> int:
         return max(2, min(most, FEW_VALUES // self.values))
 
@@ -56,8 +68,7 @@ class Piece:
         """An estimate of PyTorch's side, which takes more than spikefit's."""
         edges = math.prod(self.source.shape) + 3 * math.prod(self.nodes[-1].shape)
         values = samples * (self.timesteps * edges + (self.values if gradients else 0))
-        weights = sum(tensor.numel() for tensor in self.tensors.values())
-        return 4 * (values + (3 if gradients else 1) * weights)
+        return 4 * (values + (3 if gradients else 1) * self.weights)
 
     def layers(self, of_model: list[Fields]) -> list[Fields]:
         """Its own among a model file's, reading the input, and without dropout."""
@@ -91,7 +102,8 @@ def pieces_of(network: Network, budget: int) -> list[Piece]:
     pieces = [Piece(network.input, first, network.timesteps)]
     for nodes in rest:
         joined = Piece(pieces[-1].source, pieces[-1].nodes + nodes, network.timesteps)
-        if 2 * joined.values <= FEW_VALUES and joined.bytes_to_check(2, True) <= budget:
+        is_small = 2 * joined.values <= FEW_VALUES and joined.weights <= FEW_WEIGHTS
+        if is_small and joined.bytes_to_check(2, True) <= budget:
             pieces[-1] = joined
         else:
             pieces.append(Piece(pieces[-1].nodes[-1], nodes, network.timesteps))
@@ -136,6 +148,7 @@ class ModuleSide:
             for key, tensor in tensors.items():
                 tracer.standins.substitute(self.piece.tensors[key], tensor)
 
+        return_freed_memory()
         inputs, runner = self.inputs, replace(runner, differentiates=with_gradients)
         if self.piece.source is not self.network.input:
             steps = [self.network.timesteps] * runner.has_time
@@ -149,6 +162,10 @@ class ModuleSide:
 
     def _tap(self, frames: Frames, output: Tensor) -> Tensor:
         name = frames.node.name
+        if not output.is_meta and output.nbytes >= LARGE_BYTES:  # in both directions
+            return_freed_memory()
+            if output.requires_grad:
+                output.register_hook(lambda _: return_freed_memory())
         if name == self.piece.source.name:
             return _rows_of(self.inputs, frames, output)
         if name in self.spikes:
@@ -166,7 +183,7 @@ class ModuleSide:
         change = _rows_of(self.spikes[name], frames, theirs) - theirs.detach()
         differs = change.reshape(-1, samples, math.prod(frames.node.shape)).any(0)
         self.flips[name] = differs | self.flips.get(name, False)
-        return theirs + change
+        return theirs + change if differs.any() else theirs
 
     @contextmanager
     def _finite_surrogates(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from spikefit_convert import ConversionError, neurons
-from spikefit_convert.agreement import return_freed_memory
+from spikefit_convert.pieces import return_freed_memory
 from torch import Tensor, nn
 
 from .._errors import InvalidInput
