@@ -41,9 +41,12 @@ sfit_launcher sfit_launcher_find(void) {
     const bool speaks_mpi = pmix || getenv("PMI_RANK") || getenv("OMPI_COMM_WORLD_RANK");
     for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++) {
         const int32_t size = number_in(launchers[i].size);
-        if (size > 0 && getenv(launchers[i].rank)) {
+        const bool is_step = strcmp(launchers[i].name, "srun") == 0;
+        /* MPICH's mpiexec starts its processes from a step of one task. */
+        const bool holds_a_launch = is_step && size == 1 && number_in("PMI_SIZE") > 1;
+        if (size > 0 && getenv(launchers[i].rank) && !holds_a_launch) {
             /* A step of one task, such as a notebook's, is only a place to work in. */
-            const bool launched = i == 0 || (size > 1 && !is_in_slurms_shell());
+            const bool launched = i == 0 || (size > 1 && !(is_step && is_in_slurms_shell()));
             return launched ? (sfit_launcher){launchers[i].name, size, speaks_mpi}
                             : (sfit_launcher){0};
         }

@@ -110,6 +110,9 @@ TEST_F(Job, RefusesAWorldOfAnotherSizeWithBothNumbers) {
         {srun + "2 PMIX_RANK=0 " + train("--ranks 8"),
          "8 ranks were asked for, but srun started 2"},
         {"WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x " + train(""), "torchrun started 2 .* --ranks 1"},
+        {srun + "1 SLURM_PTY_PORT=1 WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x " + train(""),
+         "torchrun started 2"},
+        {srun + "1 PMI_SIZE=2 PMI_RANK=0 " + train("--ranks 8"), "but mpiexec started 2"},
         {srun + "4 " + train(""), "srun started 4 processes, but MPI finds a world of 1"},
     };
     for (const auto &[command, message] : cases) {
