@@ -35,6 +35,9 @@ TEST_F(Cli, ARunsFolderOrWeightsServeAsTheModel) {
     expect_failure(command("eval " SFIT_SOURCE_DIR "/tests/weights/fixtures/plain.pth --data pets"),
                    2, "not their model");
     EXPECT_THAT(command("train run --data pets --out again").err, HasSubstr("only the model"));
+    const std::string onward = "train run --data pets --out run --resume --epochs 2";
+    expect_failure(command(onward + " --set layers.spikes.threshold=0.2"), 2, "another model");
+    EXPECT_EQ(command(onward).status, 0);
 }
 
 TEST_F(Cli, AnotherModelThanTheWeightsIsWarnedOfByKey) {

@@ -173,6 +173,30 @@ static sfit_status keep_installed_model(const char *json, const sfit_run_folder 
     return status;
 }
 
+/* A run's weights write its --timesteps into their model, and its checkpoint does not. So where the
+ * run itself is MODEL, the checkpoint's model stands in if that is all that they differ by. */
+static sfit_status keep_own_model(const char *json, sfit_session *session, sfit_error *error) {
+    char timesteps[48];
+    snprintf(timesteps, sizeof timesteps, "timesteps=%" PRId64, session->model.timesteps);
+    const char *const overrides[] = {timesteps, NULL};
+    sfit_model_options options = sfit_models_options(overrides);
+    sfit_model *kept = NULL;
+    sfit_model_info info = SFIT_INIT(sfit_model_info);
+    SFIT_TOOL_TRY(sfit_model_parse(json, strlen(json), &options, &kept, error));
+    sfit_model_describe(kept, &info);
+    const bool is_same = strcmp(info.json, session->model.json) == 0;
+    sfit_model_destroy(kept);
+    if (!is_same) {
+        return SFIT_OK;
+    }
+    options.overrides = NULL;
+    SFIT_TOOL_TRY(sfit_model_parse(json, strlen(json), &options, &kept, error));
+    sfit_model_destroy(session->job.model);
+    session->job.model = kept;
+    sfit_model_describe(kept, &session->model);
+    return SFIT_OK;
+}
+
 sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
                              const sfit_run_folder *folder, sfit_error *error) {
     uint64_t any = folder->resume && folder->has_checkpoint;
@@ -186,9 +210,10 @@ sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
     resume->saved = json_loads(info.state, 0, NULL);
     const json_t *rules = json_object_get(resume->saved, "data_rules");
     session->data_rules = rules ? json_integer_value(rules) : SFIT_DATA_RULES_0_1_0;
-    return sfit_world_settle(session->ranks.world,
-                             keep_installed_model(info.model, folder, session, error),
-                             "taking the checkpoint's model", error);
+    const sfit_status status = sfit_models_source(session->settings.model) == SFIT_MODEL_RUN
+                                   ? keep_own_model(info.model, session, error)
+                                   : keep_installed_model(info.model, folder, session, error);
+    return sfit_world_settle(session->ranks.world, status, "taking the checkpoint's model", error);
 }
 
 sfit_status sfit_resume_check(const sfit_resume *resume, const sfit_session *session,
