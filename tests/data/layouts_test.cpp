@@ -66,6 +66,10 @@ TEST_F(Layouts, PartsAreFoundByTheWordsOfTheirShards) {
         ASSERT_OK(read(root));
         EXPECT_THAT(understood(), HasSubstr(text));
     }
+    put_shards({"train", "holdout"});
+    ASSERT_OK(open(root));
+    EXPECT_THAT(warnings(),
+                ElementsAre(HasSubstr("holdout.safetensors is in one part with train")));
     put_shards({"data", "data_test"});
     EXPECT_FAILS(open(root), SFIT_INVALID,
                  "data_test.safetensors could be held out, or be trained");
@@ -97,6 +101,27 @@ TEST_F(Layouts, ThatCouldMeanTwoThingsAreRefusedWithBoth) {
         EXPECT_FAILS(read(root), SFIT_INVALID, text);
         EXPECT_THAT(error.message, HasSubstr("could mean two things"));
     }
+}
+
+TEST_F(Layouts, AFolderOfAnnotationsIsNoSecondClass) {
+    put_images({"images/pie/1.jpg", "images/soup/2.jpg"}); // as Food-101 is shipped
+    put("meta/classes.txt", "pie soup");
+    EXPECT_FAILS(read(root), SFIT_INVALID, "give " + root + "images;");
+    start_afresh({"images/1.jpg", "images/2.jpg"});
+    put("meta/classes.txt", "pie soup");
+    ASSERT_OK(read(root));
+    EXPECT_THAT(warnings(), ElementsAre(HasSubstr("only the class \"images\" has samples")));
+}
+
+TEST_F(Layouts, SetsInNpzFilesAreReadBesideARunButNotBesideClasses) {
+    use_model("[1, 4, 5]");
+    put("train.npz", contents(fixture("sets/plain.npz")));
+    put("run/metrics.jsonl", "{}");
+    ASSERT_OK(open(root));
+    EXPECT_STREQ(info().kind, "npz");
+    put_images({"a/1", "b/1"});
+    ASSERT_OK(open(root));
+    EXPECT_STREQ(info().kind, "images");
 }
 
 TEST_F(Layouts, WeightsThatKnowALoneClassSettleIt) {

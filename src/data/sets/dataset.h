@@ -84,6 +84,9 @@ sfit_status sfit_dataset_open_sources(sfit_dataset *dataset, sfit_error *error);
 /* Fails if the folders that were taken for classes may well be something else. Weights that know
  * those classes settle it, so this is asked only when a loader is made. */
 sfit_status sfit_dataset_check_doubt(const sfit_dataset *dataset, sfit_error *error);
+/* Of a labelled tree: the class that holds all its samples, or NULL. A folder of annotations holds
+ * none. `is_nested` says whether some lie in folders inside the class. */
+const char *sfit_find_lone_class(const sfit_source *source, bool *is_nested);
 /* How a source that has no labels could get them. */
 const char *sfit_advise_on_labels(const sfit_source *source);
 

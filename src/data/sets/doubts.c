@@ -36,30 +36,38 @@ static const char *class_among(const sfit_names *classes, const char *words) {
     return NULL;
 }
 
-/* The folder that holds all the samples, some of them in folders of its own; or NULL. */
-static const char *find_wrapper(const sfit_source *source) {
+static bool has_samples(const sfit_tree_folder *folder) {
+    size_t i = 0;
+    while (i < folder->files.count && sfit_is_annotation(sfit_name_at(&folder->files, i))) {
+        i++;
+    }
+    return i < folder->files.count;
+}
+
+const char *sfit_find_lone_class(const sfit_source *source, bool *is_nested) {
     const sfit_tree *tree = source->state;
-    const sfit_tree_folder *nested = NULL;
     int32_t label = -1;
+    *is_nested = false;
     for (const sfit_tree_folder *folder = tree->folders; folder < tree->folders + tree->count;
          folder++) {
-        if (folder->files.count == 0) {
+        if (!has_samples(folder)) {
             continue;
         }
         if (label >= 0 && folder->label != label) {
             return NULL;
         }
         label = folder->label;
-        nested = folder->depth > 1 ? folder : nested;
+        *is_nested |= folder->depth > 1;
     }
-    return nested ? sfit_name_at(&source->class_names, (size_t)label) : NULL;
+    return label >= 0 ? sfit_name_at(&source->class_names, (size_t)label) : NULL;
 }
 
 static sfit_status doubt_classes(const sfit_source *source, const char *path, sfit_error *error) {
     const sfit_tree *tree = source->state;
     const sfit_names *classes = &source->class_names;
-    const char *wrapper = find_wrapper(source);
-    if (wrapper) {
+    bool is_nested = false;
+    const char *wrapper = sfit_find_lone_class(source, &is_nested);
+    if (wrapper && is_nested) {
         sfit_path below;
         SFIT_TRY(sfit_path_join(path, wrapper, &below, error));
         return SFIT_FAIL(

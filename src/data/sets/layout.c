@@ -137,6 +137,12 @@ static sfit_status open_shard_parts(sfit_dataset *self, const sfit_source_kind *
                          "named for a part; folders \"train\" and \"test\" divide them",
                          names.firsts[held]);
     }
+    if (names.counts[SFIT_ROLE_TRAIN] && names.counts[SFIT_ROLE_NONE] &&
+        kind != &sfit_file_source) {
+        return sfit_dataset_warn(
+            self, error, "%s is in one part with %s; to hold it out, put \"val\" in its name",
+            names.firsts[SFIT_ROLE_NONE], names.firsts[SFIT_ROLE_TRAIN]);
+    }
     *divided = names.counts[held] && (names.counts[SFIT_ROLE_TRAIN] || has_spare);
     if (!*divided) {
         return SFIT_OK;

@@ -139,9 +139,13 @@ static void warn_of_classes(const sfit_dataset *self, sfit_dataset_text *line) {
     }
     const size_t count = self->classes.names.count;
     const sfit_tree *tree = sfit_is_tree(source) ? source->state : NULL;
+    bool is_nested = false;
+    const char *lone = tree ? sfit_find_lone_class(source, &is_nested) : NULL;
     if (count == 1) {
         append(line, "there is only one class, \"%s\", so the accuracy means nothing",
                sfit_name_at(&self->classes.names, 0));
+    } else if (lone) {
+        append(line, "only the class \"%s\" has samples, so the accuracy means nothing", lone);
     } else if (tree && tree->like_classes == count) {
         append(line, "every class has the same folders inside it; if those are the classes, and "
                      "these are parts, name the parts \"train\" and \"test\"");

@@ -16,7 +16,7 @@ static bool is_array_file(const char *name) {
            sfit_path_ends_with(name, ".safetensors");
 }
 
-static bool is_annotation(const char *name) {
+bool sfit_is_annotation(const char *name) {
     return sfit_has_ending(name, " xml json jsonl txt csv tsv yaml yml md mat xmp cat pts seg "
                                  "caption cls lab label aae ");
 }
@@ -120,7 +120,7 @@ static bool recognises(const sfit_place *place) {
 static sfit_status choose_kind(sfit_source *source, const char *path, sfit_error *error) {
     const bool is_newer = source->spec->rules > SFIT_DATA_RULES_0_1_0;
     if (is_newer) {
-        sfit_tree_leave_out(source, is_annotation);
+        sfit_tree_leave_out(source, sfit_is_annotation);
     }
     census found;
     sniff(source->state, &found);

@@ -88,6 +88,41 @@ static bool file_is(const char *path, bool (*test)(const catalogue *)) {
     return passes;
 }
 
+static bool has_image(const char *folder, const sfit_names *files) {
+    for (size_t i = 0; i < files->count && i < FILES_SNIFFED; i++) {
+        sfit_path path;
+        if (sfit_path_join(folder, sfit_name_at(files, i), &path, NULL) == SFIT_OK &&
+            sfit_is_image(path.text)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool has_array(const sfit_names *files) {
+    size_t i = 0;
+    while (i < files->count && !sfit_has_ending(sfit_name_at(files, i), " npy npz ")) {
+        i++;
+    }
+    return i < files->count;
+}
+
+/* False only for a few folders that plainly hold no samples, such as a run's. */
+static bool may_have_classes(const sfit_place *place) {
+    const sfit_names *folders = &place->listing.folders;
+    bool may = folders->count > FILES_SNIFFED;
+    for (size_t i = 0; !may && i < folders->count; i++) {
+        sfit_path path;
+        sfit_listing inner = {0};
+        may = sfit_path_join(place->path, sfit_name_at(folders, i), &path, NULL) != SFIT_OK ||
+              sfit_list_folder(place->spec->hooks, path.text, &inner, NULL) != SFIT_OK ||
+              inner.folders.count > 0 || has_array(&inner.files) ||
+              has_image(path.text, &inner.files);
+        sfit_listing_free(&inner);
+    }
+    return may;
+}
+
 /* A folder is judged by its first archive, unless that only lies among images or classes. */
 static bool place_is(const sfit_place *place, bool (*test)(const catalogue *)) {
     if (!place->is_folder) {
@@ -99,17 +134,9 @@ static bool place_is(const sfit_place *place, bool (*test)(const catalogue *)) {
         first++;
     }
     sfit_path path;
-    if (first == files->count || place->listing.folders.count > 0) {
-        return false;
-    }
-    for (size_t i = 0; i < files->count && i < FILES_SNIFFED; i++) {
-        if (sfit_path_join(place->path, sfit_name_at(files, i), &path, NULL) == SFIT_OK &&
-            sfit_is_image(path.text)) {
-            return false;
-        }
-    }
-    return sfit_path_join(place->path, sfit_name_at(files, first), &path, NULL) == SFIT_OK &&
-           file_is(path.text, test);
+    return first < files->count &&
+           sfit_path_join(place->path, sfit_name_at(files, first), &path, NULL) == SFIT_OK &&
+           file_is(path.text, test) && !has_image(place->path, files) && !may_have_classes(place);
 }
 
 static bool recognises(const sfit_place *place) {

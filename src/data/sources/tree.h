@@ -35,6 +35,9 @@ static inline bool sfit_is_tree(const sfit_source *source) {
 /* The source's state must be an sfit_tree. Every file becomes one of its samples. */
 sfit_status sfit_tree_list(sfit_source *source, sfit_place *place, sfit_error *error);
 
+/* By its name, such as 7.xml or classes.txt. */
+bool sfit_is_annotation(const char *name);
+
 /* The files whose names pass the test. */
 int64_t sfit_tree_count(const sfit_tree *tree, bool (*test)(const char *name));
 
