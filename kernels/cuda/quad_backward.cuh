@@ -46,6 +46,7 @@ struct fused_derivatives {
     affine du_ds;     /* from h: what a spike does to the next u, unless that is detached */
     float forgets_at; /* the h from which a hard reset cuts u off from it, or a NaN */
     bool is_sigmoid;
+    float one = 1.0F;
 };
 
 struct quad_backward_args : quad_use_args {
@@ -54,10 +55,9 @@ struct quad_backward_args : quad_use_args {
     int last_cut, cut_period; /* the steps that truncation cuts off from the next; -1: none */
 };
 
-/* What the way back carries from step to step. A step reads one du and writes the other, which
- * saves copying it; between segments it is in the first. */
+/* What the way back carries from step to step. */
 struct quad_gradient {
-    quad_values du[2];
+    quad_values du;
     int next_cut;
 };
 
@@ -172,12 +172,15 @@ struct quad_segment {
                                       const fused_derivatives &by, quad_gradient &g,
                                       Use &use) const {
         const bool is_irregular = g.next_cut >= span.begin || args.cell.rate_gradient.data;
-        if (span.count % 2 != 0) {
-            g.du[1] = g.du[0];
+        /* A step reads one du and writes the other, which saves copying it. Either may be read
+         * first. A product with 1 keeps the compiler from making the two into one again. */
+        quad_values turns[2] = {g.du, {}};
+        SFIT_FOR_NEURONS(p, c) {
+            turns[1].at[p][c] = g.du.at[p][c] * by.one;
         }
         for_slots_backward(span, [&](int slot) {
-            quad_values &du = g.du[(slot + 1) % 2];
-            quad_values &dh = g.du[slot % 2];
+            quad_values &du = turns[(slot + 1) % 2];
+            quad_values &dh = turns[slot % 2];
             quad_values ds = spike_gradients<F>(me.neuron, h[slot], dy.of[slot]);
             if (is_irregular) {
                 add_irregularities(args, span.begin + slot, ds, du, g);
@@ -185,6 +188,7 @@ struct quad_segment {
             dh = retreat_quad(by, me.neuron.if_silent.scale, h[slot], ds, du);
             use.take(me, row + slot, z.of[slot], dh);
         });
+        g.du = turns[0];
     }
 };
 
@@ -197,7 +201,8 @@ static SFIT_KERNEL quad_backward_kernel(const quad_backward_args args) {
         {in_register(s.offset), in_register(s.a), in_register(s.b), in_register(s.c)},
         in_register(args.derivatives.du_ds),
         in_register(args.derivatives.forgets_at),
-        args.derivatives.is_sigmoid};
+        args.derivatives.is_sigmoid,
+        in_register(args.derivatives.one)};
     drive_table drives(me);
     Use<F> use(args, me);
     for_quads(args, me, [&](const quad &q) {
@@ -205,7 +210,7 @@ static SFIT_KERNEL quad_backward_kernel(const quad_backward_args args) {
             global_in_register(args.z.first(args.cell.z.data, q, q.channel * sizeof(uint16_t)));
         char *dy =
             global_in_register(args.y.first(args.cell.y.data, q, q.channel * sizeof(uint16_t)));
-        quad_gradient g = {{load_quad_state(args, q, args.cell.carry, 0.0F, args.per_unit), {}},
+        quad_gradient g = {load_quad_state(args, q, args.cell.carry, 0.0F, args.per_unit),
                            args.last_cut};
         quad_values u = {};
         use.begin_quad(args, q);
@@ -233,7 +238,7 @@ static SFIT_KERNEL quad_backward_kernel(const quad_backward_args args) {
                 use.end_segment(args, me, after);
             }
         }
-        use.end_quad(args, me, q, g.du[0]);
+        use.end_quad(args, me, q, g.du);
     });
     use.end_block(args, me);
 }
@@ -247,9 +252,10 @@ static inline quad_backward_args quad_backward_args_for(const sfit_op *op) {
     const int64_t last_cut =
         cell.truncate > 0 ? sfit_max(steps - 1 - (op->at.first_step + steps) % cell.truncate, -1)
                           : -1;
+    const double share = cell.alive.data ? 0.0 : sfit_norm_share(&cell, &op->at, 0);
     char *scratch = static_cast<char *>(op->scratch.data);
     return {{quad_args_for(op), reinterpret_cast<double *>(scratch), unit, 1.0F / unit,
-             unit * n.gain, op->accumulate},
+             unit * n.gain, static_cast<float>(share), op->accumulate},
             {quick_surrogate_of(n),
              {-of_reset, of_reset * n.v_reset - unit * n.reset_gradient * n.subtract},
              n.hard_reset != 0.0F ? n.fire_at : NAN,

@@ -12,6 +12,7 @@ struct quad_use_args : quad_args {
     double *partials;     /* [stripes][groups][2][channels], or for a bias [stripes][channels] */
     float unit, per_unit; /* of the gradients that are carried back: see quick_surrogate */
     float gain;           /* the neuron's, times the unit */
+    float share;          /* sfit_norm_share, unless that depends on `alive` */
     bool accumulate;
 };
 
@@ -183,9 +184,7 @@ class quad_norm_writer : public quad_writer<F> {
             const double *of_d =
                 static_cast<const double *>(cell.sums.data) + in_group(args, me, rows.group);
             const double *of_d_xhat = of_d + cell.z.channels;
-            const auto count = static_cast<float>(
-                sfit_norm_count(&cell.z, cell.per_step, &cell.alive, &args.at, rows.group));
-            const float share = count > 0.0F ? fast_reciprocal(count) : 0.0F;
+            const float share = cell.alive.data ? share_of(args, rows.group) : args.share;
             SFIT_UNROLLED(c, PAIR) {
                 const float factor = -share * slope.of[c];
                 const float scale =
@@ -213,6 +212,13 @@ class quad_norm_writer : public quad_writer<F> {
     struct alignas(8) scale_pair {
         float of[PAIR];
     };
+
+    static SFIT_DEVICE_FUNCTION float share_of(const quad_use_args &args, int group) {
+        const sfit_cell_args &cell = args.cell;
+        const auto count = static_cast<float>(
+            sfit_norm_count(&cell.z, cell.per_step, &cell.alive, &args.at, group));
+        return count > 0.0F ? fast_reciprocal(count) : 0.0F;
+    }
 
     affine_pair *lines;
     scale_pair *scales;

@@ -35,3 +35,14 @@ test(
 )
 
 executable('products_benchmark', 'products_benchmark.c', dependencies: device_dep)
+
+# The limits are for CUDA 13's compiler.
+if cuda_found and cuda_version >= 13000
+  test(
+    'instructions',
+    find_program(meson.project_source_root() / 'tools/count-instructions'),
+    args: ['--cuda', cuda_root],
+    suite: 'slow',
+    timeout: 1800,
+  )
+endif
