@@ -11,7 +11,7 @@ import torch
 from networks import STEPS, Net, Residual, SnnTorchNet, flat_net, norse_net
 from spikefit._files import program
 from spikingjelly.activation_based import layer, neuron
-from support import FRAMES, IMAGES, Case, weighted
+from support import FRAMES, IMAGES, Case, reset, weighted
 from torch import nn
 
 
@@ -39,12 +39,37 @@ class Budgets(Case):
             self.assertEqual((net.plan.batch, net.plan.timesteps), (batch, timesteps))
             self.assertEqual(net.plan.budget_bytes, 64 << 20)
 
+    def test_ordinary_modules_are_traced_once_for_all_batches(self):
+        for make, frame, options in [
+            (SnnTorchNet, (), {}),
+            (Residual, (STEPS,), {"time_axis": 0}),
+            (norse_net, (), {"timesteps": STEPS}),
+        ]:
+            net, _ = self.compiled(make(), (*frame, *IMAGES), **options)
+            with mock.patch("spikefit._torch.calls.Trace", side_effect=AssertionError):
+                for samples in (5, 1, 9):
+                    reset(net)
+                    net(torch.randn(*frame, samples, *IMAGES[1:]))
+
     def test_code_that_depends_on_the_batch_is_traced_for_each(self):
         fixed = Net(lambda s, x: s.fc(x.view(4, -1)), fc=nn.Linear(6, 2))
         self.step(*self.compiled(fixed, (4, 6), check=True), torch.randn(4, 6))
         net, judge = self.compiled(Net(lambda s, x: s.fc(x) / len(x), fc=nn.Linear(6, 2)), (4, 6))
         for samples in (4, 2):
             self.step(net, judge, torch.randn(samples, 6))
+
+    def test_a_path_that_only_some_batches_take_is_found(self):
+        def body(net, x):
+            return (net.fc(x).relu() if len(x) > 20 else net.fc(x)).squeeze()
+
+        net, judge = self.compiled(Net(body, fc=nn.Linear(6, 3)), (32, 6), check=True)
+        for samples in (32, 8, 24, 1):
+            self.step(net, judge, torch.randn(samples, 6))
+        ghost = Net(
+            lambda s, x: torch.cat([s.bn(part) for part in x.split(16)]), bn=nn.BatchNorm1d(6)
+        )
+        with self.refuses("a part of the batch"):
+            spikefit.compile(ghost, torch.empty(32, 6))
 
     def test_what_does_not_fit_says_what_would(self):
         module, example = wide_net(), torch.empty(8, 16, 2, 32, 32)

@@ -261,6 +261,31 @@ class NoSilentChange(Case):
         globals()["GLOBAL_STEPS"] = 5
         self.step(net, judge, torch.randn(5, 6))
 
+    def test_settings_in_classes_and_parents_take_effect(self):
+        class Config:
+            scale = 1.0
+
+        class Parent(Net):
+            factor = 1.0
+
+            def forward(self, x):
+                return self.fc(x) * Config.scale * self.factor
+
+        class Child(Parent):
+            def forward(self, x):
+                return super().forward(x)
+
+        net, judge = self.compiled(Child(None, fc=nn.Linear(6, 2)), (4, 6))
+        for owner, name in ((Config, "scale"), (Parent, "factor")):
+            setattr(owner, name, 3.0)
+            self.step(net, judge, torch.randn(4, 6))
+
+    def test_second_derivatives_are_refused(self):
+        net = spikefit.compile(nn.Sequential(nn.Linear(6, 2)), torch.empty(4, 6), check=False)
+        x = torch.randn(4, 6, requires_grad=True)
+        with self.refuses("second derivatives"):
+            torch.autograd.grad(net(x).sum(), x, create_graph=True)
+
     def test_dropout_follows_its_p_its_mode_and_the_seed(self):
         module = nn.Sequential(nn.Linear(6, 2000), nn.Dropout(0.5))
         net, x = spikefit.compile(module, torch.empty(2, 6)), torch.randn(2, 6)
@@ -315,14 +340,17 @@ class NoSilentChange(Case):
             (lambda s, x: s.fc(x) if torch.rand(1) < 2 else x, "random numbers"),
             (lambda s, x: (s.fc(x), object()), "returns a object"),
             (lambda s, x: s.fc(x).flip(0), "reorders samples"),
+            (lambda s, x: s.fc(x) / s.fc.bias.detach().norm(), "from a trained parameter"),
+            (lambda s, x: [y := s.fc(x), y.register_hook(print)][0], "in register_hook"),
+            (lambda s, x: s.seen.update(calls=1) or s.fc(x), "changes seen"),
             (clamps, "changes fc.weight"),
             (logs, "changes log"),
         ]:
             module = Net(body, fc=nn.Linear(6, 6))
-            module.log = []
+            module.log, module.seen = [], {}
             with self.subTest(words), self.refuses(words):
                 spikefit.compile(module, torch.empty(4, 6))
-            self.assertEqual(module.log, [])
+            self.assertEqual((module.log, module.seen), ([], {}))
 
     def test_a_count_of_calls_is_refused_when_it_would_be_wrong(self):
         def counts(net, x):
@@ -363,13 +391,15 @@ class NoSilentChange(Case):
 
     def test_autocast_chooses_the_precision_unless_it_is_given(self):
         module, x = flat_net(), torch.randn(FLAT)
-        results = {}
+        results, gradients = {}, {}
         for given, is_on, expected in [(None, 0, "fp32"), (None, 1, "bf16"), ("fp32", 1, "fp32")]:
             net = spikefit.compile(module, x, time_axis=0, precision=given, check=False)
             with torch.autocast("cpu", torch.bfloat16, enabled=bool(is_on)):
                 results[expected] = net(x.bfloat16())
-                F.cross_entropy(results[expected].mean(0), labels_for(5)).backward()
+                loss = F.cross_entropy(results[expected].mean(0), labels_for(5))
+            (gradients[expected],) = torch.autograd.grad(loss, net[0].weight)
             self.assertEqual(net.plan.precision, expected)
+        self.assertGreater(F.cosine_similarity(*(g.flatten() for g in gradients.values()), 0), 0.95)
         self.assertFalse(torch.equal(results["bf16"], results["fp32"]))
         self.assertLess((results["bf16"] - results["fp32"]).abs().median(), 0.02)
 

@@ -61,6 +61,7 @@ class Parity(Case):
     def test_spikingjelly_with_tet(self):
         for budget in BUDGETS:
             net, judge = self.compiled(Residual(), FRAMES, time_axis=0, budget=budget, check=True)
+            self.assertEqual(net.plan.forward_passes > 1, budget == "min")
             self.train(net, judge, FRAMES, tet)
 
     def test_norse_a_step_a_call_on_a_sequence(self):

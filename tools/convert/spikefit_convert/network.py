@@ -35,6 +35,7 @@ class Network:
     notes: list[str] = field(default_factory=list)
     samples: int | None = None  # the only batch for which it holds
     needs_values: bool = False  # the module cannot run without data
+    _confirmed: set[int] = field(default_factory=lambda: {2, 3})
 
     @property
     def input(self) -> Node:
@@ -43,6 +44,20 @@ class Network:
     @property
     def has_state(self) -> bool:
         return any(life.cell.states for life in self.run.tracer.lives.values())
+
+    def holds_for(self, samples: int) -> bool:
+        """Whether the module calls the same functions for a batch of this size."""
+        if self.samples is not None or samples in self._confirmed:
+            return self.samples in (None, samples)
+        steps = [self.timesteps] * self.runner.has_time
+        inputs = empty((samples, *steps, *self.input.shape))
+        try:
+            run = self.runner.run(inputs, lambda tracer: setattr(tracer, "follows", False))
+        except Exception:  # a trace of that batch will tell why
+            return False
+        if run.tracer.functions == self.run.tracer.functions:
+            self._confirmed.add(samples)
+        return samples in self._confirmed
 
     def is_like(self, other: "Network") -> bool:
         def summary(network: Network) -> object:
@@ -139,12 +154,13 @@ def empty(shape: Shape) -> Tensor:
 def trace(runner: Runner, shape: Shape) -> Network:
     """Without data, for inputs of this shape, which has the samples first.
 
-    Two samples are the fewest that tell the batch's axis from others. If three give the same
-    network, it holds for any batch; if not, the module's code depends on the batch's size.
+    Two samples are the fewest that tell the batch's axis from others. If three give another
+    network, or the real batch takes another path through the code, that batch is traced itself.
     """
     try:
         network = network_of(runner, empty((2, *shape[1:])))
-        if network.is_like(network_of(runner, empty((3, *shape[1:])))):
+        is_general = network.is_like(network_of(runner, empty((3, *shape[1:]))))
+        if is_general and network.holds_for(shape[0]):
             return network
     except (ConversionError, NeedsValues):
         raise

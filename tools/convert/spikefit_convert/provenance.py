@@ -144,6 +144,8 @@ class Ledger:
 
     def _leading_axes(self, origins: Origins) -> int:
         """The fewest axes after which the sample no longer changes, nor the step."""
+        if isinstance(origins, Whole) and len(origins.numbers) == 1 and origins.shape[:1] != (1,):
+            return 0  # the only sample, with its axis squeezed away
         for axes in range(1, len(origins.shape)):
             if isinstance(origins, Whole):
                 first = origins.numbers[: -(-math.prod(origins.shape[axes:]) // origins.size)]

@@ -1,6 +1,7 @@
 """How each tensor that a module returns is made from one layer's output at every step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,11 +33,14 @@ class Layout:
         """Whether `arrange` needs no copy."""
         return self.outer == 1 and self.whens == _each(timesteps)
 
-    def arrange(self, steps: Tensor) -> Tensor:
-        """From [samples, steps, ...frame] to what the module returns."""
-        steps = steps.flatten(2)
+    def arrange(self, steps: Tensor, apart: Sequence[Tensor] = ()) -> Tensor:
+        """From [samples, steps, ...frame] to what the module returns.
+
+        `apart` is `steps.unbind(1)`. Results that share it also share one gradient of `steps`.
+        """
         if self.whens != _each(steps.shape[1]):
-            steps = torch.stack([_reduced(steps, when) for when in self.whens], 1)
+            apart = apart or steps.unbind(1)
+            steps = torch.stack([_reduced(steps, apart, when) for when in self.whens], 1)
         return steps.unflatten(1, (self.outer, -1)).transpose(0, 1).contiguous().view(self.shape)
 
 
@@ -44,9 +48,9 @@ def _each(timesteps: int) -> tuple[When, ...]:
     return tuple(When((step,)) for step in range(timesteps))
 
 
-def _reduced(steps: Tensor, when: When) -> Tensor:
+def _reduced(steps: Tensor, apart: Sequence[Tensor], when: When) -> Tensor:
     if len(when.steps) <= 1:
-        value = steps[:, sum(when.steps)]
+        value = apart[sum(when.steps)]
     else:
         chosen = steps if len(when.steps) == steps.shape[1] else steps[:, list(when.steps)]
         value = chosen.max(1).values if when.is_maximum else chosen.sum(1)

@@ -1,7 +1,9 @@
 """Runs a module over all its steps, in whichever way it takes them, and leaves it as it was."""
 
+import copy
 import inspect
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from .values import map_tensors, tensors_in
 
 Attribute = tuple[nn.Module, str]
 MISSING = object()
+BOOKKEEPING = {*vars(nn.Module()), "_memories"}
 
 
 def attributes_of(module: nn.Module) -> list[dict[str, Any]]:
@@ -37,7 +40,7 @@ class Effects:
     """What a run would have done to the module and the process, and has been undone."""
 
     assigned: dict[Attribute, Any] = field(default_factory=dict)
-    grown: list[Attribute] = field(default_factory=list)  # lists that changed in place
+    grown: list[Attribute] = field(default_factory=list)  # containers that changed in place
     drew: bool = False  # random numbers
 
 
@@ -58,15 +61,21 @@ def _restore_generators(before: tuple[Any, ...], device: torch.device) -> bool:
     return not (is_same and all(map(torch.equal, before[2:], now[2:])))
 
 
+def _contents(items: Any) -> object:
+    if isinstance(items, dict):
+        return {key: id(item) for key, item in items.items()}
+    return items if isinstance(items, set) else list(map(id, items))
+
+
 @contextmanager
 def _undone(root: nn.Module, device: torch.device) -> Iterator[Effects]:
     effects = Effects()
     held = [(part, own, dict(own)) for part in root.modules() for own in attributes_of(part)]
-    lists = [
-        ((part, key), value, list(value))
+    containers = [
+        ((part, key), value, copy.copy(value))
         for part in root.modules()
         for key, value in vars(part).items()
-        if type(value) is list
+        if isinstance(value, list | dict | set | deque) and key not in BOOKKEEPING
     ]
     generators = _generators(device)
     try:
@@ -79,10 +88,11 @@ def _undone(root: nn.Module, device: torch.device) -> Iterator[Effects]:
                     effects.assigned[part, key] = value
             own.clear()
             own.update(before)
-        for attribute, items, earlier in lists:
-            if list(map(id, items)) != list(map(id, earlier)):
+        for attribute, items, earlier in containers:
+            if _contents(items) != _contents(earlier):
                 effects.grown.append(attribute)
-                items[:] = earlier
+                items.clear()
+                (items.update if isinstance(items, dict | set) else items.extend)(earlier)
 
 
 def takes_state(forward: Callable[..., Any]) -> bool:

@@ -49,6 +49,10 @@ class StandIns:
     def substitute(self, tensor: Tensor, actual: Tensor) -> None:
         self._actual[tensor] = actual
 
+    def is_learned(self, tensor: Tensor) -> bool:
+        """Whether training changes it, even if no gradient reaches it."""
+        return self._made.get(tensor, tensor.requires_grad)
+
     def run(self, func: Any, name: str, args: Any, kwargs: Any, *, in_cell: bool) -> Any:
         """A library's neuron is left to see that it has `meta` tensors; other code is not."""
         operands = tensors_in([args, kwargs])
@@ -59,7 +63,7 @@ class StandIns:
             return None if name == "__setitem__" else first
         if name in NORMS:
             self._protect(operands)
-        is_learned = not in_cell and any(self._made.get(t, t.requires_grad) for t in operands)
+        is_learned = not in_cell and any(map(self.is_learned, operands))
         if name in READERS and is_learned and not self.has_data:
             raise NeedsValues(name)
         if any(self.actual(tensor).is_meta for tensor in operands):

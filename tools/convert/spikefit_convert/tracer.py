@@ -65,6 +65,9 @@ class Tracer(TorchFunctionMode):
         self.lives: dict[nn.Module, Life] = {}
         self.given: dict[nn.Module, list[Shape]] = defaultdict(list)  # each call's first argument
         self.notes: list[str] = []
+        self.hooked: list[str] = []  # where the module asked for an activation's gradient
+        self.follows = True  # if not, the input is not marked, and only `functions` is of use
+        self.functions: list[tuple[str, int]] = []  # each without data, and its result's rank
         self._ledger = Ledger(self.graph)
         self._keys = {id(value): key for key, value in root.state_dict(keep_vars=True).items()}
         self._known = WeakIdKeyDictionary()  # a tensor's origins or refusal, and its version
@@ -74,7 +77,8 @@ class Tracer(TorchFunctionMode):
     # ---- What is known about a tensor ----------------------------------------------------------
 
     def mark(self, tensor: Tensor, frames: Frames) -> None:
-        self._set(tensor, self._ledger.origins(frames, tuple(tensor.shape)))
+        if self.follows:
+            self._set(tensor, self._ledger.origins(frames, tuple(tensor.shape)))
 
     def _set(self, tensor: Tensor, what: Origins | Refused) -> None:
         self._known[tensor] = (what, self.standins.actual(tensor)._version)
@@ -263,6 +267,10 @@ class Tracer(TorchFunctionMode):
         outputs = [args[0]] if name == "__setitem__" else tensors_in(result)
         if name == "__bool__":
             self.notes += self._refuse("a branch depends on the data; one path was kept").reasons
+        if name in ("register_hook", "retain_grad"):
+            self.hooked += self._refuse(
+                "it asks for an activation's gradient", f", in {name}"
+            ).reasons
         if not outputs:
             return result
         call = Call(func, name, seen, kwargs, outputs, before, had_gradient)
@@ -278,10 +286,14 @@ class Tracer(TorchFunctionMode):
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         try:
-            return self.standins.run(func, name, args, kwargs, in_cell=False)
+            result = self.standins.run(func, name, args, kwargs, in_cell=False)
         except NeedsValues:
             why = "a branch or a number depends on a tensor's values, which a trace cannot follow"
             raise NeedsValues(*self._refuse(why, f", in {name.strip('_')}").reasons) from None
+        # Outside the module, stacking is how the runner gathers the steps.
+        if name != "stack" or len(self._stack) > 1:
+            self.functions += [(name, t.dim()) for t in tensors_in(result) if t.is_meta][:1]
+        return result
 
     def _follow(self, call: Call) -> list[Origins | Refused]:
         found = call.before.values()
@@ -326,6 +338,10 @@ class Tracer(TorchFunctionMode):
         except TypeError as problem:
             raise Inexpressible(f"there is no layer for these arguments ({problem})") from None
         frames = RULES[call.name](site, *call.args, **call.kwargs)
+        accounted = {*call.before, *map(id, site.made.tensors.values() if site.made else ())}
+        operands = tensors_in([call.args, call.kwargs])
+        if any(id(t) not in accounted and self.standins.is_learned(t) for t in operands):
+            raise Inexpressible("it takes a number from a trained parameter, which has no layer")
         if frames.node is site.made and (passed_on := self._show(frames, result)) is not result:
             call.outputs[0] = passed_on
         others = [self._refuse("indices have no layer")] * (len(call.outputs) - 1)

@@ -81,8 +81,12 @@ class Traces:
         key = inputs.shape[1:], differentiates, input_gradient, others
         settings = settings_of(self.module) | {"forward=": summary(self.forward)}
         for at, kept in enumerate(self._kept):
-            fits = kept.call == key and kept.trace.network.samples in (None, samples)
-            if fits and kept.settings == settings and kept.trace.values.are_as_traced():
+            is_same = kept.call == key and kept.settings == settings
+            if (
+                is_same
+                and kept.trace.values.are_as_traced()
+                and kept.trace.network.holds_for(samples)
+            ):
                 self._kept.insert(0, self._kept.pop(at))
                 self._misses = 0
                 return kept.trace

@@ -45,6 +45,11 @@ def require_usable(trace: Trace, inputs: Tensor) -> torch.device:
                 f'"{described.name}" is a {type(tensor).__name__} of {tensor.dtype}, and must be a '
                 "plain tensor of float32"
             )
+        if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
+            raise ConversionError(
+                f'"{described.name}" is neither contiguous nor channels-last; set its .data to '
+                ".data.contiguous() before you make the optimizer"
+            )
     return device
 
 
@@ -177,6 +182,12 @@ class Compiled(nn.Module):
         if any(parameter.device != device for parameter in self.parameters()):
             self.release()
         return self
+
+    def parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod.parameters(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod.named_parameters(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._orig_mod.state_dict(*args, **kwargs)

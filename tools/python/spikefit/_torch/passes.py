@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from spikefit_convert import ConversionError
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .._arrays import Array
 from .._net import Net
@@ -115,23 +115,28 @@ class Job:
         )
 
 
+def _engine_runs(node: Any) -> bool | None:
+    """Whether this backward pass adds to a parameter's `.grad`; None if it returns the gradient."""
+    try:
+        return None if node is None else torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch.autograd.grad is asking for it
+        return None
+
+
 def _adds_to_grad(parameter: Tensor, node: Any) -> bool:
     """Whether autograd would do nothing with a gradient but add it to the `.grad` that is there.
 
     Then the library adds it itself, and no second set of gradients is needed. The node still runs,
     with nothing to add, and that is what DistributedDataParallel waits for.
     """
-    if node is None or parameter.grad is None or parameter._backward_hooks:
+    if not _engine_runs(node) or parameter.grad is None or parameter._backward_hooks:
         return False
     gradient = parameter.grad
     if getattr(parameter, "_post_accumulate_grad_hooks", None) or gradient.requires_grad:
         return False
     if gradient.is_sparse or gradient.stride() != parameter.stride() or not _is_aligned(gradient):
         return False
-    try:
-        return gradient.dtype == parameter.dtype and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # torch.autograd.grad is asking for it
-        return False
+    return gradient.dtype == parameter.dtype
 
 
 def _room_for_gradients(
@@ -141,7 +146,9 @@ def _room_for_gradients(
     nodes = {id(node.variable): node for node, _ in ctx.next_functions if hasattr(node, "variable")}
     tensors = ctx.job.tensors
     wanted = [t for t, is_reached in zip(tensors, reached, strict=True) if is_reached]
-    wanted = [tensor for tensor in wanted if id(tensor) in ctx.trained]
+    wanted = [
+        t for t in wanted if id(t) in ctx.trained and _engine_runs(nodes.get(id(t))) is not False
+    ]
     present = {id(t): t.grad for t in wanted if _adds_to_grad(t, nodes.get(id(t)))}
     make = torch.zeros_like if present else torch.empty_like
     new = {id(tensor): make(tensor) for tensor in wanted if id(tensor) not in present}
@@ -178,8 +185,11 @@ class _Passes(torch.autograd.Function):
         return *outputs, *(rates[at].clone() for at, own in enumerate(model.layers) if own.spikes)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise ConversionError(
+                "create_graph=True asks for second derivatives, which spikefit does not have"
+            )
         job, inputs = ctx.job, ctx.saved_tensors[0]
         model = job.plan.source
         of_outputs = [None if part is None else dense(part) for part in given[: len(model.outputs)]]

@@ -2,6 +2,7 @@
 
 import dis
 import enum
+import sys
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,7 +17,15 @@ Settings = dict[str, object]
 
 PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
 DEPTH, LONGEST = 4, 256  # beyond these, an object counts as changed only if it is replaced
-LIBRARIES = {"builtins", "torch", "snntorch", "spikingjelly", "norse"}
+LIBRARIES = {
+    "builtins",
+    "torch",
+    "snntorch",
+    "numpy",
+    "spikingjelly",
+    "norse",
+    *sys.stdlib_module_names,
+} - {"__main__"}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 NEURONS_STATE = BOOKKEEPING | {"mem", "syn", "reset", "v_seq", "_memories"}
@@ -41,6 +50,11 @@ def _of_function(function: FunctionType, depth: int) -> object:
     return function.__code__, *(summary(value, depth) for value in used)
 
 
+@cache
+def _users_bases(kind: type) -> tuple[type, ...]:
+    return tuple(b for b in kind.__mro__ if b.__module__.partition(".")[0] not in LIBRARIES)
+
+
 def _parts_of(value: Any) -> Any:
     """None if it has no parts that are worth looking at."""
     if isinstance(value, tuple | list | dict | np.ndarray):
@@ -52,7 +66,12 @@ def _parts_of(value: Any) -> Any:
         return value.__func__, value.__self__
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
-    if isinstance(value, nn.Module | type | ModuleType | torch.optim.Optimizer):
+    if isinstance(value, type | ModuleType):  # such as a class or a file of settings
+        owners = _users_bases(value) if isinstance(value, type) else [value]
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in LIBRARIES:
+            return None
+        return [own for owner in owners for own in vars(owner).values() if isinstance(own, PLAIN)]
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
         return None
     return getattr(value, "__dict__", None)
 
@@ -76,15 +95,16 @@ def summary(value: Any, depth: int = DEPTH) -> object:
 
 
 @cache
-def _class_attributes(kind: type) -> tuple[str, ...]:
-    """Those of a class of the user's that its `forward` may come to."""
-    bases = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in LIBRARIES)
-    own = {name for base in bases for name in vars(base)}
-    found = ["forward"] if "forward" in own else []
-    for name in found:
-        value = getattr(kind, name)
-        code = getattr(getattr(value, "fget", value), "__code__", None)
-        found += [used for used in (code.co_names if code else ()) if used in own - set(found)]
+def _class_attributes(kind: type) -> tuple[tuple[type, str], ...]:
+    """Those of a class of the user's, and of its bases, that its `forward` may come to."""
+    found: list[tuple[type, str]] = []
+    names = ["forward"]
+    for name in names:
+        for base in (base for base in _users_bases(kind) if name in vars(base)):
+            found.append((base, name))
+            value = getattr(base, name)
+            code = getattr(getattr(value, "fget", value), "__code__", None)
+            names += [used for used in (code.co_names if code else ()) if used not in names]
     return tuple(found)
 
 
@@ -122,8 +142,9 @@ def settings_of(root: nn.Module) -> Settings:
                 if key not in ignored:
                     found[f"{name}.{key}"] = summary(value)
     for kind in kinds:
-        for key in _class_attributes(kind):
-            found[f"{kind.__qualname__}.{key}"] = summary(getattr(kind, key))
+        found[f"the class {kind.__module__}.{kind.__qualname__}"] = summary(kind)
+        for base, key in _class_attributes(kind):
+            found[f"{base.__module__}.{base.__qualname__}.{key}"] = summary(getattr(base, key))
     return found
 
 

@@ -54,7 +54,8 @@ class Outputs:
             output if entry["over_time"] == "each" else output[:, None]
             for output, entry in zip(outputs, self.entries, strict=True)
         ]
-        return [layout.arrange(stepped[at]) for at, layout in self._sources]
+        apart = [output.unbind(1) for output in stepped]
+        return [layout.arrange(stepped[at], apart[at]) for at, layout in self._sources]
 
 
 def model_of(
@@ -122,6 +123,10 @@ def _require_no_effects(network: Network, counters: set[str]) -> None:
         raise ConversionError(
             f"forward changes {', '.join(changed)}, which a compiled module would not do, since it "
             "computes only what leads to the results. Do that outside forward"
+        )
+    if hooked := list(dict.fromkeys(network.run.tracer.hooked)):
+        raise ConversionError(
+            "\n  ".join(["a hook inside forward would never be called:", *hooked])
         )
     if effects.drew:
         raise ConversionError(
