@@ -31,7 +31,7 @@ typedef struct symbol {
 typedef struct shared_object {
     const char *name, *file, *built_with;
     const char *other_file; /* NULL, or another release that serves as well */
-    const symbol *symbols; /* ends with a NULL name */
+    const symbol *symbols;  /* ends with a NULL name */
 } shared_object;
 
 #define SYMBOL(name) {#name, offsetof(sfit_cuda_api, name)},
