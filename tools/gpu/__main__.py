@@ -67,6 +67,7 @@ def check(place: Workplace, stages: dict[str, Stage], options: argparse.Namespac
     end = time.monotonic() + options.limit
     if place.rehearsal:
         os.environ["PATH"] = f"{ROOT / 'tests/gpu_check/stand_ins'}:{os.environ['PATH']}"
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so CUDA counts as nvidia-smi does
     place.capability, driver = preparation.find_card()
     manifest = preparation.find_pack(place, driver, options.build)
     if any(stage.needs_pytorch for stage in stages.values()):

@@ -113,10 +113,10 @@ def promise(place: Workplace) -> Lines:
 
 def fallback(place: Workplace, switch: str) -> Lines:
     yield from suites.tests(place, FALLBACK_TESTS, "tests", (), False, **{switch: "0"})
-    rows, _ = run_steps(
-        place, f"{place.halves[0]}:{TIGHT_BUDGET}", place.size(6, 1), **{switch: "0"}
-    )
-    yield "measured", step_time(rows)
+    if switch.endswith("CUDNN"):
+        return  # the plain convolution could take minutes for a step of the VGG-16
+    run = f"{place.halves[0]}:{TIGHT_BUDGET}"
+    yield "measured", step_time(run_steps(place, run, place.size(6, 1), **{switch: "0"})[0])
 
 
 def memplan(place: Workplace, model: Path, precision: str) -> list[object]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu.archive import Archive
-from gpu.runner import CommandError, OutOfTimeError, Runner, StoppedError
+from gpu.runner import CommandError, OutOfTimeError, Runner, StoppedError, UnavailableError
 
 Line = tuple[str, str]  # a verdict, in capitals if it is bad, and what was found
 Lines = Iterator[Line]
@@ -82,6 +82,8 @@ class Report:
             yield from lines
         except StoppedError:
             yield "STOPPED", "by a signal"
+        except UnavailableError as error:
+            yield "skipped", str(error)
         except OutOfTimeError as error:
             yield "OUT OF TIME", str(error)
         except (CommandError, OSError) as error:

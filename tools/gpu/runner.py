@@ -30,6 +30,10 @@ class StoppedError(Exception):
     pass
 
 
+class UnavailableError(Exception):
+    """This machine cannot run the check."""
+
+
 class CommandError(Exception):
     pass
 

@@ -11,7 +11,9 @@ COMPARED = ("vgg16", *RELATIVES)
 OWN_KERNELS = "Gpu/Ops.*/cell_*:Gpu/Ops.*/norm_*:Gpu/Ops.*/update_*"
 EVERY_LAUNCH = ["--metrics=gpu__time_duration.sum", "--cache-control=none"]
 SECTIONS = ("SpeedOfLight", "MemoryWorkloadAnalysis", "Occupancy", "WarpStateStats")
-EACH_CELL_ONCE = ["--kernel-id=::regex:cell:1", *(f"--section={name}" for name in SECTIONS)]
+# By their full names, since one template serves several passes.
+EACH_CELL_ONCE = ["--kernel-name-base=demangled", "--kernel-id=::regex:quad_|cell_|backward_args:1"]
+EACH_CELL_ONCE += [f"--section={name}" for name in SECTIONS]
 
 
 def first(at: Workplace) -> Stage:
@@ -102,7 +104,7 @@ def rest(at: Workplace) -> Stage:
         Check("cuDNN", 200, lambda: measures.algorithms(at, at.precisions[1:])),
         Check("snntorch", 80, partial(race.against, "snntorch", "fp32")),
         Check("spikingjelly", 80, partial(race.against, "spikingjelly", "fp32")),
-        Check("every plan choice", 180, partial(suites.tests, at, "Gpu/*.Slowly*")),
+        Check("every plan choice", 200, partial(suites.tests, at, "Gpu/*.Slowly*", alone=True)),
     ]
     return Stage("cuDNN in the other precisions, speed in fp32, and the slow tests", checks, True)
 

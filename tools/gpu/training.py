@@ -1,5 +1,6 @@
 """The checks that train as a user would, and those that compare with PyTorch and the peers."""
 
+import filecmp
 import json
 import math
 import statistics
@@ -11,8 +12,8 @@ from machine import steps_in
 from gpu import ROOT
 from gpu.measures import TIGHT_BUDGET, TIGHT_BYTES
 from gpu.report import Lines, met, passed
-from gpu.runner import CommandError
-from gpu.workplace import Row, Workplace, gib, rows_of
+from gpu.runner import CommandError, UnavailableError
+from gpu.workplace import AMPERE, Row, Workplace, gib, rows_of
 
 PICTURES = 32
 SPIKINGJELLY_SPEED_UP = 1.3
@@ -66,14 +67,13 @@ def save_and_resume(place: Workplace) -> Lines:
     whole, halves = place.scratch / "whole", place.scratch / "halves"
     for out, epochs in [(whole, 2), (halves, 1), (halves, 2)]:
         place.runner.run([*command, "--out", out, f"--epochs={epochs}"])
-    losses = [[row["loss"] for row in steps_in(out)] for out in (whole, halves)]
-    findings = f"a resumed run's losses are {losses[1]}, and an unbroken one's"
-    same = losses[0] == losses[1] and len(losses[0]) == 4
-    yield passed(same, f"{findings} {'the same' if same else losses[0]}")
+    same = filecmp.cmp(whole / "model.safetensors", halves / "model.safetensors", shallow=False)
+    yield passed(same, f"the weights are {'' if same else 'not '}those of an unbroken run")
 
 
 def against_pytorch(place: Workplace, part: str, name: str) -> Lines:
     """`part` is "layers" or "steps"."""
+    place.require_pytorch()
     budgets = ["any"] if part == "layers" else ["any", "min"]
     runs = [f"{precision}:{budget}" for precision in place.precisions for budget in budgets]
     command = [place.python, "-m", "gpu.compare", part, place.model(name), "--runs", *runs]
@@ -131,9 +131,9 @@ class Race:
 
     def against(self, peer: str, precision: str | None = None) -> Lines:
         precision = precision or self.place.halves[0]
-        if self.place.rehearsal and "triton" in peer:
-            yield "skipped", "these kernels of SpikingJelly's run only on a card"
-            return
+        if "triton" in peer and (self.place.rehearsal or self.place.capability < AMPERE):
+            raise UnavailableError("Triton needs a card of compute capability 8.0 or later")
+        self.place.require_pytorch()
         counts = peer.startswith("spikingjelly") and precision != "fp32"
         if counts:
             self.spikingjelly[peer] = None
@@ -150,6 +150,8 @@ class Race:
 
     def verdict(self) -> Lines:
         ratios = {peer: ratio for peer, ratio in self.spikingjelly.items() if ratio}
+        if not self.spikingjelly:
+            raise UnavailableError("no form of SpikingJelly could be started")
         if not ratios:
             raise CommandError("no form of SpikingJelly was timed")
         fastest = min(ratios, key=lambda peer: ratios[peer])

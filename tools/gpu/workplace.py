@@ -11,7 +11,7 @@ from typing import Any
 import machine
 
 from gpu import ROOT
-from gpu.runner import Runner
+from gpu.runner import Runner, UnavailableError
 
 Row = dict[str, Any]
 
@@ -44,9 +44,23 @@ class Workplace:
     capability: int = field(init=False)
     python: str = sys.executable
     rehearsal: bool = False
+    _pytorch_works: bool = False
 
     def program(self, name: str) -> Path:
         return self.pack / ("emulated" if self.rehearsal else "bin") / name
+
+    def require_pytorch(self) -> None:
+        """Its recent releases have no code for older cards and drivers."""
+        if self._pytorch_works:
+            return
+        device = "cpu" if self.rehearsal else "cuda"
+        script = f"import torch; torch.ones(1, device='{device}').exp().item()"
+        trial = self.runner.attempt([self.python, "-c", script])
+        if trial.status != 0 and not trial.late:
+            remedy = "set SPIKEFIT_PYTHON to a Python whose PyTorch can"
+            raise UnavailableError(f"PyTorch cannot use this card ({trial.complaint()}); {remedy}")
+        trial.require_success()
+        self._pytorch_works = True
 
     def size(self, on_card: int, in_rehearsal: int) -> int:
         return in_rehearsal if self.rehearsal else on_card

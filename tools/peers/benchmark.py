@@ -171,6 +171,7 @@ def main() -> None:
     options = read_options()
     if options.check_arguments:
         return
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so CUDA counts as nvidia-smi does
     try:
         options.scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=options.scratch, prefix="benchmark-") as scratch:
