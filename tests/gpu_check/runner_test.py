@@ -224,7 +224,7 @@ class Packs(InFolder):
     def test_a_brought_pack_that_will_not_do_is_refused_with_the_remedy(self):
         place = Workplace()
         place.capability = 70
-        brought = pack.Manifest(pack.Target(13, [90], emulator=False), "", "", "")
+        brought = pack.Manifest(pack.Target(13, [90], emulator=False), "", "", "", "")
         with (
             mock.patch.object(pack.Manifest, "read", lambda: brought),
             mock.patch.object(preparation, "BUILD", self.folder),

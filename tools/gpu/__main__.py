@@ -78,7 +78,8 @@ def check(place: Workplace, stages: dict[str, Stage], options: argparse.Namespac
     logs.mkdir()
     place.runner = Runner(logs)
     private = {"sources": ROOT, "out": options.out, "python": python["prefix"]}
-    archive = Archive(options.out, private | {"toolkit": manifest.toolkit})
+    private |= {"toolkit": manifest.toolkit, "toolchain": manifest.toolchain}
+    archive = Archive(options.out, private)
     report = Report(place.runner, archive, place.rehearsal, options.patience, end)
     report.say("\n".join(preparation.describe(place, manifest, python)))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

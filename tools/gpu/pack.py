@@ -60,6 +60,7 @@ class Manifest:
     commit: str
     sources: str  # their digest
     toolkit: str
+    toolchain: str  # which the programs name in their messages
 
     @staticmethod
     def read() -> "Manifest | None":

@@ -133,7 +133,8 @@ def pack(options: argparse.Namespace) -> None:
     architectures = sorted(map(int, options.architectures.split(",")))
     target = Target(options.cuda, architectures, options.emulator)
     # Before compiling, so that a file that is edited meanwhile makes the pack stale.
-    manifest = Manifest(target, describe_commit(), digest_of_sources(), options.toolkit)
+    origin = describe_commit(), digest_of_sources(), options.toolkit, str(options.toolchain)
+    manifest = Manifest(target, *origin)
     built = {f"bin/{name}": path for name, path in FOR_CARDS.items()}
     built |= {f"emulated/{name}": path for name, path in EMULATED.items() if target.emulator}
     if subprocess.call(["ninja", "-C", BUILD, "-j", options.jobs, *built.values()]) != 0:
