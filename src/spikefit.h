@@ -310,7 +310,7 @@ typedef struct sfit_world_info {
 } sfit_world_info;
 
 SFIT_API void sfit_world_describe(const sfit_world *world, sfit_world_info *info);
-/* As sfit_device_describe, which would touch the first GPU, but of the one that this rank uses. */
+/* As sfit_device_describe, which touches the thread's current GPU, but of this rank's own. */
 SFIT_API void sfit_world_describe_device(const sfit_world *world, sfit_device device,
                                          sfit_device_info *info);
 
@@ -504,8 +504,8 @@ SFIT_API sfit_status sfit_plan_curve(const sfit_plan *plan, sfit_tradeoff *point
 
 /* ---- Reports: whether a step fits, why, and what to change --------------------------------- */
 
-/* The card whose speeds stand for a GPU of this name and size: the nearest of its family, or the
- * default card. */
+/* The card whose speeds stand for a GPU of this name and size: the nearest of its family, or else
+ * the nearest that has bf16. With no name it is the default card. */
 SFIT_API const char *sfit_card_nearest(const char *gpu_name, uint64_t total_bytes);
 
 /* An estimate, from above, of the host memory that planning this model and running a net of it take

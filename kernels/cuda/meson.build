@@ -105,13 +105,13 @@ if cuda_architectures.length() == 0
   endif
 endif
 
-# Without contraction, forward and replay round alike. A spill is an error. The host's side is
-# compiled so as to need no C++ library.
+# Without contraction, forward and replay round alike. A spill is an error only with werror, since
+# another release of nvcc may make one. The host's side is compiled so as to need no C++ library.
 nvcc_args = [
   '-std=c++17',
   '-O2',
   '--fmad=false',
-  '--ptxas-options=--warn-on-spills,--warning-as-error',
+  '--ptxas-options=--warn-on-spills',
   '--compiler-options=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
   '-Wno-deprecated-gpu-targets',
   '-I' + meson.project_source_root(),

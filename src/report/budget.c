@@ -29,20 +29,30 @@ static bool is_family_of(const char *preset, const char *gpu) {
     return false;
 }
 
-const char *sfit_card_nearest(const char *gpu_name, uint64_t total_bytes) {
-    const sfit_cuda_card *usual = NULL;
-    const char *name = sfit_cuda_find_card(NULL, &usual, NULL) == SFIT_OK ? usual->name : NULL;
+/* Among the presets of a GPU's family or, with no name, among those that have every precision. */
+static const char *nearest_in_size(const char *gpu_name, uint64_t total_bytes) {
+    const char *name = NULL;
     uint64_t least_gap = UINT64_MAX;
     sfit_card_info card = SFIT_INIT(sfit_card_info);
-    for (size_t i = 0; gpu_name && sfit_card(i, &card); i++) {
+    for (size_t i = 0; sfit_card(i, &card); i++) {
         const uint64_t gap =
             card.bytes > total_bytes ? card.bytes - total_bytes : total_bytes - card.bytes;
-        if (is_family_of(card.name, gpu_name) && gap < least_gap) {
+        if ((gpu_name ? is_family_of(card.name, gpu_name) : card.has_bf16) && gap < least_gap) {
             name = card.name;
             least_gap = gap;
         }
     }
     return name;
+}
+
+/* An unknown GPU must not be planned as one without bf16: the back end refuses what it lacks. */
+const char *sfit_card_nearest(const char *gpu_name, uint64_t total_bytes) {
+    if (!gpu_name || gpu_name[0] == '\0') {
+        const sfit_cuda_card *usual = NULL;
+        return sfit_cuda_find_card(NULL, &usual, NULL) == SFIT_OK ? usual->name : NULL;
+    }
+    const char *relative = nearest_in_size(gpu_name, total_bytes);
+    return relative ? relative : nearest_in_size(NULL, total_bytes);
 }
 
 sfit_status sfit_find_card(const char *name, sfit_card_info *card, sfit_error *error) {

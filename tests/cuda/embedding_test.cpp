@@ -40,6 +40,17 @@ TEST(Lent, AStreamAndAnArenaAreUsedOnTheirGpuAndOutliveTheNet) {
     EXPECT_EQ(weights, train(nullptr));
 }
 
+TEST(Lent, AskingAboutTheGpuLeavesTheThreadOnTheOneThatItChose) {
+    settings().card.count = 2;
+    sfit_cuda_api api{};
+    ASSERT_EQ(sfit_cuda_load(&api, SFIT_CUDA_RUNTIME, nullptr), SFIT_OK);
+    ASSERT_EQ(api.cudaSetDevice(1), cudaSuccess);
+    auto info = SFIT_INIT(sfit_device_info);
+    sfit_device_describe(SFIT_DEVICE_CUDA, &info);
+    EXPECT_TRUE(info.usable);
+    EXPECT_THAT(record().gpus, testing::ElementsAre(1));
+}
+
 // A caller fills a tensor of its own on `stream`, has ops and a copy carry it through the arena to
 // another of its own, and reads that on `stream`. Says whether it got each step's value.
 bool hands_over(bool default_stream, bool follows, bool leads) {

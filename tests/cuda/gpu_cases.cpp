@@ -24,9 +24,11 @@ INSTANTIATE_TEST_SUITE_P(Gpu, Ops, in_every_precision([](auto) { return op_cases
 using PlainConvolution = OnGpu;
 
 TEST_P(PlainConvolution, MatchesTheReferences) {
+    const char *given = getenv("SPIKEFIT_GPU_CUDNN");
+    const std::string before = given != nullptr ? given : "1";
     setenv("SPIKEFIT_GPU_CUDNN", "0", 1);
     const auto outcome = op_cases::run(sfit_cuda_backend, config_for(precision), name);
-    unsetenv("SPIKEFIT_GPU_CUDNN");
+    setenv("SPIKEFIT_GPU_CUDNN", before.c_str(), 1);
     EXPECT_THAT(outcome.failures, testing::IsEmpty());
 }
 

@@ -1,5 +1,5 @@
 // A step in two calls on the emulator, against the same step on the CPU.
-#include "tests/net/passes.h"
+#include "tests/net/tied.h"
 
 #include "device/cuda/api.h"
 #include "tests/cuda/emulator.h"
@@ -106,6 +106,23 @@ TEST_P(PassesOnCard, WorkOnTheCallersTensorsInTheOrderOfItsStream) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, PassesOnCard, testing::Range(0U, 6U));
+
+TEST(PassesOnCardWithSharedWeights, SumTheirUsesWithAnyRoom) {
+    const parity::Model model = tied::model();
+    const parity::Weights start = passes::weights_of(model);
+    sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
+    std::mt19937 random(model->layer_count);
+    const passes::Problem problem(choices::searched_plan(model, options)->target, 3, random);
+    const parity::Weights expected = tied::expected(start, problem);
+    options.device = SFIT_DEVICE_CUDA;
+    for (const sfit_room room : {SFIT_ROOM_NONE, SFIT_ROOM_AMPLE}) {
+        choices::Choice choice =
+            choices::random_choice(choices::space_of(model.get(), options), random);
+        choice.room = room;
+        const parity::Plan plan = choices::plan_with(model.get(), options, choice);
+        EXPECT_TRUE(choices::same_updates(start, expected, passes::run(plan, problem)));
+    }
+}
 
 // No neuron, so that 16 bits flip no spike. The gradients are too small for fp16 unless scaled.
 TEST(PassesInFp16, ScaleTheCallersGradientAndTakeTheScaleOutAgain) {

@@ -217,14 +217,16 @@ sfit_status step_with_growth(const sfit_device_config &config, uint64_t before, 
     return status;
 }
 
-TEST(Arena, IsHeldToTheBudgetWithWhatTheFirstStepsTake) {
+TEST(Arena, WhatTheFirstStepsTakeBeyondTheBudgetIsWarnedOf) {
     Warnings log(SFIT_PRECISION_FP16);
-    EXPECT_EQ(step_with_growth(log.config, 0, 700 * mib), SFIT_DOES_NOT_FIT);
     EXPECT_EQ(step_with_growth(log.config, 700 * mib, 100 * mib), SFIT_OK);
     EXPECT_THAT(log.lines, IsEmpty());
-    settings().card.hides_processes = true;
-    EXPECT_EQ(step_with_growth(log.config, 0, 700 * mib), SFIT_OK);
-    EXPECT_THAT(log.lines, ElementsAre(HasSubstr("over the budget")));
+    for (const bool hidden : {false, true}) {
+        settings().card.hides_processes = hidden;
+        log.lines.clear();
+        EXPECT_EQ(step_with_growth(log.config, 0, 700 * mib), SFIT_OK);
+        EXPECT_THAT(log.lines, ElementsAre(HasSubstr("over the budget")));
+    }
 }
 
 TEST(Arena, EachStageOfTheStartIsListed) {

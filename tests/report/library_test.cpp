@@ -129,6 +129,8 @@ TEST(DefaultBudget, IsAShareLessWhatIsSetAsideAndPrintsExactly) {
     options.card = "abacus";
     EXPECT_EQ(sfit_default_budget(&options, &budget, nullptr), SFIT_INVALID);
     EXPECT_STREQ(sfit_card_nearest("NVIDIA A100-SXM4-80GB", 80 * GiB), "a100-80gb");
+    EXPECT_STREQ(sfit_card_nearest("NVIDIA RTX A6000", 48 * GiB), "l40s") << "one with bf16";
+    EXPECT_STREQ(sfit_card_nearest("", 0), "v100-32gb");
 }
 
 } // namespace

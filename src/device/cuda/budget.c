@@ -118,10 +118,7 @@ sfit_status sfit_cuda_budget_end(sfit_cuda_budget *budget, sfit_error *error) {
     }
     budget->stages[budget->stage_count - 1].bytes = own_arena_bytes(budget) + budget->outside_bytes;
 
-    /* A run is not ended for memory that may be someone else's. */
-    if (budget->last.own && !budget->callers_process) {
-        return check_budget(budget, 0, error);
-    }
+    /* The memory is taken by now, and may be the caller's, so the run is not ended for it. */
     sfit_error excess;
     if (check_budget(budget, 0, &excess) != SFIT_OK) {
         sfit_log(budget->hooks, SFIT_LOG_WARNING, "%s", excess.message);

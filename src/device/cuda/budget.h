@@ -22,7 +22,6 @@ typedef struct sfit_cuda_budget {
 
     uint64_t outside_bytes; /* beside the arena */
     int32_t watched_steps;
-    bool callers_process; /* the caller is at work on the card too */
 } sfit_cuda_budget;
 
 /* Reads the meter into `last`, and lists that under a name that outlives the device. */

@@ -167,8 +167,13 @@ static void add_nccl(sfit_cuda_api *api, bool usable, char *text, size_t size) {
 #endif
 }
 
+/* A thread that has chosen another GPU than the first stays on it, and is told about it. */
 void sfit_cuda_describe(sfit_device_info *info) {
-    sfit_cuda_describe_own(&(sfit_device_config){0}, info);
+    sfit_cuda_api api = {0};
+    int current = 0;
+    const bool has_chosen = sfit_cuda_load(&api, SFIT_CUDA_RUNTIME, NULL) == SFIT_OK &&
+                            api.cudaGetDevice(&current) == cudaSuccess && current != 0;
+    sfit_cuda_describe_own(&(sfit_device_config){.on_current_gpu = has_chosen}, info);
 }
 
 void sfit_cuda_describe_own(const sfit_device_config *config, sfit_device_info *info) {

@@ -173,9 +173,7 @@ static sfit_status start(gpu *self, const sfit_device_config *config, sfit_error
     self->context =
         (sfit_cuda_context){.api = &self->api, .switches = &self->switches, .hooks = config->hooks};
     self->convolution.context = &self->context;
-    *budget = (sfit_cuda_budget){.card = self->facts.name,
-                                 .hooks = config->hooks,
-                                 .callers_process = config->on_current_gpu};
+    *budget = (sfit_cuda_budget){.card = self->facts.name, .hooks = config->hooks};
     SFIT_TRY(sfit_cuda_read_switches(&self->switches, error));
     SFIT_TRY(sfit_cuda_inspect(config, self->switches.cudnn, &self->api, &self->facts, error));
     SFIT_TRY(settle_precision(self, config, error));
