@@ -152,6 +152,17 @@ TEST_F(Stored, FramesAreResizedAsPyTorchInterpolatesThem) {
     EXPECT_THAT(understood(), HasSubstr("resized from 16x11"));
 }
 
+TEST_F(Stored, TheInstalledEventModelTakesFramesAtTheSensorsSize) {
+    sfit_model *installed = nullptr;
+    ASSERT_OK(
+        sfit_model_load(SFIT_SOURCE_DIR "/tools/models/dvs-vgg.json", nullptr, &installed, &error));
+    model.reset(installed);
+    const std::vector<float> frames(size_t{10} * 2 * 128 * 128, 1);
+    ASSERT_OK(read(put_floats("(10, 2, 128, 128)", frames)));
+    EXPECT_THAT(understood(), HasSubstr("resized from 128x128"));
+    EXPECT_THAT(all_values(), testing::Each(FloatNear(1, 1e-6F)));
+}
+
 TEST_F(Stored, AreNormalisedOnlyIfTheModelSaysSo) {
     const std::string input = R"([2, 1, 1], "scale": 0.5, "mean": [1, 2], "std": [2, 4])";
     const std::string path = put("a.npy", npy("(2, 2, 1, 1)", "\2\4\6\14"));

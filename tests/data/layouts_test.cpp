@@ -70,6 +70,9 @@ TEST_F(Layouts, PartsAreFoundByTheWordsOfTheirShards) {
     ASSERT_OK(open(root));
     EXPECT_THAT(warnings(),
                 ElementsAre(HasSubstr("holdout.safetensors is in one part with train")));
+    put_shards({"train_test_split_train", "train_test_split_test"});
+    ASSERT_OK(open(root));
+    EXPECT_THAT(warnings(), ElementsAre(HasSubstr("is named for two parts")));
     put_shards({"data", "data_test"});
     EXPECT_FAILS(open(root), SFIT_INVALID,
                  "data_test.safetensors could be held out, or be trained");

@@ -63,6 +63,7 @@ static void note_unread(sfit_dataset *self, const char *name) {
 typedef struct shard_names {
     size_t counts[SFIT_PART_ROLES];
     const char *firsts[SFIT_PART_ROLES];
+    const char *doubtful; /* NULL, or one whose name has the words of two parts */
 } shard_names;
 
 static bool is_shard_at(const sfit_source_kind *kind, const sfit_place *place, size_t index) {
@@ -80,7 +81,9 @@ static shard_names name_shards(const sfit_dataset *self, const sfit_source_kind 
          is_newer(self) && kind->is_shard && !has_classes && i < place->listing.files.count; i++) {
         if (is_shard_at(kind, place, i)) {
             const char *name = sfit_name_at(&place->listing.files, i);
-            const sfit_role role = sfit_read_name(name).role;
+            const sfit_named named = sfit_read_name(name);
+            const sfit_role role = named.role;
+            found.doubtful = named.has_two ? name : found.doubtful;
             found.firsts[role] = found.counts[role]++ ? found.firsts[role] : name;
         }
     }
@@ -136,6 +139,12 @@ static sfit_status open_shard_parts(sfit_dataset *self, const sfit_source_kind *
                          "%s is not held out, since not every file beside it is "
                          "named for a part; folders \"train\" and \"test\" divide them",
                          names.firsts[held]);
+    }
+    if (names.doubtful && names.counts[SFIT_ROLE_NONE] > 1 && kind != &sfit_file_source) {
+        return sfit_dataset_warn(self, error,
+                                 "%s is named for two parts, so it is in one with the files beside "
+                                 "it; folders \"train\" and \"test\" divide them",
+                                 names.doubtful);
     }
     if (names.counts[SFIT_ROLE_TRAIN] && names.counts[SFIT_ROLE_NONE] &&
         kind != &sfit_file_source) {

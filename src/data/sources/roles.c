@@ -69,18 +69,17 @@ static sfit_role take_role(word *next) {
 
 sfit_named sfit_read_name(const char *name) {
     sfit_named named = {.is_plain = true};
-    bool has_two = false;
     word next;
     while (take_word(&name, &next)) {
         const sfit_role role = take_role(&next);
         if (role != SFIT_ROLE_NONE) {
-            has_two |= named.role != SFIT_ROLE_NONE && named.role != role;
+            named.has_two |= named.role != SFIT_ROLE_NONE && named.role != role;
             named.role = role;
         }
         const size_t used = strlen(named.rest);
         snprintf(named.rest + used, sizeof named.rest - used, "%s", next.text);
         named.is_plain &= !next.text[0] || sfit_is_among(next.text, plain_words);
     }
-    named.role = has_two ? SFIT_ROLE_NONE : named.role;
+    named.role = named.has_two ? SFIT_ROLE_NONE : named.role;
     return named;
 }
