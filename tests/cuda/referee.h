@@ -21,6 +21,8 @@ class Referee : public testing::EmptyTestEventListener {
         Settings fresh;
         fresh.seed = std::hash<std::string>()(test.name()) % 1000000 +
                      (offset != nullptr ? std::strtoull(offset, nullptr, 10) : 0);
+        const char *tensor_cores = std::getenv("SPIKEFIT_GPU_TENSOR_CORES");
+        fresh.idle_tensor_cores_expected = tensor_cores != nullptr && *tensor_cores == '0';
         adjust(fresh);
         reset(fresh);
     }
