@@ -140,9 +140,9 @@ TEST(Memory, RunsOutAndChecksCopies) {
 
     EXPECT_NE(rig.cudaMemcpyAsync(rig.pinned, rig.device, 8, cudaMemcpyDeviceToHost, rig.first), 0);
     EXPECT_NE(rig.cudaMemcpyAsync(rig.pinned, rig.device, 4, cudaMemcpyHostToDevice, rig.first), 0);
-    EXPECT_NE(rig.cudaMemsetAsync(rig.device, 0, 4, nullptr), 0);
+    EXPECT_NE(rig.cudaMemsetAsync(rig.device, 0, 4, reinterpret_cast<cudaStream_t>(&free)), 0);
     EXPECT_THAT(violations(),
-                ElementsAre(HasSubstr("past the end"), HasSubstr("its kind"), HasSubstr("null")));
+                ElementsAre(HasSubstr("past the end"), HasSubstr("its kind"), HasSubstr("stale")));
 }
 
 TEST(Streams, PinnedCopiesAreLateAndPageableOnesStall) {

@@ -174,14 +174,16 @@ TEST(Together, ARemovedEventWaitIsCaughtInEitherDirection) {
 }
 
 TEST(Alone, AnErrorIsFinalAndClosingOutlastsAnAbortThatHangs) {
-    Channel gpu;
-    ASSERT_EQ(gpu.status, SFIT_OK) << gpu.error.message;
-    sfit_cuda_queue_of(gpu.device)->timeout_seconds = 0.5;
-    nccl_faults().reports_error = nccl_faults().aborting_hangs = true;
-    EXPECT_FALSE(gpu.sum() && gpu.wait());
-    EXPECT_FALSE(gpu.sum());
-    EXPECT_EQ(gpu.status, SFIT_DEVICE);
-    EXPECT_THAT(gpu.error.message, HasSubstr("NCCL: an emulated network error"));
+    {
+        Channel gpu;
+        ASSERT_EQ(gpu.status, SFIT_OK) << gpu.error.message;
+        sfit_cuda_queue_of(gpu.device)->timeout_seconds = 0.5;
+        nccl_faults().reports_error = nccl_faults().aborting_hangs = true;
+        EXPECT_FALSE(gpu.sum() && gpu.wait());
+        EXPECT_FALSE(gpu.sum());
+        EXPECT_EQ(gpu.status, SFIT_DEVICE);
+        EXPECT_THAT(gpu.error.message, HasSubstr("NCCL: an emulated network error"));
+    }
     forgive_leaks();
 }
 
