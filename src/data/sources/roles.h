@@ -15,8 +15,8 @@ typedef enum sfit_role {
 typedef struct sfit_named {
     sfit_role role; /* NONE too if the name has two */
     bool has_two;
-    char rest[64];  /* the letters of its other words, in lower case */
-    bool is_plain;  /* those are such as "set" and "images": not so in "bullet_train" */
+    char rest[64]; /* the letters of its other words, in lower case */
+    bool is_plain; /* those are such as "set" and "images": not so in "bullet_train" */
 } sfit_named;
 
 /* Words end at anything but a letter, and before a capital that follows a small letter. */
