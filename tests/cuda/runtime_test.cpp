@@ -252,7 +252,7 @@ TEST(Arena, EachStageOfTheStartIsListed) {
 TEST(Libraries, CallsAboveTheElementLimitAreSplit) {
     EXPECT_TRUE(trains());
     settings().element_limit = record().largest_tensor / 2;
-    trains();
+    (void)trains(); // it may or may not fail as well
     EXPECT_THAT(violations(), Contains(HasSubstr("element limit")));
     settings().call_elements = settings().element_limit;
     EXPECT_TRUE(trains());
@@ -431,7 +431,7 @@ TEST(Mutation, SlowlySoDoesEachRemovedFromTheFastCell) {
 
 TEST(Mutation, AShortWorkspaceIsCaught) {
     settings().workspace_shortfall = 1;
-    trains();
+    (void)trains(); // it may or may not fail as well
     EXPECT_THAT(violations(), Contains(HasSubstr("workspace is too small")));
 
     // The plan's scratch ends 256 bytes before the back end thinks that it does.

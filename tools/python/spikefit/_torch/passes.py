@@ -51,6 +51,14 @@ def _stream(device: torch.device) -> int | None:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
 
 
+def _gpu_arena(plan: Plan, device: torch.device) -> Tensor:
+    """From PyTorch's allocator, so that memory which it has cached is not taken twice."""
+    arena = torch.empty(plan.arena_bytes + ARENA_ALIGNMENT, dtype=torch.uint8, device=device)
+    # A new net writes it at once, and queued work may still be using it.
+    torch.cuda.current_stream(device).synchronize()
+    return arena[-arena.data_ptr() % ARENA_ALIGNMENT :]
+
+
 class Workplace:
     """Holds the net of one plan at a time, so that all of a module's plans share its budget."""
 
@@ -62,15 +70,10 @@ class Workplace:
     def net_for(self, plan: Plan, device: torch.device) -> Net:
         if self._net is None or self._net.plan is not plan:
             self.clear()
-            # From PyTorch's allocator, so that memory which it has cached is not taken twice.
-            arena = torch.empty(
-                plan.arena_bytes + ARENA_ALIGNMENT, dtype=torch.uint8, device=device
-            )
-            self._arena = arena[-arena.data_ptr() % ARENA_ALIGNMENT :]
-            if arena.is_cuda:  # a new net writes it at once, and queued work may still be using it
-                torch.cuda.current_stream(device).synchronize()
+            # On a CPU the library maps the arena itself, in huge pages, which are faster.
+            self._arena = _gpu_arena(plan, device) if device.type == "cuda" else None
             self._net = Net(plan, arena=_array(self._arena))
-        if self._arena is not None and self._arena.is_cuda:
+        if self._arena is not None:
             self._arena.record_stream(torch.cuda.current_stream(device))
         return self._net
 
