@@ -4,8 +4,13 @@ if not gtest_dep.found() or not gmock_dep.found()
   subdir_done()
 endif
 
+# Most of the time to compile or lint a test goes to GoogleTest and the C++ library. So a program's
+# sources are compiled as one, and their private names must differ.
+as_one_source = ['unity=on', 'unity_size=16']
 # Tests only drive the code under test, so they are built for compile time, not for speed.
-test_options = ['optimization=0']
+test_options = ['optimization=0'] + as_one_source
+# References and the emulator do arithmetic.
+reference_options = ['optimization=1'] + as_one_source
 test_dep = declare_dependency(
   dependencies: [gtest_dep, gmock_dep],
   include_directories: internal_includes,

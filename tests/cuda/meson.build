@@ -106,7 +106,7 @@ emulator_library = shared_library(
   link_whole: host_kernels_library,
   include_directories: internal_includes,
   dependencies: [cuda_headers_dep, cudnn_deps, threads_dep],
-  override_options: ['optimization=1'],
+  override_options: reference_options,
 )
 
 # The real host code. The one change lets a test lower the size at which library calls are split.

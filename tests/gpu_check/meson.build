@@ -17,7 +17,7 @@ probe_library = static_library(
   'update.cpp',
   cpp_args: '-Wno-deprecated-declarations',
   dependencies: cuda_test_dep,
-  override_options: ['optimization=1'],
+  override_options: reference_options,
 )
 executable(
   'gpu_probe',

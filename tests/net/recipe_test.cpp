@@ -11,7 +11,7 @@ namespace {
 using testing::HasSubstr;
 using Overrides = std::vector<const char *>;
 
-const char *const kModel = R"({
+const char *const kRecipeModel = R"({
   "timesteps": 5, "input": {"shape": [2, 5, 5], "encoding": "sequence"},
   "layers": [
     {"type": "conv2d", "name": "conv", "out_channels": 6, "kernel_size": 3},
@@ -29,8 +29,8 @@ class Trainer {
     explicit Trainer(Overrides overrides = {}, int64_t batch = 6) {
         overrides.push_back(nullptr);
         sfit_model *parsed = nullptr;
-        EXPECT_EQ(sfit_model_parse(kModel, strlen(kModel), OverrideOptions(overrides.data()).get(),
-                                   &parsed, &error),
+        EXPECT_EQ(sfit_model_parse(kRecipeModel, strlen(kRecipeModel),
+                                   OverrideOptions(overrides.data()).get(), &parsed, &error),
                   SFIT_OK)
             << error.message;
         model.reset(parsed, sfit_model_destroy);

@@ -13,7 +13,7 @@ op_cases_library = static_library(
   'update_cases.cpp',
   'window_cases.cpp',
   include_directories: internal_includes,
-  override_options: ['optimization=1'],
+  override_options: reference_options,
 )
 op_cases_dep = declare_dependency(
   link_with: op_cases_library,

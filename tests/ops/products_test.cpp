@@ -16,13 +16,13 @@ namespace {
 using op_cases::tensor_of;
 using testing::IsEmpty;
 
-struct Variant {
+struct ProductVariant {
     const char *isa;
     int32_t threads;
     sfit_precision precision;
 };
 
-class Products : public testing::TestWithParam<Variant> {
+class Products : public testing::TestWithParam<ProductVariant> {
   protected:
     void SetUp() override {
         setenv("SPIKEFIT_ISA", GetParam().isa, 1);
@@ -143,12 +143,12 @@ TEST_P(Products, GiveAFrameTheSameBitsWhicheverFramesShareItsCall) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Products,
-                         testing::Values(Variant{"portable", 2, SFIT_PRECISION_FP32},
-                                         Variant{"avx2", 5, SFIT_PRECISION_FP32},
-                                         Variant{"avx2", 1, SFIT_PRECISION_BF16},
-                                         Variant{"avx512", 3, SFIT_PRECISION_FP32},
-                                         Variant{"avx512", 2, SFIT_PRECISION_BF16}),
-                         [](const testing::TestParamInfo<Variant> &variant) {
+                         testing::Values(ProductVariant{"portable", 2, SFIT_PRECISION_FP32},
+                                         ProductVariant{"avx2", 5, SFIT_PRECISION_FP32},
+                                         ProductVariant{"avx2", 1, SFIT_PRECISION_BF16},
+                                         ProductVariant{"avx512", 3, SFIT_PRECISION_FP32},
+                                         ProductVariant{"avx512", 2, SFIT_PRECISION_BF16}),
+                         [](const testing::TestParamInfo<ProductVariant> &variant) {
                              const bool bf16 = variant.param.precision == SFIT_PRECISION_BF16;
                              return std::string(variant.param.isa) + (bf16 ? "_bf16" : "_fp32");
                          });

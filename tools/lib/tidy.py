@@ -1,7 +1,8 @@
-"""Runs clang-tidy for tools/lint: tidy.py CLANG_TIDY BUILD_FOLDER JOBS FILE...
+"""Runs clang-tidy for tools/lint: tidy.py CLANG_TIDY BUILD_FOLDER JOBS quick|thorough FILE...
 
 Each source is checked once, with the flags of the first command that compiles it. A header, or a
 CUDA kernel that the tests compile for the host, is checked through a source that includes it.
+A quick run checks the sources of a test program as one, which is how Meson compiles them.
 """
 
 import json
@@ -10,7 +11,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,9 +19,10 @@ ROOT = Path(__file__).resolve().parents[2]
 PROJECT_FOLDERS = [ROOT / name for name in ("src", "kernels", "memplan", "tests", "tools", "docs")]
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 FLAGS_WITH_OUTPUT = {"-o", "-c", "-MQ", "-MF"}
+UNITY_MEMBER = re.compile(r"^#include ?<(.+)>$", re.MULTILINE)
 # The analyzer explores each function's paths until this budget is spent. Its default, 225,000,
 # would take half of the time that the whole test command may.
-ANALYZER_FLAGS = ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=40000")
+ANALYZER_NODES = {"quick": 8000, "thorough": 40000}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Unit:
     source: Path
     compiler: str
     flags: tuple[str, ...]
+    companions: tuple[Path, ...] = ()  # sources that are read before it
 
 
 def is_ours(path: Path) -> bool:
@@ -61,13 +64,24 @@ def read_units(build: Path) -> list[Unit]:
     return list(units.values())
 
 
+def without_unity(unit: Unit, together: bool) -> list[Unit]:
+    """Puts the real sources in the place of a file in which Meson has joined them."""
+    if "-unity" not in unit.source.name:
+        return [unit]
+    *others, last = (Path(name).resolve() for name in UNITY_MEMBER.findall(unit.source.read_text()))
+    if together:
+        return [replace(unit, source=last, companions=tuple(others))]
+    return [replace(unit, source=source) for source in [*others, last]]
+
+
 def generate_sources(build: Path) -> None:
     """Brings the build folder's commands and generated sources up to date, compiling nothing."""
     ninja = ["ninja", "-C", str(build), "--quiet"]
     subprocess.run([*ninja, "build.ninja"], check=True, stdout=subprocess.DEVNULL)
     targets = json.loads((build / "meson-info/intro-targets.json").read_text())
     outputs = [Path(name) for target in targets for name in target["filename"]]
-    outputs += [unit.source for unit in read_units(build) if unit.source.is_relative_to(build)]
+    sources = [unit.source for unit in read_units(build) if "-unity" not in unit.source.name]
+    outputs += [source for source in sources if source.is_relative_to(build)]
     generated = [path for path in outputs if path.suffix in {".h", ".inc", ".c", ".cc", ".cpp"}]
     if generated:
         names = [str(path.relative_to(build)) for path in generated]
@@ -81,7 +95,7 @@ def included_names(path: Path) -> list[str]:
 
 def files_read_by(unit: Unit) -> set[Path]:
     folders = [Path(flag[2:]) for flag in unit.flags if flag.startswith("-I")]
-    pending = [unit.source]
+    pending = [unit.source, *unit.companions]
     found: set[Path] = set()
     while pending:
         path = pending.pop()
@@ -120,11 +134,13 @@ def toolchain_flags(compiler: str) -> list[str]:
     return [f"--target={ask('-dumpmachine')}", f"--sysroot={sysroot}", f"--gcc-toolchain={prefix}"]
 
 
-def check(clang_tidy: str, build: Path, unit: Unit) -> subprocess.CompletedProcess[str]:
+def check(clang_tidy: str, build: Path, depth: str, unit: Unit) -> subprocess.CompletedProcess[str]:
     command = [clang_tidy, "--quiet", str(unit.source)]
     if not is_ours(unit.source):
         command.append(f"--config-file={ROOT / '.clang-tidy'}")
-    command += ["--", *unit.flags, *toolchain_flags(unit.compiler), *ANALYZER_FLAGS, "-w"]
+    command += ["--", *unit.flags, *toolchain_flags(unit.compiler), "-w"]
+    command += ["-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={ANALYZER_NODES[depth]}"]
+    command += [f"-include{companion}" for companion in unit.companions]
     return subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
 
 
@@ -136,17 +152,18 @@ def new_findings(output: str, seen: set[str]) -> list[str]:
     return fresh
 
 
-def main(clang_tidy: str, build: Path, jobs: int, files: set[Path]) -> int:
+def main(clang_tidy: str, build: Path, jobs: int, depth: str, files: set[Path]) -> int:
     generate_sources(build)
-    units, unread = choose_units(read_units(build), files)
+    units = [each for unit in read_units(build) for each in without_unity(unit, depth == "quick")]
+    units, unread = choose_units(list({unit.source: unit for unit in units[::-1]}.values()), files)
     for path in sorted(unread):
         print(f"clang-tidy skips {path.relative_to(ROOT)}: {build} does not compile it")
     # The longest first, so that no core is left alone with one at the end.
-    units.sort(key=lambda unit: (unit.source.suffix == ".c", -unit.source.stat().st_size))
+    units.sort(key=lambda unit: (unit.source.suffix == ".c", -len(unit.companions)))
     seen: set[str] = set()
     status = 0
     with ThreadPoolExecutor(jobs) as pool:
-        for result in pool.map(lambda unit: check(clang_tidy, build, unit), units):
+        for result in pool.map(lambda unit: check(clang_tidy, build, depth, unit), units):
             if result.returncode != 0:
                 status = 1
                 findings = new_findings(result.stdout, seen) if result.stdout else [result.stderr]
@@ -155,5 +172,5 @@ def main(clang_tidy: str, build: Path, jobs: int, files: set[Path]) -> int:
 
 
 if __name__ == "__main__":
-    named = {Path(name).resolve() for name in sys.argv[4:]}
-    sys.exit(main(sys.argv[1], Path(sys.argv[2]).resolve(), int(sys.argv[3]), named))
+    named = {Path(name).resolve() for name in sys.argv[5:]}
+    sys.exit(main(sys.argv[1], Path(sys.argv[2]).resolve(), int(sys.argv[3]), sys.argv[4], named))
