@@ -113,7 +113,7 @@ def _errors(piece: Piece, ours: Tensors, theirs: Tensors, rounding: float) -> di
     """`ours` is overwritten, since the tensors may be too large for one more."""
     errors = {}
     for node in piece.nodes:
-        tensors = {f"{node.name}.{role}": tensor for role, tensor in node.tensors.items()}
+        tensors = node.keyed
         for key, tensor in tensors.items():
             if not theirs[key].norm().isfinite():
                 raise ConversionError(f'in a step of training, the module\'s "{key}" is not finite')

@@ -28,6 +28,7 @@ class Node:
     inputs: tuple["Node", ...] = ()
     fields: Fields = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # of tensors that are not "<name>.<role>"
     calls: list[int] = field(default_factory=list)  # how many steps each call took at once
     hoisted: bool = False  # its input is the same at every step
     steps_shown: int = 0  # for which a call returned its output as a tensor
@@ -36,6 +37,11 @@ class Node:
     def layer(self) -> "Node":
         """The neuron, for a membrane."""
         return self.inputs[0] if self.type == "membrane" else self
+
+    @property
+    def keyed(self) -> dict[str, torch.Tensor]:
+        """Its tensors, by their keys in a weights file."""
+        return {self.keys.get(role, f"{self.name}.{role}"): t for role, t in self.tensors.items()}
 
     @property
     def spikes(self) -> bool:
@@ -103,7 +109,7 @@ class Graph:
 
 def tensors_of(nodes: list[Node]) -> dict[str, torch.Tensor]:
     """The module's own tensors, by their keys in a weights file."""
-    found = {f"{node.name}.{key}": value for node in nodes for key, value in node.tensors.items()}
+    found = {key: value for node in nodes for key, value in node.keyed.items()}
     uses = Counter(id(tensor) for tensor in found.values())
     if tied := [key for key, tensor in found.items() if uses[id(tensor)] > 1]:
         raise ConversionError(f"layers cannot share a tensor, as these do: {', '.join(tied)}")
