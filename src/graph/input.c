@@ -34,7 +34,8 @@ static void read_per_channel(sfit_fields *fields, const char *key, sfit_range ra
 static sfit_status read_normalisation(const sfit_hooks *hooks, sfit_input_spec *input,
                                       sfit_fields *fields) {
     const int32_t channels = input->frame.channels;
-    if (!input->normalizes_arrays && (input->frame.flat || channels > MAX_IMAGE_CHANNELS)) {
+    const bool is_image = sfit_frame_rank(input->frame) == 3 && channels <= MAX_IMAGE_CHANNELS;
+    if (!input->normalizes_arrays && !is_image) {
         return SFIT_FAIL(fields->error, SFIT_INVALID,
                          "\"mean\" and \"std\" are for images, and the shape %s is not an image's "
                          "[channels, height, width]; to apply them to arrays, set "
@@ -61,8 +62,7 @@ sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *erro
     static const char *const resamplings[] = {"none", "bilinear", "nearest", "area", NULL};
     sfit_input_spec *input = &model->input;
     sfit_fields fields = sfit_fields_of(section, error);
-    int32_t dims[3] = {1, 1, 1};
-    const size_t rank = sfit_read_shape(&fields, dims);
+    const sfit_shape shape = sfit_read_shape(&fields);
     input->encoding = (sfit_encoding)sfit_field_choice(&fields, "encoding", encodings);
     input->scale = (float)sfit_field_number(&fields, "scale", SFIT_ANY_NUMBER, 1);
     const bool has_mean = sfit_field(&fields, "mean") != NULL;
@@ -73,12 +73,11 @@ sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *erro
     if (input->normalizes_arrays && !has_mean && !has_std) {
         return SFIT_FAIL(error, SFIT_INVALID, "\"normalize_arrays\" needs a \"mean\" or a \"std\"");
     }
-    if (input->resize != SFIT_RESAMPLE_NEVER && rank == 1) {
+    SFIT_TRY(sfit_frame_of_shape(shape, &input->frame, error));
+    if (input->resize != SFIT_RESAMPLE_NEVER && shape.rank < 3) {
         return SFIT_FAIL(error, SFIT_INVALID,
-                         "\"resize\" needs a shape of [channels, height, width], not a flat one");
+                         "\"resize\" needs a shape of [channels, height, width], not %s",
+                         input->frame.flat ? "a flat one" : sfit_frame_format(input->frame).text);
     }
-
-    SFIT_TRY(sfit_frame_make(dims[0], dims[1], dims[2], &input->frame, error));
-    input->frame.flat = rank == 1;
     return has_mean || has_std ? read_normalisation(&model->hooks, input, &fields) : SFIT_OK;
 }

@@ -8,6 +8,7 @@ static sfit_status read_pool(sfit_layer_reader *reader, sfit_pooling pooling) {
     sfit_fields *fields = &reader->fields;
     sfit_window *window = &reader->layer->pool.window;
     reader->layer->pool.pooling = pooling;
+    window->size[0] = 1;
     sfit_field_require(fields, "kernel_size");
     sfit_field_pair(fields, "kernel_size", 1, window->size);
     window->stride[0] = window->size[0];
@@ -34,18 +35,32 @@ sfit_status sfit_read_avg_pool(sfit_layer_reader *reader) {
     return read_pool(reader, SFIT_POOL_AVERAGE);
 }
 
+sfit_status sfit_read_max_pool1d(sfit_layer_reader *reader) {
+    reader->fields.one_axis = true;
+    return sfit_read_max_pool(reader);
+}
+
+sfit_status sfit_read_avg_pool1d(sfit_layer_reader *reader) {
+    reader->fields.one_axis = true;
+    return sfit_read_avg_pool(reader);
+}
+
+static sfit_frame flat_frame(int64_t features) {
+    return (sfit_frame){.channels = (int32_t)features, .height = 1, .width = 1, .flat = true};
+}
+
 sfit_status sfit_read_global_pool(sfit_layer_reader *reader) {
     SFIT_TRY(sfit_fields_finish(&reader->fields));
     const sfit_frame input = reader->input;
     reader->layer->pool.pooling = SFIT_POOL_AVERAGE;
     reader->layer->pool.window =
         (sfit_window){.size = {input.height, input.width}, .stride = {input.height, input.width}};
-    reader->layer->output = (sfit_frame){input.channels, 1, 1, true};
-    return sfit_require_image(reader);
+    reader->layer->output = flat_frame(input.channels);
+    return input.line ? SFIT_OK : sfit_require_image(reader);
 }
 
 sfit_status sfit_read_flatten(sfit_layer_reader *reader) {
-    reader->layer->output = (sfit_frame){(int32_t)sfit_frame_elements(reader->input), 1, 1, true};
+    reader->layer->output = flat_frame(sfit_frame_elements(reader->input));
     return sfit_fields_finish(&reader->fields);
 }
 
@@ -60,11 +75,9 @@ sfit_status sfit_read_dropout(sfit_layer_reader *reader) {
 
 sfit_status sfit_read_unflatten(sfit_layer_reader *reader) {
     sfit_frame *output = &reader->layer->output;
-    int32_t dims[3] = {1, 1, 1};
-    const size_t rank = sfit_read_shape(&reader->fields, dims);
+    const sfit_shape shape = sfit_read_shape(&reader->fields);
     SFIT_TRY(sfit_fields_finish(&reader->fields));
-    SFIT_TRY(sfit_frame_make(dims[0], dims[1], dims[2], output, reader->error));
-    output->flat = rank == 1;
+    SFIT_TRY(sfit_frame_of_shape(shape, output, reader->error));
     if (sfit_frame_elements(*output) != sfit_frame_elements(reader->input)) {
         return SFIT_FAIL(reader->error, SFIT_INVALID,
                          "\"shape\" %s has %lld elements, but its input %s has %lld",
@@ -84,7 +97,7 @@ static sfit_status join_inputs(sfit_layer_reader *reader, bool any_channels, int
         const int32_t source = reader->layer->inputs[i];
         const sfit_frame other = sfit_frame_of(reader->model, source);
         if ((other.channels != first.channels && !any_channels) || other.height != first.height ||
-            other.width != first.width || other.flat != first.flat) {
+            other.width != first.width || sfit_frame_rank(other) != sfit_frame_rank(first)) {
             return SFIT_FAIL(
                 reader->error, SFIT_INVALID,
                 "its \"inputs\" must have one %s, but the first has %s and \"%s\" "
@@ -110,6 +123,7 @@ sfit_status sfit_read_concat(sfit_layer_reader *reader) {
     SFIT_TRY(sfit_frame_make(channels, first.height, first.width, &reader->layer->output,
                              reader->error));
     reader->layer->output.flat = first.flat;
+    reader->layer->output.line = first.line;
     return SFIT_OK;
 }
 

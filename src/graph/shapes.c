@@ -7,6 +7,9 @@
 #include <stdio.h>
 
 sfit_shape sfit_frame_shape(sfit_frame frame) {
+    if (frame.line) {
+        return (sfit_shape){2, {frame.channels, frame.width}};
+    }
     return frame.flat ? (sfit_shape){1, {frame.channels}}
                       : (sfit_shape){3, {frame.channels, frame.height, frame.width}};
 }
@@ -15,6 +18,8 @@ sfit_frame_text sfit_frame_format(sfit_frame frame) {
     sfit_frame_text shape;
     if (frame.flat) {
         (void)snprintf(shape.text, sizeof shape.text, "[%d]", frame.channels);
+    } else if (frame.line) {
+        (void)snprintf(shape.text, sizeof shape.text, "[%d, %d]", frame.channels, frame.width);
     } else {
         (void)snprintf(shape.text, sizeof shape.text, "[%d, %d, %d]", frame.channels, frame.height,
                        frame.width);
@@ -30,31 +35,44 @@ sfit_status sfit_frame_make(int64_t channels, int64_t height, int64_t width, sfi
                          "] is too large: one sample may have at most %d elements at one step",
                          channels, height, width, INT32_MAX);
     }
-    *frame = (sfit_frame){(int32_t)channels, (int32_t)height, (int32_t)width, false};
+    *frame = (sfit_frame){(int32_t)channels, (int32_t)height, (int32_t)width, false, false};
     return SFIT_OK;
 }
 
-size_t sfit_read_shape(sfit_fields *fields, int32_t dims[3]) {
+sfit_status sfit_frame_of_shape(sfit_shape shape, sfit_frame *frame, sfit_error *error) {
+    SFIT_TRY(sfit_frame_make(shape.dims[0], shape.rank == 3 ? shape.dims[1] : 1,
+                             shape.rank > 1 ? shape.dims[shape.rank - 1] : 1, frame, error));
+    frame->flat = shape.rank == 1;
+    frame->line = shape.rank == 2;
+    return SFIT_OK;
+}
+
+sfit_shape sfit_read_shape(sfit_fields *fields) {
     sfit_field_require(fields, "shape");
-    const json_t *shape = sfit_field(fields, "shape");
-    const size_t rank = json_array_size(shape);
-    bool valid = rank == 1 || rank == 3;
-    for (size_t axis = 0; valid && axis < rank; axis++) {
-        valid = sfit_json_int(json_array_get(shape, axis), 1, INT32_MAX, &dims[axis]);
+    const json_t *given = sfit_field(fields, "shape");
+    const size_t rank = json_array_size(given);
+    sfit_shape shape = {0};
+    bool valid = rank >= 1 && rank <= 3;
+    for (; valid && (size_t)shape.rank < rank; shape.rank++) {
+        int32_t extent = 1;
+        valid = sfit_json_int(json_array_get(given, (size_t)shape.rank), 1, INT32_MAX, &extent);
+        shape.dims[shape.rank] = extent;
     }
     if (!valid) {
         sfit_field_reject(fields, "shape",
-                          "[channels, height, width] or [features] in whole numbers above 0, "
-                          "without batch or time");
+                          "[channels, height, width], [channels, length] or [features] in whole "
+                          "numbers above 0, without batch or time");
     }
-    return rank;
+    return shape;
 }
 
 sfit_status sfit_require_image(const sfit_layer_reader *reader) {
-    if (reader->input.flat) {
-        return SFIT_FAIL(reader->error, SFIT_INVALID,
-                         "needs an input of shape [channels, height, width], but gets %s",
-                         sfit_frame_format(reader->input).text);
+    const bool line = reader->fields.one_axis;
+    if (sfit_frame_rank(reader->input) != (line ? 2 : 3)) {
+        return SFIT_FAIL(reader->error, SFIT_INVALID, "needs an input of shape %s, but gets %s%s",
+                         line ? "[channels, length]" : "[channels, height, width]",
+                         sfit_frame_format(reader->input).text,
+                         line || reader->input.line ? "; add a reshape layer before it" : "");
     }
     return SFIT_OK;
 }
@@ -66,7 +84,10 @@ sfit_status sfit_set_output(sfit_layer_reader *reader, int32_t channels, const i
                          "its \"%s\" leaves nothing of an input of shape %s", key,
                          sfit_frame_format(reader->input).text);
     }
-    return sfit_frame_make(channels, extents[0], extents[1], &reader->layer->output, reader->error);
+    sfit_frame *output = &reader->layer->output;
+    SFIT_TRY(sfit_frame_make(channels, extents[0], extents[1], output, reader->error));
+    output->line = reader->input.line;
+    return SFIT_OK;
 }
 
 sfit_status sfit_slide(sfit_layer_reader *reader, const sfit_window *window, const int32_t gaps[2],
@@ -79,6 +100,13 @@ sfit_status sfit_slide(sfit_layer_reader *reader, const sfit_window *window, con
         if (padded > INT32_MAX) {
             return SFIT_FAIL(reader->error, SFIT_INVALID, "a \"padding\" of %d is too large",
                              window->padding[axis]);
+        }
+        if (padded < reach && reader->input.line) {
+            return SFIT_FAIL(reader->error, SFIT_INVALID,
+                             "\"kernel_size\" %d%s does not fit an input of shape %s with padding "
+                             "%d; use a longer input or fewer strides and pools",
+                             window->size[1], gaps[1] ? " with its \"dilation\"" : "",
+                             sfit_frame_format(reader->input).text, window->padding[1]);
         }
         if (padded < reach) {
             return SFIT_FAIL(

@@ -90,9 +90,16 @@ sfit_status sfit_read_conv(sfit_layer_reader *reader) {
     SFIT_TRY(sfit_fields_finish(&reader->fields));
 
     SFIT_TRY(sfit_slide(reader, window, reader->layer->conv.gaps, f.channels));
-    const sfit_shape weight = {
-        4, {f.channels, reader->input.channels / f.groups, window->size[0], window->size[1]}};
+    sfit_shape weight = {2, {f.channels, reader->input.channels / f.groups}};
+    for (int axis = reader->fields.one_axis; axis < 2; axis++) {
+        weight.dims[weight.rank++] = window->size[axis];
+    }
     return add_weight_and_bias(reader, weight, f.bias);
+}
+
+sfit_status sfit_read_conv1d(sfit_layer_reader *reader) {
+    reader->fields.one_axis = true;
+    return sfit_read_conv(reader);
 }
 
 sfit_status sfit_read_transposed(sfit_layer_reader *reader) {
@@ -122,20 +129,31 @@ sfit_status sfit_read_transposed(sfit_layer_reader *reader) {
 }
 
 sfit_status sfit_read_linear(sfit_layer_reader *reader) {
-    if (!reader->input.flat) {
-        return SFIT_FAIL(reader->error, SFIT_INVALID,
-                         "needs a flat input, but gets %s; add a flatten layer before it",
-                         sfit_frame_format(reader->input).text);
-    }
     sfit_fields *fields = &reader->fields;
+    sfit_layer *layer = reader->layer;
+    const sfit_frame input = reader->input;
+    if (!sfit_field_bool(fields, "per_position", input.line) && !input.flat) {
+        SFIT_TRY(fields->status);
+        return SFIT_FAIL(
+            reader->error, SFIT_INVALID,
+            "needs a flat input, but gets %s; add a flatten layer before it, or set "
+            "\"per_position\" to true for a layer that acts on each position's channels",
+            sfit_frame_format(input).text);
+    }
     sfit_field_require(fields, "out_features");
     const int32_t features = sfit_field_int(fields, "out_features", 1, INT32_MAX, 1);
     const bool bias = sfit_field_bool(fields, "bias", true);
     check_input_size(reader, "in_features");
     SFIT_TRY(sfit_fields_finish(fields));
 
-    reader->layer->output.channels = features;
-    return add_weight_and_bias(reader, (sfit_shape){2, {features, reader->input.channels}}, bias);
+    layer->output.channels = features;
+    if (!input.flat) {
+        layer->kind = SFIT_LAYER_CONV;
+        layer->conv.window = (sfit_window){.size = {1, 1}, .stride = {1, 1}};
+        const int64_t extents[2] = {input.height, input.width};
+        SFIT_TRY(sfit_set_output(reader, features, extents, "out_features"));
+    }
+    return add_weight_and_bias(reader, (sfit_shape){2, {features, input.channels}}, bias);
 }
 
 sfit_status sfit_read_batch_norm(sfit_layer_reader *reader) {
