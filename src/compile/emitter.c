@@ -31,7 +31,8 @@ sfit_tensor sfit_fp32_shape(int64_t samples, int64_t steps, sfit_frame frame) {
 }
 
 sfit_tensor sfit_raw_shape(int64_t samples, int64_t steps, int32_t words, int64_t channels) {
-    return sfit_fp32_shape(samples, steps, (sfit_frame){(int32_t)channels, 1, words, false});
+    const sfit_frame frame = {.channels = (int32_t)channels, .height = 1, .width = words};
+    return sfit_fp32_shape(samples, steps, frame);
 }
 
 sfit_tensor sfit_flat_shape(const sfit_target *target, int32_t parcel, bool shard) {

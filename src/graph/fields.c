@@ -181,12 +181,14 @@ int32_t sfit_field_int(sfit_fields *fields, const char *key, int32_t low, int32_
 
 void sfit_field_pair(sfit_fields *fields, const char *key, int32_t low, int32_t pair[2]) {
     const json_t *value = sfit_field(fields, key);
-    for (size_t axis = 0; value && axis < 2; axis++) {
-        const json_t *element = json_array_size(value) == 2 ? json_array_get(value, axis) : value;
+    const size_t first = fields->one_axis;
+    const bool listed = json_array_size(value) == 2 - first;
+    for (size_t axis = first; value && axis < 2; axis++) {
+        const json_t *element = listed ? json_array_get(value, axis - first) : value;
         if (!sfit_json_int(element, low, INT32_MAX, &pair[axis])) {
             char expected[80];
-            (void)snprintf(expected, sizeof expected,
-                           "a whole number of at least %d, or a [height, width] of them", low);
+            (void)snprintf(expected, sizeof expected, "a whole number of at least %d%s", low,
+                           first ? "" : ", or a [height, width] of them");
             sfit_field_reject(fields, key, expected);
         }
     }

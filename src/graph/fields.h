@@ -20,6 +20,7 @@ typedef struct sfit_fields {
     sfit_status status;
     const char *known[SFIT_MAX_KEYS];
     size_t known_count;
+    bool one_axis; /* of a 1-D layer: where a 2-D one takes a pair, it takes the second alone */
 } sfit_fields;
 
 typedef struct sfit_range {
@@ -68,7 +69,7 @@ bool sfit_json_int(const json_t *value, int32_t low, int32_t high, int32_t *numb
 bool sfit_json_alike(const json_t *a, const json_t *b);
 
 typedef struct sfit_phrase {
-    char text[400];
+    char text[700];
 } sfit_phrase;
 
 /* The beginning of a value, for a message. */

@@ -8,7 +8,7 @@
 
 /* What a layer computes. Several types in a model file may share a kind. */
 typedef enum sfit_layer_kind {
-    SFIT_LAYER_CONV,
+    SFIT_LAYER_CONV, /* a linear layer that acts on each position too */
     SFIT_LAYER_LINEAR,
     SFIT_LAYER_NORM,
     SFIT_LAYER_NEURON,
@@ -24,12 +24,17 @@ typedef enum sfit_layer_kind {
     SFIT_LAYER_KINDS
 } sfit_layer_kind;
 
-/* One sample at one step: [channels, height, width] or, if `flat`, [channels], with height and
- * width 1. It has at most INT32_MAX elements. */
+/* One sample at one step: [channels, height, width]; if `line`, [channels, width], which is tokens
+ * or a signal; if `flat`, [channels]. An axis that it lacks has extent 1. It has at most INT32_MAX
+ * elements. */
 typedef struct sfit_frame {
     int32_t channels, height, width;
-    bool flat;
+    bool flat, line;
 } sfit_frame;
+
+static inline int32_t sfit_frame_rank(sfit_frame frame) {
+    return 3 - 2 * frame.flat - frame.line;
+}
 
 #define SFIT_NETWORK_INPUT (-1)
 #define SFIT_NO_TENSOR (-1)
@@ -189,7 +194,7 @@ static inline sfit_frame sfit_frame_of(const sfit_model *model, int32_t layer) {
 
 static inline bool sfit_frames_equal(sfit_frame a, sfit_frame b) {
     return a.channels == b.channels && a.height == b.height && a.width == b.width &&
-           a.flat == b.flat;
+           sfit_frame_rank(a) == sfit_frame_rank(b);
 }
 
 static inline bool sfit_layer_is_weighted(const sfit_layer *layer) {

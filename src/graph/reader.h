@@ -52,7 +52,9 @@ const sfit_layer_type *sfit_read_layer_type(sfit_fields *fields);
 
 /* weighted_layers.c */
 sfit_read_layer sfit_read_conv, sfit_read_transposed, sfit_read_linear, sfit_read_batch_norm;
+sfit_read_layer sfit_read_conv1d;
 /* plain_layers.c */
+sfit_read_layer sfit_read_max_pool1d, sfit_read_avg_pool1d;
 sfit_read_layer sfit_read_max_pool, sfit_read_avg_pool, sfit_read_global_pool;
 sfit_read_layer sfit_read_flatten, sfit_read_unflatten, sfit_read_upsample, sfit_read_pad;
 sfit_read_layer sfit_read_dropout, sfit_read_add, sfit_read_concat;
@@ -79,6 +81,7 @@ static inline int64_t sfit_reach(int32_t size, int32_t gap) {
     return size + (int64_t)(size - 1) * gap;
 }
 
+/* Or, if `fields.one_axis` is set, a line. */
 sfit_status sfit_require_image(const sfit_layer_reader *reader);
 /* `extents` are a height and a width; if one is below 1, the message blames `key`. */
 sfit_status sfit_set_output(sfit_layer_reader *reader, int32_t channels, const int64_t extents[2],
@@ -87,8 +90,10 @@ sfit_status sfit_set_output(sfit_layer_reader *reader, int32_t channels, const i
 sfit_status sfit_slide(sfit_layer_reader *reader, const sfit_window *window, const int32_t gaps[2],
                        int32_t channels);
 
-/* Reads the key "shape", and returns its rank. */
-size_t sfit_read_shape(sfit_fields *fields, int32_t dims[3]);
+/* Reads the key "shape". */
+sfit_shape sfit_read_shape(sfit_fields *fields);
+/* The frame of a shape of rank 1 to 3, if it is not too large. */
+sfit_status sfit_frame_of_shape(sfit_shape shape, sfit_frame *frame, sfit_error *error);
 
 /* Checks that a frame of this size can be described, and makes it. */
 sfit_status sfit_frame_make(int64_t channels, int64_t height, int64_t width, sfit_frame *frame,

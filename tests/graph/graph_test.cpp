@@ -296,7 +296,7 @@ TEST(Errors, NameThePlaceAndTheFix) {
             {{"layers=[]"}, "1 to 4096 layers"},
             {{"layers=[3]"}, R"(layer 0 ("0"): must be an object)"},
             {{"layers=[{}]"}, R"(the key "type" is missing)"},
-            {{"input.shape=[28,28]"}, R"(input: "shape" must be [channels, height, width])"},
+            {{"input.shape=[1,1,28,28]"}, R"(input: "shape" must be [channels, height, width])"},
             {{"input.shape=[3,65536,65536]"}, "too large"},
             {{"input.std=[1,2]"}, "a list of 3"},
             {{"input.std=0"}, "above 0"},
