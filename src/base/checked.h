@@ -17,6 +17,14 @@ static inline uint64_t sfit_mul(uint64_t a, uint64_t b) {
     return __builtin_mul_overflow(a, b, &product) ? SFIT_TOO_BIG : product;
 }
 
+static inline uint64_t sfit_min_size(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+static inline uint64_t sfit_max_size(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
 static inline uint64_t sfit_round_up(uint64_t size, uint64_t multiple) {
     return sfit_add(size, (multiple - size % multiple) % multiple);
 }

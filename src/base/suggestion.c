@@ -1,6 +1,6 @@
 #include "base/suggestion.h"
 
-#include "spikefit.h"
+#include "base/checked.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,10 +9,6 @@
 /* Longer names are compared by their beginnings. */
 #define LONGEST 96
 #define SHORTEST_PART 3
-
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
-}
 
 static int same_letter(const char *a, const char *b) {
     return strncasecmp(a, b, 1) == 0;
@@ -33,13 +29,13 @@ static size_t edit_distance(const char *a, const char *b) {
         const size_t *two_above = rows[(i + 1) % 3];
         row[0] = i;
         for (size_t j = 1; j <= b_length; j++) {
-            row[j] = least(above[j], row[j - 1]) + 1;
+            row[j] = sfit_min_size(above[j], row[j - 1]) + 1;
             if (same_letter(&a[i - 1], &b[j - 1])) {
-                row[j] = least(row[j], above[j - 1]);
+                row[j] = sfit_min_size(row[j], above[j - 1]);
             }
             if (i > 1 && j > 1 && same_letter(&a[i - 1], &b[j - 2]) &&
                 same_letter(&a[i - 2], &b[j - 1])) {
-                row[j] = least(row[j], two_above[j - 2] + 1);
+                row[j] = sfit_min_size(row[j], two_above[j - 2] + 1);
             }
         }
     }
@@ -59,14 +55,6 @@ size_t sfit_name_distance(const char *typed, const char *known) {
         3 * edits <= lengths || is_part_of(typed, known) || is_part_of(known, typed);
     /* In thousandths of the two lengths, or short names would be near to everything. */
     return is_near ? edits * 1000 / (lengths + 1) : SIZE_MAX;
-}
-
-void sfit_suggestion_offer(sfit_suggestion *nearest, const char *candidate) {
-    const size_t distance = sfit_name_distance(nearest->wanted, candidate);
-    if (distance < (nearest->best ? nearest->distance : SIZE_MAX)) {
-        nearest->best = candidate;
-        nearest->distance = distance;
-    }
 }
 
 sfit_question sfit_suggestion_ask(const sfit_suggestion *nearest, const char *otherwise) {

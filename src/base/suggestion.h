@@ -2,7 +2,7 @@
 #ifndef SFIT_BASE_SUGGESTION_H
 #define SFIT_BASE_SUGGESTION_H
 
-#include <stddef.h>
+#include "spikefit.h"
 
 /* Start from `{.wanted = name}` and offer every known name. The names are borrowed. */
 typedef struct sfit_suggestion {
@@ -11,7 +11,13 @@ typedef struct sfit_suggestion {
     size_t distance;
 } sfit_suggestion;
 
-void sfit_suggestion_offer(sfit_suggestion *nearest, const char *candidate);
+static inline void sfit_suggestion_offer(sfit_suggestion *nearest, const char *candidate) {
+    const size_t distance = sfit_name_distance(nearest->wanted, candidate);
+    if (distance < (nearest->best ? nearest->distance : SIZE_MAX)) {
+        nearest->best = candidate;
+        nearest->distance = distance;
+    }
+}
 
 typedef struct sfit_question {
     char text[256];

@@ -169,7 +169,7 @@ static bool dispose_within(const sfit_hooks *hooks, disposal task, double second
         sfit_release(handed);
         return false;
     }
-    const double end = sfit_seconds(CLOCK_REALTIME) + seconds;
+    const double end = sfit_seconds_on(CLOCK_REALTIME) + seconds;
     const struct timespec deadline = {(time_t)end, (long)(fmod(end, 1) * 1e9)};
     if (pthread_timedjoin_np(thread, NULL, &deadline) != 0) {
         (void)pthread_detach(thread);

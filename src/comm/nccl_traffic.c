@@ -136,7 +136,7 @@ sfit_status sfit_traffic_watch(sfit_traffic *traffic, bool waiting, sfit_error *
         .label = oldest_label(traffic),
     };
     SFIT_TRY(sfit_world_hear(traffic->world, &news, error));
-    const double now = sfit_seconds(CLOCK_MONOTONIC);
+    const double now = sfit_seconds();
     if (!waiting || news.waiting) {
         traffic->moved_at = 0;
     } else if (news.moved || traffic->moved_at == 0) {

@@ -18,11 +18,6 @@
 #define WORKING_SHARE 0.02
 #define FILE_PATIENCE_SECONDS 600 /* as the loader's */
 
-double sfit_seconds(clockid_t clock) {
-    struct timespec time = {0};
-    return clock_gettime(clock, &time) == 0 ? (double)time.tv_sec + 1e-9 * (double)time.tv_nsec : 0;
-}
-
 static void introduce(sfit_member *self) {
     self->process = getpid();
     (void)gethostname(self->host, sizeof self->host - 1);
@@ -46,7 +41,7 @@ sfit_status sfit_watch_create(sfit_watch *watch, const sfit_hooks *hooks,
         .patience = patience,
         .members = sfit_allocate(hooks, (size_t)place->size, sizeof(sfit_member)),
         .peers = sfit_allocate(hooks, (size_t)place->size, sizeof(sfit_peer)),
-        .real_now = sfit_seconds(CLOCK_MONOTONIC),
+        .real_now = sfit_seconds(),
         .failed_rank = place->size,
     };
     if (!watch->members || !watch->peers) {
@@ -216,8 +211,9 @@ static void take_note(sfit_watch *watch, int32_t from, const sfit_note *note) {
 
 /* A long op and a long listing run the caller's thread or keep another busy. */
 static bool has_run(sfit_watch *watch, double interval) {
-    const double caller = sfit_seconds(watch->caller_clock);
-    const double others = sfit_seconds(CLOCK_PROCESS_CPUTIME_ID) - sfit_seconds(watch->own_clock);
+    const double caller = sfit_seconds_on(watch->caller_clock);
+    const double others =
+        sfit_seconds_on(CLOCK_PROCESS_CPUTIME_ID) - sfit_seconds_on(watch->own_clock);
     const bool ran = watch->called || caller > watch->caller_seconds ||
                      others - watch->others_seconds > WORKING_SHARE * interval;
     watch->called = false;
@@ -268,7 +264,7 @@ static void fetch_notes(sfit_watch *watch, sfit_link *link) {
 }
 
 void sfit_watch_advance(sfit_watch *watch, const sfit_queue *queue, sfit_link *link) {
-    const double real_now = sfit_seconds(CLOCK_MONOTONIC);
+    const double real_now = sfit_seconds();
     watch->now += fmin(real_now - watch->real_now, watch->patience / 4);
     watch->real_now = real_now;
     if (watch->now - watch->looked_at < LOOK_SECONDS || has_ended(watch)) {

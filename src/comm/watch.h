@@ -7,6 +7,7 @@
 #ifndef SFIT_COMM_WATCH_H
 #define SFIT_COMM_WATCH_H
 
+#include "base/clock.h"
 #include "comm/queue.h"
 
 #include <pthread.h>
@@ -67,8 +68,6 @@ typedef struct sfit_watch {
     sfit_note outcome;   /* its kind is SFIT_NOTE_REPORT until the world has ended */
     bool found_here;
 } sfit_watch;
-
-double sfit_seconds(clockid_t clock);
 
 /* Called by the thread whose work shows that the rank is alive; `own` is the world's thread. */
 sfit_status sfit_watch_create(sfit_watch *watch, const sfit_hooks *hooks,

@@ -169,7 +169,7 @@ sfit_status sfit_world_wait(sfit_world *world, uint64_t mark, sfit_error *error)
     enter(world);
     sfit_watch *watch = &world->watch;
     watch->waiting = !watch->own.report.leaving;
-    double moved_at = sfit_seconds(CLOCK_MONOTONIC);
+    double moved_at = sfit_seconds();
     for (;;) {
         const uint64_t rounds = world->queue.rounds;
         watch->called = true;
@@ -241,10 +241,10 @@ static sfit_status start_thread(sfit_world *world, sfit_error *error) {
 }
 
 static bool await_phase(const sfit_world *world, phase wanted) {
-    double before = sfit_seconds(CLOCK_MONOTONIC);
+    double before = sfit_seconds();
     for (double left = patience(world); world->phase < wanted && left > 0;) {
         nap(2 * BUSY_NAP_SECONDS);
-        const double now = sfit_seconds(CLOCK_MONOTONIC);
+        const double now = sfit_seconds();
         left -= fmin(now - before, patience(world) / 4);
         before = now;
     }

@@ -96,12 +96,11 @@ typedef struct sfit_runtime {
     sfit_status (*read)(void *device, sfit_transfer from_arena, sfit_error *error);
 
     /* For a caller whose tensors are on the device. An op's operands may lie there too, outside the
-     * arena, if they are aligned as sfit_tensor says. None of these waits. All are NULL on a CPU,
-     * where a launch is done on return and memcpy serves. */
-    sfit_status (*copy)(void *device, sfit_transfer on_device, sfit_error *error);
+     * arena, if they are aligned as sfit_tensor says. Neither of these waits. Both are NULL on a
+     * CPU, where a launch is done on return. */
     /* Later work comes after all that `stream` holds now. NULL is CUDA's legacy default stream. */
     sfit_status (*follow)(void *device, void *stream, sfit_error *error);
-    /* What `stream` is given later comes after every launch and copy so far. */
+    /* What `stream` is given later comes after every launch so far. */
     sfit_status (*lead)(void *device, void *stream, sfit_error *error);
 
     /* Each fills a zeroed struct of the current size, or returns false past the last index. They

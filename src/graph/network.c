@@ -150,6 +150,15 @@ static sfit_status read_layer(sfit_model *model, size_t index, json_t *object, s
     return owner ? share_weights(model, (int32_t)index, owner, error) : SFIT_OK;
 }
 
+bool sfit_layer_is_output(const sfit_model *model, int32_t layer) {
+    for (size_t at = 0; at < model->output_count; at++) {
+        if (model->outputs[at].layer == layer) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool sfit_layer_is_read_after(const sfit_model *model, int32_t layer, int32_t after) {
     for (size_t later = (size_t)after + 1; later < model->layer_count; later++) {
         for (int32_t i = 0; i < model->layers[later].input_count; i++) {

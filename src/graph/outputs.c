@@ -62,15 +62,6 @@ sfit_status sfit_read_outputs(sfit_model *model, json_t *section, sfit_error *er
     return SFIT_OK;
 }
 
-bool sfit_layer_is_output(const sfit_model *model, int32_t layer) {
-    for (size_t at = 0; at < model->output_count; at++) {
-        if (model->outputs[at].layer == layer) {
-            return true;
-        }
-    }
-    return false;
-}
-
 bool sfit_model_output(const sfit_model *model, size_t index, sfit_output_info *info) {
     if (index >= model->output_count) {
         return false;

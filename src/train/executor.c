@@ -3,10 +3,9 @@
  * A step with a loss of the caller's walks it twice. The walk is the same each time and costs next
  * to nothing, so the second simply passes over what the first has run, and no place in the loops
  * need be kept. */
+#include "base/clock.h"
 #include "base/error.h"
 #include "train/net.h"
-
-#include <time.h>
 
 typedef struct execution {
     sfit_net *net;
@@ -20,12 +19,6 @@ typedef struct execution {
     sfit_status status; /* of the last walk */
     sfit_error *error;
 } execution;
-
-static double now(void) {
-    struct timespec time = {0};
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 static sfit_status start_exchange(const execution *x, const sfit_call *call) {
     sfit_net *net = x->net;
@@ -61,10 +54,10 @@ static sfit_status dispatch(const execution *x, const sfit_call *call) {
 
 static sfit_status dispatch_traced(const execution *x, int32_t index, const sfit_call *call) {
     sfit_net *net = x->net;
-    const double start = now();
+    const double start = sfit_seconds();
     SFIT_TRY(dispatch(x, call));
     SFIT_TRY(net->runtime->wait(net->device, x->error));
-    net->trace(net->trace_context, (size_t)index, start - x->started, now() - start);
+    net->trace(net->trace_context, (size_t)index, start - x->started, sfit_seconds() - start);
     return SFIT_OK;
 }
 
@@ -196,7 +189,7 @@ sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *err
     execution x = {
         .net = net,
         .run = run,
-        .started = now(),
+        .started = sfit_seconds(),
         .work = net->options.on_progress ? sfit_effort_of(run->executable, SFIT_NONE).seconds : 0,
         .can_be_undone = net->undo != NULL,
         .error = error};

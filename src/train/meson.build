@@ -12,6 +12,7 @@ train_library = static_library(
   'operands.c',
   'own_loss.c',
   'passes.c',
+  'readiness.c',
   'results.c',
   'state_dict.c',
   'step.c',

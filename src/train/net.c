@@ -85,15 +85,20 @@ static bool allocate_for_own_loss(sfit_net *net) {
 static bool allocate_for_tensors(sfit_net *net) {
     const sfit_model *model = net->plan->target.model;
     const size_t tensors = model->tensor_count;
-    net->reached = sfit_allocate(sfit_net_hooks(net),
-                                 2 * tensors + model->layer_count + model->output_count, 1);
+    sfit_reach *reached = &net->reached;
+    reached->tensors = sfit_allocate(sfit_net_hooks(net),
+                                     2 * tensors + model->layer_count + model->output_count, 1);
     net->tensors = sfit_allocate(sfit_net_hooks(net), tensors + 1, sizeof *net->tensors);
     net->channels_last = sfit_allocate(sfit_net_hooks(net), tensors + 1, 1);
-    if (net->reached) {
-        const sfit_output_spec read = sfit_loss_output(model);
-        sfit_reach_from(model, &read, 1, NULL, net->reached + 2 * tensors, net->reached);
+    if (!reached->tensors) {
+        return false;
     }
-    return net->reached && net->tensors && net->channels_last;
+    reached->batch_tensors = reached->tensors + tensors;
+    reached->layers = reached->batch_tensors + tensors;
+    reached->outputs = reached->layers + model->layer_count;
+    const sfit_output_spec read = sfit_loss_output(model);
+    sfit_reach_from(model, &read, 1, NULL, reached->layers, reached->tensors);
+    return net->tensors && net->channels_last;
 }
 
 static sfit_status allocate_on_host(sfit_net *net, sfit_error *error) {
@@ -236,7 +241,7 @@ void sfit_net_destroy(sfit_net *net) {
     sfit_release(net->host_outputs);
     sfit_release(net->host_gradients);
     sfit_release(net->undo);
-    sfit_release(net->reached);
+    sfit_release(net->reached.tensors);
     sfit_release((void *)net->tensors);
     sfit_release(net->channels_last);
     sfit_class_names_free(net->classes);

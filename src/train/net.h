@@ -52,6 +52,12 @@ typedef struct sfit_run {
     int64_t samples_before, all_samples, most_samples;
 } sfit_run;
 
+/* What the loss depends on. Each list is as long as the model's; all are one allocation. */
+typedef struct sfit_reach {
+    bool *tensors;                          /* in any batch of this step */
+    bool *batch_tensors, *layers, *outputs; /* in the last batch */
+} sfit_reach;
+
 #define SFIT_RANK_WORDS 4
 
 struct sfit_net {
@@ -78,9 +84,7 @@ struct sfit_net {
     sfit_outcome outcomes[SFIT_MAX_QUEUE_DEPTH];
     bool broken; /* a step failed part-way, so the weights are in no known state */
 
-    /* For each of the model's tensors: whether this step's loss depends on it. After them is room
-     * for another such list, and for one of the layers and one of the outputs. */
-    bool *reached;
+    sfit_reach reached;
     float **tensors; /* the caller's, as last given */
     bool *channels_last;
     sfit_run forward; /* which awaits its backward pass if `ticket` is not 0 */
@@ -119,14 +123,18 @@ static inline size_t sfit_net_bytes(const sfit_net *net, int32_t buffer, int64_t
     return (size_t)(net->plan->step.schedule.buffers.at[buffer].unit_bytes * (uint64_t)samples);
 }
 
+/* ---- readiness.c --------------------------------------------------------------------------- */
+
+/* Fails if an earlier step has failed part-way. */
+sfit_status sfit_net_require_sound(const sfit_net *net, sfit_error *error);
+/* The same, and if a step is in flight. */
+sfit_status sfit_net_require_idle(const sfit_net *net, sfit_error *error);
+/* The same, and if a gradient is half accumulated. */
+sfit_status sfit_net_require_whole_step(const sfit_net *net, sfit_error *error);
+sfit_status sfit_net_require_training(const sfit_net *net, sfit_error *error);
+
 /* ---- step.c -------------------------------------------------------------------------------- */
 
-/* Fails unless the net is sound and has no step in flight. */
-sfit_status sfit_net_require_idle(const sfit_net *net, sfit_error *error);
-/* The same, and that no gradient is half accumulated. */
-sfit_status sfit_net_require_whole_step(const sfit_net *net, sfit_error *error);
-
-sfit_status sfit_net_require_training(const sfit_net *net, sfit_error *error);
 /* Checks the run's batch with the other ranks, and gives the run its slot and its draws. */
 sfit_status sfit_net_start_run(sfit_net *net, sfit_run *run, sfit_error *error);
 /* Queues a run on the device. It leaves the net broken if the device fails, and as it was if the

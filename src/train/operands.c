@@ -130,8 +130,8 @@ static void follow_layout(const binder *b, sfit_call *call, const sfit_binding *
 static bool update_reached(const sfit_net *net, int32_t index, sfit_update_args *update) {
     const sfit_parcel *parcel = sfit_parcel_at(&net->plan->target, index);
     int64_t end = parcel->elements;
-    for (int32_t at = parcel->piece_count; at > 0 && !net->reached[parcel->pieces[at - 1].tensor];
-         at--) {
+    for (int32_t at = parcel->piece_count;
+         at > 0 && !net->reached.tensors[parcel->pieces[at - 1].tensor]; at--) {
         end = parcel->pieces[at - 1].offset;
     }
     const int64_t held = sfit_elements(&update->gradient);

@@ -165,20 +165,19 @@ static sfit_status check_backward(const sfit_net *net, const sfit_backward *back
 /* What any rank's loss depends on, in any of the step's batches, is updated. */
 static sfit_status find_reached(sfit_net *net, const sfit_backward *backward, sfit_error *error) {
     const sfit_model *model = net->plan->target.model;
-    bool *tensors = net->reached + model->tensor_count;
-    bool *layers = tensors + model->tensor_count;
-    bool *outputs = layers + model->layer_count;
+    const sfit_reach *reached = &net->reached;
     for (size_t at = 0; at < model->layer_count; at++) {
-        layers[at] = backward->rate_gradients && model->layers[at].spikes;
+        reached->layers[at] = backward->rate_gradients && model->layers[at].spikes;
     }
     for (size_t at = 0; at < model->output_count; at++) {
-        outputs[at] = backward->output_gradients && backward->output_gradients[at];
+        reached->outputs[at] = backward->output_gradients && backward->output_gradients[at];
     }
-    sfit_model_reach(model, outputs, layers, tensors);
+    sfit_model_reach(model, reached->outputs, reached->layers, reached->batch_tensors);
     for (size_t at = 0; at < model->tensor_count; at++) {
-        net->reached[at] = tensors[at] || (net->pending_samples > 0 && net->reached[at]);
+        reached->tensors[at] =
+            reached->batch_tensors[at] || (net->pending_samples > 0 && reached->tensors[at]);
     }
-    return sfit_world_merge(net->world, net->reached, model->tensor_count,
+    return sfit_world_merge(net->world, reached->tensors, model->tensor_count,
                             "finding what the loss depends on", error);
 }
 

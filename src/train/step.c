@@ -11,39 +11,6 @@ static int32_t slot_of(const sfit_net *net, int64_t step) {
     return (int32_t)(step % net->plan->target.costs->queue_depth);
 }
 
-static sfit_status require_sound(const sfit_net *net, sfit_error *error) {
-    if (net->broken) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "an earlier step failed part-way, so this net can only be destroyed");
-    }
-    return SFIT_OK;
-}
-
-sfit_status sfit_net_require_idle(const sfit_net *net, sfit_error *error) {
-    SFIT_TRY(require_sound(net, error));
-    if (net->submitted != net->collected) {
-        return SFIT_FAIL(error, SFIT_INVALID, "a step is in flight; call sfit_net_collect first");
-    }
-    return SFIT_OK;
-}
-
-sfit_status sfit_net_require_whole_step(const sfit_net *net, sfit_error *error) {
-    SFIT_TRY(sfit_net_require_idle(net, error));
-    if (net->pending_samples > 0) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "a step is half done; give it a batch without `more_follow` first");
-    }
-    return SFIT_OK;
-}
-
-sfit_status sfit_net_require_training(const sfit_net *net, sfit_error *error) {
-    if (!net->plan->target.trains) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "this net was planned for inference and cannot train");
-    }
-    return SFIT_OK;
-}
-
 /* Often at first, when a fault of the set-up would show, and then at a cost too small to notice. */
 static bool replicas_are_due(int64_t step) {
     return step % REPLICA_CHECK_STEPS == 0 ||
@@ -160,7 +127,7 @@ static sfit_status submit_training(sfit_net *net, const sfit_batch *batch, float
                                    sfit_error *error) {
     sfit_run run = {.executable = &net->plan->step, .training = true, .arrays.outputs = outputs};
     sfit_versioned_read(&run.batch, sizeof run.batch, batch);
-    SFIT_TRY(require_sound(net, error));
+    SFIT_TRY(sfit_net_require_sound(net, error));
     SFIT_TRY(sfit_net_require_training(net, error));
     if (net->submitted - net->collected == net->plan->target.costs->queue_depth) {
         return SFIT_FAIL(error, SFIT_INVALID, "the queue is full; call sfit_net_collect first");
@@ -173,7 +140,7 @@ sfit_status sfit_net_submit(sfit_net *net, const sfit_batch *batch, sfit_error *
 }
 
 sfit_status sfit_net_collect(sfit_net *net, sfit_result *result, sfit_error *error) {
-    SFIT_TRY(require_sound(net, error));
+    SFIT_TRY(sfit_net_require_sound(net, error));
     if (net->submitted == net->collected) {
         return SFIT_FAIL(error, SFIT_INVALID, "no step is in flight; call sfit_net_submit first");
     }

@@ -77,11 +77,10 @@ bool hands_over(bool default_stream, bool follows, bool leads) {
         gpu.copy(0, 1);
         gpu.copy(1, 2);
         gpu.copy(gpu.arena + 2, own + 1);
-        EXPECT_EQ(runtime.copy(gpu.device, {own + 2, own + 1, sizeof value}, nullptr), SFIT_OK);
         EXPECT_EQ(runtime.end(gpu.device, 0, nullptr, 0, nullptr), SFIT_OK);
         EXPECT_TRUE(!leads || runtime.lead(gpu.device, stream, nullptr) == SFIT_OK);
         EXPECT_EQ(record().host_waits, waits);
-        api.cudaMemcpyAsync(&result, own + 2, sizeof result, cudaMemcpyDeviceToHost, stream);
+        api.cudaMemcpyAsync(&result, own + 1, sizeof result, cudaMemcpyDeviceToHost, stream);
         EXPECT_EQ(runtime.finish(gpu.device, 0, nullptr), SFIT_OK);
         right = right && result == value;
     }

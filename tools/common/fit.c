@@ -1,5 +1,6 @@
 /* Holding the whole process to the budget. The plan counts what can be known in advance; the rest
  * is measured, and then planned for, refused or, at the very least, reported. */
+#include "base/checked.h"
 #include "common/job.h"
 #include "common/process.h"
 
@@ -22,10 +23,6 @@ static sfit_plan_info describe(const sfit_plan *plan) {
     sfit_plan_info info = SFIT_INIT(sfit_plan_info);
     sfit_plan_describe(plan, &info);
     return info;
-}
-
-static uint64_t larger(uint64_t a, uint64_t b) {
-    return a > b ? a : b;
 }
 
 static uint64_t excess(uint64_t bytes, uint64_t allowed) {
@@ -51,7 +48,7 @@ static sfit_status most_of_ranks(const sfit_job *job, uint64_t *bytes, sfit_erro
     const sfit_status status =
         sfit_world_gather(job->world, bytes, sizeof *bytes, all, "measuring memory", error);
     for (size_t rank = 0; status == SFIT_OK && rank < ranks; rank++) {
-        *bytes = larger(*bytes, all[rank]);
+        *bytes = sfit_max_size(*bytes, all[rank]);
     }
     free(all);
     return status;
@@ -117,7 +114,7 @@ static uint64_t unforeseen_bytes(const sfit_job *job, const sfit_plan_info *plan
         loader_bytes(job) + LATER_THREAD_BYTES * (uint64_t)job->threads + LATER_BYTES;
     const uint64_t held = excess(sfit_process_resident_bytes() + to_come, plan->reserve_bytes);
     const bool least = job->budget == SFIT_BUDGET_MIN || sfit_process_peak_bytes() > job->budget;
-    return larger(held, least ? excess(sfit_process_peak_bytes(), plan->min_peak_bytes) : 0);
+    return sfit_max_size(held, least ? excess(sfit_process_peak_bytes(), plan->min_peak_bytes) : 0);
 }
 
 sfit_status sfit_job_plan(sfit_job *job, sfit_plan_options use, sfit_plan **plan,
@@ -163,7 +160,7 @@ sfit_status sfit_job_check_memory(sfit_job *job, const sfit_plan *plan, sfit_err
         return SFIT_OK;
     }
     uint64_t needed =
-        larger(sfit_process_peak_bytes(), sfit_process_resident_bytes() + loader_bytes(job));
+        sfit_max_size(sfit_process_peak_bytes(), sfit_process_resident_bytes() + loader_bytes(job));
     SFIT_TOOL_TRY(most_of_ranks(job, &needed, error));
     if (!least && needed > job->budget) {
         return SFIT_TOOL_FAIL(error, SFIT_DOES_NOT_FIT,

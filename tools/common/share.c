@@ -1,5 +1,6 @@
 #include "common/share.h"
 
+#include "base/checked.h"
 #include "common/process.h"
 
 #include <sched.h>
@@ -12,10 +13,6 @@ typedef struct seat {
     cpu_set_t cores;
     sfit_share share;
 } seat;
-
-static uint64_t least(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
 
 /* A launcher may bind each rank to cores of its own, or several to one socket, or none at all. */
 static int32_t count_sharers(const seat *own, const seat *all, int32_t size) {
@@ -78,10 +75,10 @@ static sfit_status find(sfit_settings *settings, const sfit_world_info *world, s
     sfit_share *share = &settings->share;
     *share = own.share;
     for (int32_t rank = 0; rank < world->size; rank++) {
-        share->cores = least(share->cores, all[rank].share.cores);
+        share->cores = sfit_min_size(share->cores, all[rank].share.cores);
         for (int device = 0; device <= SFIT_DEVICE_CUDA; device++) {
-            share->available_bytes[device] =
-                least(share->available_bytes[device], all[rank].share.available_bytes[device]);
+            share->available_bytes[device] = sfit_min_size(share->available_bytes[device],
+                                                           all[rank].share.available_bytes[device]);
         }
     }
     return SFIT_OK;

@@ -22,10 +22,6 @@ enum {
     MOST_THREADS = 4096
 };
 
-static uint64_t least(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
 static FILE *open_in(const char *folder, const char *name) {
     char path[PATH_MAX];
     const int length = snprintf(path, sizeof path, "%s/%s", folder, name);
@@ -69,21 +65,22 @@ static uint64_t or_zero(uint64_t number) {
 }
 
 static void grant(sfit_device_info *info, uint64_t limit, uint64_t held) {
-    info->total_bytes = least(info->total_bytes, limit);
-    info->available_bytes = least(info->available_bytes, limit - least(limit, held));
+    info->total_bytes = sfit_min_size(info->total_bytes, limit);
+    info->available_bytes =
+        sfit_min_size(info->available_bytes, limit - sfit_min_size(limit, held));
 }
 
 static void limit_memory(const char *group, bool v2, sfit_device_info *info) {
     /* Above memory.high a process is not killed, but all but stopped. */
-    const uint64_t limit =
-        v2 ? least(find_number(group, "memory.max", ""), find_number(group, "memory.high", ""))
-           : find_number(group, "memory.limit_in_bytes", "");
+    const uint64_t limit = v2 ? sfit_min_size(find_number(group, "memory.max", ""),
+                                              find_number(group, "memory.high", ""))
+                              : find_number(group, "memory.limit_in_bytes", "");
     const uint64_t used = find_number(group, v2 ? "memory.current" : "memory.usage_in_bytes", "");
     const uint64_t cache = sfit_add(
         or_zero(find_number(group, "memory.stat", v2 ? "active_file " : "total_active_file ")),
         or_zero(find_number(group, "memory.stat", v2 ? "inactive_file " : "total_inactive_file ")));
     /* The kernel drops cached files before it kills. */
-    const uint64_t held = or_zero(used) - least(or_zero(used), cache);
+    const uint64_t held = or_zero(used) - sfit_min_size(or_zero(used), cache);
     grant(info, limit, held);
 }
 
@@ -96,7 +93,8 @@ static void limit_cores(const char *group, bool v2, sfit_device_info *info) {
         second ? number_in(second + 1) : find_number(group, "cpu.cfs_period_us", "");
     if (quota != UNKNOWN && period != UNKNOWN && period > 0) {
         /* Rounded down: threads that wait for each other suffer most from being throttled. */
-        info->count = (int32_t)least((uint64_t)info->count, quota < period ? 1 : quota / period);
+        info->count =
+            (int32_t)sfit_min_size((uint64_t)info->count, quota < period ? 1 : quota / period);
     }
 }
 
@@ -165,7 +163,7 @@ static int32_t physical_cores(const char *root) {
         char name[96];
         snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
                  cpu);
-        const size_t first = least(find_number(root, name, ""), cpu);
+        const size_t first = sfit_min_size(find_number(root, name, ""), cpu);
         cores += !CPU_ISSET_S(first, sizeof seen, seen.words);
         CPU_SET_S(first, sizeof seen, seen.words);
         left--;
@@ -187,7 +185,7 @@ static void apply_slurm(const char *root, sfit_device_info *info) {
         sfit_mul(variable("SLURM_MEM_PER_CPU"), variable("SLURM_CPUS_ON_NODE"));
     const uint64_t resident =
         sfit_mul(or_zero(find_number(root, "proc/self/status", "VmRSS")), 1024);
-    grant(info, sfit_mul(least(for_node, for_cpus), 1 << 20), resident);
+    grant(info, sfit_mul(sfit_min_size(for_node, for_cpus), 1 << 20), resident);
 }
 
 /* `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is used. */
@@ -220,9 +218,10 @@ void sfit_host_describe(const char *root, sfit_device_info *info) {
     info->available_bytes = memory_figure(root, "MemAvailable", _SC_AVPHYS_PAGES);
     apply_cgroups(root, info);
     /* Without cgroups or binding, a job sees the cores of the whole node. */
-    info->count = (int32_t)least((uint64_t)info->count, variable("SLURM_CPUS_ON_NODE"));
+    info->count = (int32_t)sfit_min_size((uint64_t)info->count, variable("SLURM_CPUS_ON_NODE"));
     const uint64_t asked = variable("OMP_NUM_THREADS");
-    info->threads = (int32_t)least(asked != UNKNOWN ? asked : (uint64_t)info->count, MOST_THREADS);
+    info->threads =
+        (int32_t)sfit_min_size(asked != UNKNOWN ? asked : (uint64_t)info->count, MOST_THREADS);
     apply_slurm(root, info);
     apply_address_limit(root, RLIMIT_AS, "VmSize", info);
     apply_address_limit(root, RLIMIT_DATA, "VmData", info);

@@ -1,5 +1,6 @@
 #include "device/cpu/team.h"
 
+#include "base/clock.h"
 #include "device/cpu/cores.h"
 
 #include <limits.h>
@@ -85,19 +86,13 @@ static void relax(void) {
 #endif
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec time = {0};
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
 /* Returns the next value after `seen`. The caller of an op does not yield: it would lose its core
  * for a whole time slice, where one that sleeps is woken at once. */
 static unsigned await_change(bell *b, unsigned seen, bool yields) {
-    const int64_t start = nanoseconds();
+    const int64_t start = sfit_nanoseconds();
     unsigned value = atomic_load(&b->value);
     for (; value == seen; value = atomic_load(&b->value)) {
-        const int64_t waited = nanoseconds() - start;
+        const int64_t waited = sfit_nanoseconds() - start;
         if (waited >= AWAKE_NANOSECONDS) {
             atomic_fetch_add(&b->sleepers, 1);
             (void)syscall(SYS_futex, &b->value, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
@@ -125,9 +120,9 @@ static void take_parts(sfit_team *team, int32_t own) {
         if (!atomic_load(open) || !atomic_exchange(open, false)) {
             continue;
         }
-        const int64_t start = nanoseconds();
+        const int64_t start = sfit_nanoseconds();
         team->op->work(team->op->context, (sfit_cpu_part){index, team->op->parts});
-        team->seats[own].busy_nanoseconds += nanoseconds() - start;
+        team->seats[own].busy_nanoseconds += sfit_nanoseconds() - start;
         if (atomic_fetch_sub(&team->unfinished.value, 1) == 1) {
             wake(&team->unfinished);
         }
@@ -162,30 +157,30 @@ static void weigh(sfit_team *team) {
     team->debt_nanoseconds = sfit_max(team->debt_nanoseconds + loss, 0);
     if (team->debt_nanoseconds > CREDIT_NANOSECONDS) {
         team->debt_nanoseconds = CREDIT_NANOSECONDS / 2;
-        team->alone_until = nanoseconds() + REST_NANOSECONDS;
+        team->alone_until = sfit_nanoseconds() + REST_NANOSECONDS;
     }
 }
 
 void sfit_team_hold(sfit_team *team, void (*pass)(void *context), void *context) {
-    if (team->granted > 0 || team->threads == 1 || nanoseconds() < team->alone_until) {
+    if (team->granted > 0 || team->threads == 1 || sfit_nanoseconds() < team->alone_until) {
         pass(context);
         return;
     }
     const unsigned seen = atomic_load(&team->ops.value), rounding = get_rounding();
     atomic_store(&team->closing, false);
-    team->lost_nanoseconds = -nanoseconds();
+    team->lost_nanoseconds = -sfit_nanoseconds();
 #pragma omp parallel num_threads(team->threads)
     if (omp_get_thread_num() == 0) {
         team->granted = omp_get_num_threads();
-        team->lost_nanoseconds += nanoseconds();
+        team->lost_nanoseconds += sfit_nanoseconds();
         pass(context);
-        team->lost_nanoseconds -= nanoseconds();
+        team->lost_nanoseconds -= sfit_nanoseconds();
         atomic_store(&team->closing, true);
         ring(team);
     } else {
         serve(team, omp_get_thread_num(), seen, rounding);
     }
-    team->lost_nanoseconds += nanoseconds();
+    team->lost_nanoseconds += sfit_nanoseconds();
     weigh(team);
     team->granted = 0;
 }
@@ -207,11 +202,11 @@ static void share_out(void *context) {
     }
     ring(team);
     take_parts(team, 0);
-    const int64_t start = nanoseconds();
+    const int64_t start = sfit_nanoseconds();
     for (unsigned left = atomic_load(&team->unfinished.value); left > 0;) {
         left = await_change(&team->unfinished, left, false);
     }
-    team->lost_nanoseconds += nanoseconds() - start;
+    team->lost_nanoseconds += sfit_nanoseconds() - start;
 }
 
 void sfit_team_run(sfit_team *team, int32_t parts, sfit_team_work *work, void *context) {

@@ -1,6 +1,7 @@
 #include "device/cuda/queue.h"
 
 #include "base/checked.h"
+#include "base/clock.h"
 #include "device/cuda/results.h"
 #include "device/cuda/switches.h"
 
@@ -93,12 +94,6 @@ void sfit_cuda_queue_close(sfit_cuda_queue *queue) {
     }
 }
 
-static double now(void) {
-    struct timespec time = {0};
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 sfit_status sfit_cuda_event_is_done(const sfit_cuda_api *api, void *event, bool *done,
                                     sfit_error *error) {
     const cudaError_t result = api->cudaEventQuery(event);
@@ -113,7 +108,7 @@ static sfit_status tell_observer(const sfit_cuda_queue *queue, bool still, sfit_
 
 sfit_status sfit_cuda_queue_await(sfit_cuda_queue *queue, sfit_cuda_question question,
                                   void *subject, sfit_error *error) {
-    const double start = now();
+    const double start = sfit_seconds();
     for (;;) {
         bool done = false;
         const sfit_status status = question(queue->api, subject, &done, error);
@@ -123,7 +118,7 @@ sfit_status sfit_cuda_queue_await(sfit_cuda_queue *queue, sfit_cuda_question que
         if (done) {
             return SFIT_OK;
         }
-        const double waited = now() - start;
+        const double waited = sfit_seconds() - start;
         if (waited > queue->timeout_seconds) {
             return SFIT_FAIL(error, SFIT_DEVICE,
                              "the GPU has not finished after %g s: check it with nvidia-smi, or "

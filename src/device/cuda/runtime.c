@@ -376,15 +376,6 @@ static sfit_status read_arena(void *device, sfit_transfer from_arena, sfit_error
     return copy_and_wait(device, from_arena, cudaMemcpyDeviceToHost, error);
 }
 
-static sfit_status copy_on_card(void *device, sfit_transfer transfer, sfit_error *error) {
-    gpu *self = device;
-    SFIT_TRY(catch_up(self, error));
-    self->queue.loose_work = true;
-    SFIT_CUDA(&self->api, cudaMemcpyAsync, transfer.to, transfer.from, transfer.bytes,
-              cudaMemcpyDeviceToDevice, self->queue.compute);
-    return SFIT_OK;
-}
-
 static sfit_status follow(void *device, void *stream, sfit_error *error) {
     gpu *self = device;
     SFIT_TRY(catch_up(self, error));
@@ -412,7 +403,6 @@ static const sfit_runtime RUNTIME = {
     .wait = wait_for_all,
     .write = write_arena,
     .read = read_arena,
-    .copy = copy_on_card,
     .follow = follow,
     .lead = lead,
     .algorithm = algorithm,
