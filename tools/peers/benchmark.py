@@ -17,11 +17,10 @@ import tables
 from benchmark_data import installed
 from comparison import Comparison
 from contenders import PEER_NAMES
-from jobs import CASES, Case
-from model_file import ROOT, find_model
+from jobs import CASES, PLAIN_PEERS, Case
+from model_file import LIBRARY_MODELS, ROOT, find_model
 
 PROGRAM_PLACES = ("tools/spikefit", "tools/spikefit/spikefit", "bin/spikefit", "spikefit")
-PLAIN_PEERS = ("eager", "compiled")
 CPU_PEERS = ("snntorch", "spikingjelly", "spikingjelly-compiled", "memopt")
 CARD_PEERS = ("snntorch", "spikingjelly-triton", "spikingjelly-triton-compiled", *PLAIN_PEERS)
 
@@ -93,6 +92,16 @@ def chosen_cases(options: argparse.Namespace) -> dict[str, Case]:
     return {name: dataclasses.replace(CASES[name], **changes) for name in names}
 
 
+def peers_for(case: Case, options: argparse.Namespace) -> tuple[str, ...]:
+    """Those that were asked for, or the usual ones, less any that cannot run the model."""
+    on_hand = [p for p in CARD_PEERS if p in PLAIN_PEERS or installed(p.partition("-")[0])]
+    usual = case.peers or (on_hand if options.device == "cuda" else CPU_PEERS)
+    peers = usual if options.peers is None else options.peers
+    if Path(case.model).stem in LIBRARY_MODELS:
+        return tuple(peer for peer in peers if peer not in ("snntorch", *PLAIN_PEERS))
+    return tuple(peer for peer in peers if case.neuron is None or peer in PLAIN_PEERS)
+
+
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "tools/benchmark", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -103,13 +112,13 @@ def read_options() -> argparse.Namespace:
     on_card = options.device == "cuda"
     options.steps = options.steps or (20 if on_card else 3)
     options.warm_up = options.warm_up or (5 if on_card else 1)
-    if options.peers is None:
-        on_hand = [p for p in CARD_PEERS if p in PLAIN_PEERS or installed(p.partition("-")[0])]
-        options.peers = on_hand if on_card else CPU_PEERS
-    options.chosen = chosen_cases(options)
+    options.chosen = {
+        name: dataclasses.replace(case, peers=peers_for(case, options))
+        for name, case in chosen_cases(options).items()
+    }
     for case in options.chosen.values():
         find_model(case.model)
-        if case.peer_share and not options.peers:
+        if case.peer_share and not case.peers:
             parser.error(f"{case.model}'s budget comes from a peer; name one, or give --budget")
     places = [options.build.resolve() / place for place in PROGRAM_PLACES]
     options.program = next((place for place in places if place.is_file()), None)

@@ -19,9 +19,9 @@ from contenders import (
     say,
     spikefit_name,
 )
-from jobs import MOST_GROWTH, SCALE, Case, Job
+from jobs import MOST_GROWTH, MOST_SLOWDOWN, SCALE, Case, Job
 from machine import MIB
-from model_file import Spec, find_model, read_model
+from model_file import Spec, find_model, read_model, with_neuron
 
 
 class Comparison:
@@ -31,6 +31,7 @@ class Comparison:
         self.failures: dict[str, str] = {}
         self.data = ""
         self.held_to_target: Result | None = None
+        self.built_in: Result | None = None
         self._budgets = None if case.peer_share else case.budgets
         self._jobs: dict[tuple[int, int], Job] = {}
 
@@ -49,6 +50,10 @@ class Comparison:
         return min(self.peers, key=self.cost, default=None)
 
     def verdict(self, result: Result) -> str:
+        if result is self.built_in and self.held_to_target:
+            ratio = self.cost(self.held_to_target) / self.cost(result)
+            word = "met" if ratio <= MOST_SLOWDOWN else "MISSED"
+            return f"{word}: equations take {ratio:.2f} times this, at most {MOST_SLOWDOWN:g}"
         baseline = self.baseline
         if baseline is None or result is baseline:
             return ""
@@ -75,6 +80,8 @@ class Comparison:
             return self._jobs[more_samples, more_time]
         case, options = self.case, self.options
         path = find_model(case.model).resolve()
+        if case.neuron:
+            path = with_neuron(path, case.neuron, Path(tempfile.mkdtemp(dir=options.scratch)))
         model = read_model(path)
         model["timesteps"] = (options.timesteps or model["timesteps"]) * more_time
         batch = case.batch * more_samples
@@ -118,6 +125,16 @@ class Comparison:
 
         return self._attempt(spikefit_name(budget) + note, run)
 
+    def _run_built_in(self) -> None:
+        name = "spikefit, built-in neurons"
+
+        def run() -> Result:
+            job = dataclasses.replace(self._job(), model=find_model(self.case.model).resolve())
+            result = measure_spikefit(self.options, job, self.case.budgets[0])
+            return dataclasses.replace(result, name=name)
+
+        self.built_in = self._attempt(name, run) or self.built_in
+
     def _run_peer(self, peer: str) -> Result:
         return measure_peer(self.options, self._job(), peer)
 
@@ -137,6 +154,8 @@ class Comparison:
     def run_round(self) -> None:
         """spikefit goes first if it can: it checks the model, the data and the budgets."""
         self._run_budgets()
+        if self.case.neuron:
+            self._run_built_in()
         if self.case.scaling:
             budget = self.case.budgets[0]
             self._run_ours(budget, f", T times {SCALE}", more_time=SCALE)
@@ -144,7 +163,7 @@ class Comparison:
             return
         if self._budgets is not None and not self.results:
             return
-        for peer in self.options.peers:
+        for peer in self.case.peers or ():
             self._attempt(PEER_NAMES[peer], functools.partial(self._run_peer, peer))
         if self._budgets is None and self.case.peer_share:
             self._budgets = self._share_of_peer(self.case.peer_share)

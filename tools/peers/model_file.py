@@ -8,9 +8,11 @@ Spec = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[2]
 INPUT = "input"
-SPIKING_TYPES = ("leaky", "synaptic", "if", "lif", "plif")
+SPIKING_TYPES = ("leaky", "synaptic", "if", "lif", "plif", "neuron")
 NEURON_TYPES = (*SPIKING_TYPES, "li_box")
 PRODUCT_TYPES = ("conv2d", "conv_transpose2d", "linear")
+# Installed models that a peer runs as SpikingJelly's own class, not as built from the file.
+LIBRARY_MODELS = ("spikformer-ti", "qkformer-384", "qkformer-768", "sdt-384")
 
 # Each surrogate's one argument, and its default.
 SURROGATES = {
@@ -40,6 +42,20 @@ def read_model(path: Path) -> Spec:
         layer.setdefault("inputs", [previous])
         previous = layer.setdefault("name", str(index))
     return model
+
+
+def with_neuron(path: Path, neuron: Spec, folder: Path) -> Path:
+    """Writes a copy of a model file in which `neuron` takes the place of every spiking layer."""
+    model = read_model(path)
+    model["layers"] = [
+        {key: layer[key] for key in ("name", "inputs")} | neuron
+        if layer["type"] in SPIKING_TYPES
+        else layer
+        for layer in model["layers"]
+    ]
+    copy = folder / path.name
+    copy.write_text(json.dumps(model), encoding="utf-8")
+    return copy
 
 
 def encoding(model: Spec) -> str:

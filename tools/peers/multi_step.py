@@ -97,18 +97,6 @@ class MultiStepNetwork(nn.Module):
             self, SpikingBlock, torch.no_grad()(lambda net: net(example)), level=1
         )
 
-    def store_neurons_in(self, precision: str, device: torch.device) -> None:
-        """Takes the Triton kernels, which need a GPU. Left alone under autocast, a neuron has a
-        membrane of 16 bits, for which SpikingJelly falls back to PyTorch's ops."""
-        from spikingjelly.activation_based.precision import (
-            PrecisionConfig,
-            prepare_model_for_precision,
-        )
-
-        prepare_model_for_precision(
-            self, device, PrecisionConfig(precision, neuron_storage=precision)
-        )
-
     def compile_blocks(self) -> None:
         for block in self.blocks:
             block.compile(dynamic=False)
@@ -128,3 +116,16 @@ class MultiStepNetwork(nn.Module):
             values[name] = self.blocks[index](*(values[source] for source in inputs))
             values = {k: v for k, v in values.items() if k == name or last_reader.get(k, 0) > index}
         return values[name].unflatten(0, (self.model["timesteps"], -1)).transpose(0, 1)
+
+
+def store_neurons_in(network: nn.Module, precision: str, device: torch.device) -> None:
+    """Takes the Triton kernels, which need a GPU. Left alone under autocast, a neuron has a
+    membrane of 16 bits, for which SpikingJelly falls back to PyTorch's ops."""
+    from spikingjelly.activation_based.precision import (
+        PrecisionConfig,
+        prepare_model_for_precision,
+    )
+
+    prepare_model_for_precision(
+        network, device, PrecisionConfig(precision, neuron_storage=precision)
+    )

@@ -1,7 +1,8 @@
 """The neurons in plain PyTorch: a rival for the benchmark that torch.compile can trace and that
 needs no other package. Never a source of right answers; make_fixtures.py holds it to the peers'.
 
-It has `leaky`, `if` and `lif` with constant parameters and the arctangent. The rest are the peers'.
+It has `leaky`, `if` and `lif` with constant parameters and the arctangent, and `neuron` with
+arithmetic, `spike` and `detach`. The rest are the peers'.
 """
 
 import math
@@ -81,7 +82,31 @@ class PlainNode(Stateful):
         return self._fire(membrane).to(x.dtype), membrane
 
 
+class PlainEquations(Stateful):
+    """A `neuron` layer's lines are Python, so they become the step that its author would write."""
+
+    def __init__(self, layer: Spec) -> None:
+        super().__init__()
+        states = "".join(f"{name}, " for name in layer["state"])
+        lines = [f"def step(x, {states}):", *layer["step"], f"return {layer['output']}, ({states})"]
+        names: dict[str, Any] = {
+            "spike": lambda u: Spike.apply(u, 2.0, True),
+            "detach": Tensor.detach,
+        }
+        exec(
+            "\n    ".join(lines), names | layer.get("parameters", {}) | {"__builtins__": {}}, names
+        )
+        self.step = names["step"]
+        self.start = tuple(layer["state"].values())
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, Any]:
+        output, state = self.step(at_least_float32(x), *(state or self.start))
+        return output.to(x.dtype), state
+
+
 def plain_neuron(layer: Spec) -> Stateful:
+    if layer["type"] == "neuron":
+        return PlainEquations(layer)
     learns = any(value for key, value in layer.items() if key.startswith("learn_"))
     usual = not learns and layer.get("reset_delay", True) and surrogate_of(layer)[0] == "atan"
     if usual and layer["type"] in ("leaky", "if", "lif"):

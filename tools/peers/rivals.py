@@ -66,14 +66,20 @@ def make_network(model: Spec, peer: str, example: Tensor, precision: str = "fp32
     torch._dynamo.config.accumulated_cache_size_limit = 8 * len(model["layers"]) + 256
     if peer in ("snntorch", "eager", "compiled"):
         return step_by_step(model, peer).to(example.device, memory_format=torch.channels_last)
-    from multi_step import MultiStepNetwork  # which needs SpikingJelly
+    # These need SpikingJelly.
+    from library_models import LibraryNetwork
+    from multi_step import MultiStepNetwork, store_neurons_in
 
-    network = MultiStepNetwork(translated(model, as_spikingjelly))
+    network: LibraryNetwork | MultiStepNetwork
+    if "library_model" in model:
+        network = LibraryNetwork(model["library_model"], model["timesteps"])
+    else:
+        network = MultiStepNetwork(translated(model, as_spikingjelly))
     network.to(example.device, memory_format=torch.channels_last)
     if peer == "memopt":
         network.checkpoint(example[:2])
     if "triton" in peer:
-        network.store_neurons_in(precision, example.device)
+        store_neurons_in(network, precision, example.device)
     if peer.endswith("-compiled"):
         network.compile_blocks()
     return network

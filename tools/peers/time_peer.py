@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from idx import read_images
-from model_file import Spec, batch_shape, is_sequence, read_model
+from model_file import LIBRARY_MODELS, Spec, batch_shape, is_sequence, read_model
 from rivals import DTYPES, Trainer, channels_last
 from torch import Tensor, nn
 from training import class_scores
@@ -161,6 +161,8 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False
     model = read_model(options.model) | {"timesteps": options.timesteps}
+    if options.model.stem in LIBRARY_MODELS:
+        model["library_model"] = options.model.stem
     try:
         (whole_epoch if options.epoch else time_steps)(model, options)
     except torch.cuda.OutOfMemoryError:
