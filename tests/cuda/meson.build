@@ -142,7 +142,7 @@ cuda_emulated_test = executable(
   'emulator_test.cpp',
   'passes_test.cpp',
   'products_test.cpp',
-  'replay_test.cpp',
+  'graphs_test.cpp',
   'runtime_test.cpp',
   dependencies: [emulated_dep, gpu_cases_dep],
   override_options: test_options,

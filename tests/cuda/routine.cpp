@@ -2,7 +2,7 @@
 
 #include "device/cuda/api.h"
 extern "C" {
-#include "device/cuda/replay.h"
+#include "device/cuda/graph_cache.h"
 #include "train/net.h"
 }
 
@@ -103,7 +103,7 @@ class Pupil {
         check(sfit_net_read(net_.get(), "conv.weight", weights.data(), weights.size(), &error_));
         outcome_.numbers.insert(outcome_.numbers.end(), weights.begin(), weights.end());
         if (setting_.device == SFIT_DEVICE_CUDA) {
-            outcome_.replayed_ops = sfit_cuda_replay_of(net_->device)->replayed_ops;
+            outcome_.graphed_ops = sfit_cuda_graph_cache_of(net_->device)->graphed_ops;
         }
         return outcome_;
     }

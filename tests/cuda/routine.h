@@ -25,7 +25,7 @@ struct Setting {
 
 struct Outcome {
     std::vector<double> numbers; // every loss, firing rate and gradient norm, then some weights
-    uint64_t replayed_ops = 0;
+    uint64_t graphed_ops = 0;
 };
 
 // Batches differ in size, lengths, observation and accumulation; the learning rate moves each

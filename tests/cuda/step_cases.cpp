@@ -21,10 +21,10 @@ TEST_P(Routine, GraphsWithTwoInFlightGiveTheBitsOfPlainLaunchesOneAtATime) {
     plainly.graphs = false;
     plainly.in_flight = 1;
     const routine::Outcome plain = routine::run(plainly);
-    const routine::Outcome replayed = routine::run(setting());
-    EXPECT_EQ(plain.replayed_ops, 0U);
-    EXPECT_GT(replayed.replayed_ops, 100U);
-    EXPECT_EQ(replayed.numbers, plain.numbers);
+    const routine::Outcome graphed = routine::run(setting());
+    EXPECT_EQ(plain.graphed_ops, 0U);
+    EXPECT_GT(graphed.graphed_ops, 100U);
+    EXPECT_EQ(graphed.numbers, plain.numbers);
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Routine, in_every_precision([](auto) {

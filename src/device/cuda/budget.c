@@ -3,7 +3,7 @@
 #include "base/checked.h"
 #include "base/error.h"
 #include "device/cuda/costs.h"
-#include "device/cuda/replay.h"
+#include "device/cuda/graph_cache.h"
 
 /* Kernels are loaded at their first use. So much is kept for them until the rehearsal, and half as
  * much after it. */

@@ -13,7 +13,7 @@ cuda_runtime_sources = files(
   'meter.c',
   'queue.c',
   'rehearsal.c',
-  'replay.c',
+  'graph_cache.c',
   'runtime.c',
   'slab.c',
   'switches.c',

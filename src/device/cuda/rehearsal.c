@@ -43,13 +43,13 @@ static bool lay_out(sfit_op *op, char *arena, uint64_t arena_bytes) {
     return true;
 }
 
-sfit_status sfit_cuda_rehearse(const sfit_cuda_rehearsal *rehearsal, sfit_cuda_replay *replay,
+sfit_status sfit_cuda_rehearse(const sfit_cuda_rehearsal *rehearsal, sfit_cuda_graph_cache *graphs,
                                char *arena, uint64_t arena_bytes, sfit_error *error) {
     for (size_t i = 0; i < rehearsal->count; i++) {
         sfit_op op = rehearsal->ops[i];
         if (lay_out(&op, arena, arena_bytes)) {
-            SFIT_TRY(sfit_cuda_replay_launch(replay, &op, "rehearsal", error));
+            SFIT_TRY(sfit_cuda_graph_cache_launch(graphs, &op, "rehearsal", error));
         }
     }
-    return sfit_cuda_queue_drain(replay->queue, replay->queue->compute, error);
+    return sfit_cuda_queue_drain(graphs->queue, graphs->queue->compute, error);
 }

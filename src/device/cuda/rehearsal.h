@@ -3,7 +3,7 @@
 #ifndef SFIT_DEVICE_CUDA_REHEARSAL_H
 #define SFIT_DEVICE_CUDA_REHEARSAL_H
 
-#include "device/cuda/replay.h"
+#include "device/cuda/graph_cache.h"
 
 typedef struct sfit_cuda_rehearsal {
     sfit_op *ops; /* for sfit_release */
@@ -14,7 +14,7 @@ sfit_status sfit_cuda_rehearsal_add(sfit_cuda_rehearsal *rehearsal, const sfit_o
                                     const sfit_hooks *hooks, sfit_error *error);
 
 /* An op whose operands are the caller's, and too large for the arena, is left out. */
-sfit_status sfit_cuda_rehearse(const sfit_cuda_rehearsal *rehearsal, sfit_cuda_replay *replay,
+sfit_status sfit_cuda_rehearse(const sfit_cuda_rehearsal *rehearsal, sfit_cuda_graph_cache *graphs,
                                char *arena, uint64_t arena_bytes, sfit_error *error);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct gpu {
     sfit_cuda_context context;
     sfit_cuda_budget budget;
     sfit_cuda_queue queue;
-    sfit_cuda_replay replay;
+    sfit_cuda_graph_cache graphs;
     sfit_cuda_rehearsal rehearsal;
     sfit_cuda_convolution convolution;
     sfit_cuda_linear linear;
@@ -65,8 +65,8 @@ sfit_cuda_queue *sfit_cuda_queue_of(void *device) {
     return &((gpu *)device)->queue;
 }
 
-sfit_cuda_replay *sfit_cuda_replay_of(void *device) {
-    return &((gpu *)device)->replay;
+sfit_cuda_graph_cache *sfit_cuda_graph_cache_of(void *device) {
+    return &((gpu *)device)->graphs;
 }
 
 static sfit_status enter(gpu *self, sfit_error *error) {
@@ -80,9 +80,9 @@ static sfit_status refuse_op(const sfit_op *op, sfit_error *error) {
 static sfit_status convolve(gpu *self, const sfit_op *op, sfit_error *error) {
     const int64_t refusals = self->convolution.refusals;
     const sfit_status status =
-        sfit_cuda_convolution_launch(&self->convolution, op, self->replay.capturing, error);
+        sfit_cuda_convolution_launch(&self->convolution, op, self->graphs.capturing, error);
     if (self->convolution.refusals != refusals) {
-        sfit_cuda_replay_forget(&self->replay);
+        sfit_cuda_graph_cache_forget(&self->graphs);
     }
     return status;
 }
@@ -162,9 +162,9 @@ static sfit_status open_queue(gpu *self, const sfit_device_config *config, sfit_
     queue->largest_exchange_bytes = config->largest_exchange_bytes;
     SFIT_TRY(sfit_cuda_queue_open(queue, &self->api, self->facts.ordinal, config->stream, error));
     self->context.stream = queue->compute;
-    self->replay = (sfit_cuda_replay){
+    self->graphs = (sfit_cuda_graph_cache){
         .queue = queue, .meter = &self->budget.meter, .enqueue = enqueue_in_range, .device = self};
-    return self->switches.graphs ? sfit_cuda_replay_open(&self->replay, config->hooks, error)
+    return self->switches.graphs ? sfit_cuda_graph_cache_open(&self->graphs, config->hooks, error)
                                  : SFIT_OK;
 }
 
@@ -204,7 +204,7 @@ static void close_gpu(void *device) {
         (void)enter(self, NULL);
         (void)sfit_cuda_queue_drain(queue, streams[i], NULL);
     }
-    sfit_cuda_replay_close(&self->replay);
+    sfit_cuda_graph_cache_close(&self->graphs);
     if (!queue->hung) {
         sfit_cudnn_close(&self->convolution.cudnn);
         sfit_cuda_linear_close(&self->linear);
@@ -272,8 +272,8 @@ static sfit_status allocate(void *device, const sfit_memory_request *request, vo
     SFIT_TRY(request->callers_arena ? SFIT_OK : make_arena(self, request->arena_bytes, error));
     void *made = request->callers_arena ? request->callers_arena : self->arena;
     SFIT_TRY(
-        sfit_cuda_rehearse(&self->rehearsal, &self->replay, made, request->arena_bytes, error));
-    SFIT_TRY(sfit_cuda_budget_confirm(&self->budget, &self->replay.allowance, error));
+        sfit_cuda_rehearse(&self->rehearsal, &self->graphs, made, request->arena_bytes, error));
+    SFIT_TRY(sfit_cuda_budget_confirm(&self->budget, &self->graphs.allowance, error));
     *arena = made;
     return SFIT_OK;
 }
@@ -321,7 +321,7 @@ static bool memory_stage(void *device, size_t index, sfit_memory_stage_info *inf
 static sfit_status launch(void *device, const sfit_op *op, const char *label, sfit_error *error) {
     gpu *self = device;
     self->queue.loose_work = true;
-    SFIT_TRY(sfit_cuda_replay_launch(&self->replay, op, label, error));
+    SFIT_TRY(sfit_cuda_graph_cache_launch(&self->graphs, op, label, error));
     const sfit_cuda_observer *observer = &self->queue.observer;
     return observer->context ? observer->launched(observer->context, error) : SFIT_OK;
 }
@@ -329,7 +329,7 @@ static sfit_status launch(void *device, const sfit_op *op, const char *label, sf
 /* Before anything that must come after every op so far. */
 static sfit_status catch_up(gpu *self, sfit_error *error) {
     SFIT_TRY(enter(self, error));
-    return sfit_cuda_replay_flush(&self->replay, error);
+    return sfit_cuda_graph_cache_flush(&self->graphs, error);
 }
 
 static sfit_status begin(void *device, int32_t slot, const sfit_transfer *uploads, size_t count,
@@ -337,14 +337,14 @@ static sfit_status begin(void *device, int32_t slot, const sfit_transfer *upload
     gpu *self = device;
     SFIT_TRY(catch_up(self, error));
     SFIT_TRY(sfit_cuda_budget_begin(&self->budget, error));
-    sfit_cuda_replay_begin(&self->replay);
+    sfit_cuda_graph_cache_begin(&self->graphs);
     return sfit_cuda_queue_begin(&self->queue, slot, uploads, count, error);
 }
 
 static sfit_status end(void *device, int32_t slot, const sfit_transfer *downloads, size_t count,
                        sfit_error *error) {
     gpu *self = device;
-    SFIT_TRY(sfit_cuda_replay_end(&self->replay, error));
+    SFIT_TRY(sfit_cuda_graph_cache_end(&self->graphs, error));
     SFIT_TRY(enter(self, error));
     SFIT_TRY(sfit_cuda_budget_end(&self->budget, error));
     return sfit_cuda_queue_end(&self->queue, slot, downloads, count, error);

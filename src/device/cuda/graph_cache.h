@@ -1,11 +1,11 @@
-/* Replays the ops of a step as CUDA graphs.
+/* Launches the ops of a step as CUDA graphs.
  *
  * A graph freezes its arguments, and steps differ: in their slot, their samples and the ops that
  * they skip. So nothing is assumed to repeat. A step's ops are held back in runs, and a run goes
  * out as a graph only if it equals an earlier one byte for byte. The few ops that differ in every
  * step are launched directly, between runs. */
-#ifndef SFIT_DEVICE_CUDA_REPLAY_H
-#define SFIT_DEVICE_CUDA_REPLAY_H
+#ifndef SFIT_DEVICE_CUDA_GRAPH_CACHE_H
+#define SFIT_DEVICE_CUDA_GRAPH_CACHE_H
 
 #include "device/cuda/meter.h"
 #include "device/cuda/queue.h"
@@ -16,7 +16,7 @@
 typedef sfit_status sfit_cuda_enqueue(void *device, const sfit_op *op, const char *label,
                                       sfit_error *error);
 
-typedef struct sfit_cuda_replay {
+typedef struct sfit_cuda_graph_cache {
     sfit_cuda_queue *queue;
     const sfit_cuda_meter *meter;
     sfit_cuda_enqueue *enqueue; /* puts one op on the queue's stream */
@@ -26,26 +26,26 @@ typedef struct sfit_cuda_replay {
     bool holding;                /* between `begin` and `end` */
     bool capturing;
     int64_t steps;
-    uint64_t replayed_ops;
-} sfit_cuda_replay;
+    uint64_t graphed_ops;
+} sfit_cuda_graph_cache;
 
 /* That of a device which the CUDA runtime has opened. */
-sfit_cuda_replay *sfit_cuda_replay_of(void *device);
+sfit_cuda_graph_cache *sfit_cuda_graph_cache_of(void *device);
 
-/* `replay` starts as zeros but for its first four fields, and is closed whether or not this
+/* `cache` starts as zeros but for its first four fields, and is closed whether or not this
  * succeeds. Nothing is captured unless it is opened and given an allowance. */
-sfit_status sfit_cuda_replay_open(sfit_cuda_replay *replay, const sfit_hooks *hooks,
-                                  sfit_error *error);
-void sfit_cuda_replay_close(sfit_cuda_replay *replay);
+sfit_status sfit_cuda_graph_cache_open(sfit_cuda_graph_cache *cache, const sfit_hooks *hooks,
+                                       sfit_error *error);
+void sfit_cuda_graph_cache_close(sfit_cuda_graph_cache *cache);
 /* Drops every graph, once an op is no longer done in the way that it was captured. */
-void sfit_cuda_replay_forget(sfit_cuda_replay *replay);
+void sfit_cuda_graph_cache_forget(sfit_cuda_graph_cache *cache);
 
 /* An op may be held back until the next flush, which then reports its failure. `label` must last
  * until then. Ending flushes too. */
-void sfit_cuda_replay_begin(sfit_cuda_replay *replay);
-sfit_status sfit_cuda_replay_launch(sfit_cuda_replay *replay, const sfit_op *op, const char *label,
-                                    sfit_error *error);
-sfit_status sfit_cuda_replay_flush(sfit_cuda_replay *replay, sfit_error *error);
-sfit_status sfit_cuda_replay_end(sfit_cuda_replay *replay, sfit_error *error);
+void sfit_cuda_graph_cache_begin(sfit_cuda_graph_cache *cache);
+sfit_status sfit_cuda_graph_cache_launch(sfit_cuda_graph_cache *cache, const sfit_op *op,
+                                         const char *label, sfit_error *error);
+sfit_status sfit_cuda_graph_cache_flush(sfit_cuda_graph_cache *cache, sfit_error *error);
+sfit_status sfit_cuda_graph_cache_end(sfit_cuda_graph_cache *cache, sfit_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-#include "device/cuda/replay.h"
+#include "device/cuda/graph_cache.h"
 
 #include "device/cuda/graph.h"
 #include "device/cuda/results.h"
@@ -25,17 +25,17 @@ typedef struct sfit_cuda_runs {
     sfit_op known_ops[KNOWN_OPS];
 } sfit_cuda_runs;
 
-sfit_status sfit_cuda_replay_open(sfit_cuda_replay *replay, const sfit_hooks *hooks,
-                                  sfit_error *error) {
-    replay->runs = sfit_allocate(hooks, 1, sizeof *replay->runs);
-    return replay->runs ? SFIT_OK : SFIT_FAIL_MEMORY(error);
+sfit_status sfit_cuda_graph_cache_open(sfit_cuda_graph_cache *cache, const sfit_hooks *hooks,
+                                       sfit_error *error) {
+    cache->runs = sfit_allocate(hooks, 1, sizeof *cache->runs);
+    return cache->runs ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
-void sfit_cuda_replay_forget(sfit_cuda_replay *replay) {
-    sfit_cuda_runs *runs = replay->runs;
-    for (size_t i = 0; runs && i < runs->known_count && !replay->queue->hung; i++) {
+void sfit_cuda_graph_cache_forget(sfit_cuda_graph_cache *cache) {
+    sfit_cuda_runs *runs = cache->runs;
+    for (size_t i = 0; runs && i < runs->known_count && !cache->queue->hung; i++) {
         if (runs->known[i].graph) {
-            (void)replay->queue->api->cudaGraphExecDestroy(runs->known[i].graph);
+            (void)cache->queue->api->cudaGraphExecDestroy(runs->known[i].graph);
         }
     }
     if (runs) {
@@ -43,9 +43,9 @@ void sfit_cuda_replay_forget(sfit_cuda_replay *replay) {
     }
 }
 
-void sfit_cuda_replay_close(sfit_cuda_replay *replay) {
-    sfit_cuda_replay_forget(replay);
-    sfit_release(replay->runs);
+void sfit_cuda_graph_cache_close(sfit_cuda_graph_cache *cache) {
+    sfit_cuda_graph_cache_forget(cache);
+    sfit_release(cache->runs);
 }
 
 /* ---- What differs from step to step -------------------------------------------------------- */
@@ -70,7 +70,7 @@ static void copy_steady_part(sfit_op *copy, const sfit_op *op) {
 
 /* ---- Remembering runs ---------------------------------------------------------------------- */
 
-/* Padding that differs can cost a replay, and nothing worse. */
+/* Padding that differs can cost a graph, and nothing worse. */
 static known_run *recognise(sfit_cuda_runs *runs) {
     for (size_t i = 0; i < runs->known_count; i++) {
         known_run *run = &runs->known[i];
@@ -121,77 +121,77 @@ static void remember(sfit_cuda_runs *runs, int64_t step) {
 
 /* An sfit_cuda_work. */
 static sfit_status enqueue_held(void *context, sfit_error *error) {
-    const sfit_cuda_replay *replay = context;
-    const sfit_cuda_runs *runs = replay->runs;
+    const sfit_cuda_graph_cache *cache = context;
+    const sfit_cuda_runs *runs = cache->runs;
     for (size_t i = 0; i < runs->held_count; i++) {
-        SFIT_TRY(replay->enqueue(replay->device, &runs->held[i], runs->labels[i], error));
+        SFIT_TRY(cache->enqueue(cache->device, &runs->held[i], runs->labels[i], error));
     }
     return SFIT_OK;
 }
 
 /* A run's first time is never captured: the libraries load their kernels then. */
-static cudaGraphExec_t graph_for_held(sfit_cuda_replay *replay) {
-    if (replay->runs->held_count < SHORTEST_RUN) {
+static cudaGraphExec_t graph_for_held(sfit_cuda_graph_cache *cache) {
+    if (cache->runs->held_count < SHORTEST_RUN) {
         return NULL;
     }
-    known_run *run = recognise(replay->runs);
+    known_run *run = recognise(cache->runs);
     if (!run) {
-        remember(replay->runs, replay->steps);
+        remember(cache->runs, cache->steps);
         return NULL;
     }
-    if (!run->graph && replay->allowance > 0) {
-        replay->capturing = true;
-        run->graph = sfit_cuda_capture(replay->meter, replay->queue->compute, enqueue_held, replay,
-                                       &replay->allowance);
-        replay->capturing = false;
-        replay->allowance = run->graph ? replay->allowance : 0;
+    if (!run->graph && cache->allowance > 0) {
+        cache->capturing = true;
+        run->graph = sfit_cuda_capture(cache->meter, cache->queue->compute, enqueue_held, cache,
+                                       &cache->allowance);
+        cache->capturing = false;
+        cache->allowance = run->graph ? cache->allowance : 0;
     }
     return run->graph;
 }
 
-static sfit_status send_held(sfit_cuda_replay *replay, sfit_error *error) {
-    const sfit_cuda_api *api = replay->queue->api;
-    SFIT_TRY(sfit_cuda_queue_enter(replay->queue, error));
-    cudaGraphExec_t graph = graph_for_held(replay);
+static sfit_status send_held(sfit_cuda_graph_cache *cache, sfit_error *error) {
+    const sfit_cuda_api *api = cache->queue->api;
+    SFIT_TRY(sfit_cuda_queue_enter(cache->queue, error));
+    cudaGraphExec_t graph = graph_for_held(cache);
     if (!graph) {
-        return enqueue_held(replay, error);
+        return enqueue_held(cache, error);
     }
     api->nvtxRangePushA("graph");
-    const cudaError_t result = api->cudaGraphLaunch(graph, replay->queue->compute);
+    const cudaError_t result = api->cudaGraphLaunch(graph, cache->queue->compute);
     api->nvtxRangePop();
-    replay->replayed_ops += replay->runs->held_count;
+    cache->graphed_ops += cache->runs->held_count;
     return sfit_cuda_check(api, result, "cudaGraphLaunch", error);
 }
 
-sfit_status sfit_cuda_replay_flush(sfit_cuda_replay *replay, sfit_error *error) {
-    if (!replay->runs || replay->runs->held_count == 0) {
+sfit_status sfit_cuda_graph_cache_flush(sfit_cuda_graph_cache *cache, sfit_error *error) {
+    if (!cache->runs || cache->runs->held_count == 0) {
         return SFIT_OK;
     }
-    const sfit_status status = send_held(replay, error);
-    replay->runs->held_count = 0;
+    const sfit_status status = send_held(cache, error);
+    cache->runs->held_count = 0;
     return status;
 }
 
 /* An observer puts events of its own between the ops, and must see each go out. */
-void sfit_cuda_replay_begin(sfit_cuda_replay *replay) {
-    replay->holding = replay->runs && !replay->queue->observer.context;
-    replay->steps++;
+void sfit_cuda_graph_cache_begin(sfit_cuda_graph_cache *cache) {
+    cache->holding = cache->runs && !cache->queue->observer.context;
+    cache->steps++;
 }
 
-sfit_status sfit_cuda_replay_launch(sfit_cuda_replay *replay, const sfit_op *op, const char *label,
-                                    sfit_error *error) {
-    sfit_cuda_runs *runs = replay->runs;
-    if (!replay->holding || differs_each_step(op->kind)) {
-        SFIT_TRY(sfit_cuda_replay_flush(replay, error));
-        SFIT_TRY(sfit_cuda_queue_enter(replay->queue, error));
-        return replay->enqueue(replay->device, op, label, error);
+sfit_status sfit_cuda_graph_cache_launch(sfit_cuda_graph_cache *cache, const sfit_op *op,
+                                         const char *label, sfit_error *error) {
+    sfit_cuda_runs *runs = cache->runs;
+    if (!cache->holding || differs_each_step(op->kind)) {
+        SFIT_TRY(sfit_cuda_graph_cache_flush(cache, error));
+        SFIT_TRY(sfit_cuda_queue_enter(cache->queue, error));
+        return cache->enqueue(cache->device, op, label, error);
     }
     copy_steady_part(&runs->held[runs->held_count], op);
     runs->labels[runs->held_count++] = label;
-    return runs->held_count == LONGEST_RUN ? sfit_cuda_replay_flush(replay, error) : SFIT_OK;
+    return runs->held_count == LONGEST_RUN ? sfit_cuda_graph_cache_flush(cache, error) : SFIT_OK;
 }
 
-sfit_status sfit_cuda_replay_end(sfit_cuda_replay *replay, sfit_error *error) {
-    replay->holding = false;
-    return sfit_cuda_replay_flush(replay, error);
+sfit_status sfit_cuda_graph_cache_end(sfit_cuda_graph_cache *cache, sfit_error *error) {
+    cache->holding = false;
+    return sfit_cuda_graph_cache_flush(cache, error);
 }

@@ -159,7 +159,7 @@ TEST_F(Graphs, AFailureAtEachCallIsAnErrorOrChangesNoBit) {
     EXPECT_THAT(fatal, testing::Contains("cudaGraphLaunch"));
 }
 
-TEST_F(Graphs, OneThatIsReplayedForOtherArgumentsIsCaught) {
+TEST_F(Graphs, OneThatIsLaunchedForOtherArgumentsIsCaught) {
     const std::vector<double> expected = plainly();
     settings().graphs_go_stale = true;
     Trainer trainer(Trainer::plan());
