@@ -13,7 +13,7 @@ static void zero_share(char *bytes, int64_t count, sfit_cpu_part part) {
 }
 
 void VARIANT(zero)(const sfit_op *op, sfit_cpu_part part) {
-    zero_share(op->map.y.data, op->map.bytes, part);
+    zero_share(op->map.y.data, op->zero.bytes, part);
 }
 
 void VARIANT(mask)(const sfit_op *op, sfit_cpu_part part) {
@@ -21,7 +21,7 @@ void VARIANT(mask)(const sfit_op *op, sfit_cpu_part part) {
     const int64_t frame_bytes = sfit_frame_bytes(y);
     for (int64_t sample = 0; sample < y->samples; sample++) {
         const int64_t alive =
-            sfit_steps_alive(op->map.lengths.data, sample, op->at.first_step, y->steps);
+            sfit_steps_alive(op->port.lengths.data, sample, op->at.first_step, y->steps);
         zero_share((char *)y->data + (sample * y->steps + alive) * frame_bytes,
                    (y->steps - alive) * frame_bytes, part);
     }
@@ -96,15 +96,15 @@ static void concat(const sfit_op *op, const place *at, float *values) {
 }
 
 static void slice(const sfit_op *op, const place *at, float *values) {
-    load_channels(&op->map.x, -(int64_t)op->map.first_channel, at, values);
+    load_channels(&op->map.x, -(int64_t)op->offset.first_channel, at, values);
 }
 
 static void shift(const sfit_op *op, const place *at, float *values) {
     const sfit_tensor *x = &op->map.x;
     fill_floats(values, 0.0F, floats_in(at));
     for (sfit_line l = line_begin(&op->map.y, &at->patch); line_next(&l);) {
-        const int64_t row = (int64_t)l.row - op->map.shift[0];
-        const int64_t column = (int64_t)l.column - op->map.shift[1];
+        const int64_t row = (int64_t)l.row - op->offset.shift[0];
+        const int64_t column = (int64_t)l.column - op->offset.shift[1];
         const int64_t begin = sfit_max(column, 0);
         const int64_t end = sfit_min(column + l.pixels, x->width);
         if (row >= 0 && row < x->height && begin < end) {
@@ -117,10 +117,10 @@ static void shift(const sfit_op *op, const place *at, float *values) {
 }
 
 static void activate(const sfit_op *op, const place *at, float *values) {
-    const float slope = op->map.negative_slope;
+    const float slope = op->activation.negative_slope;
     const int64_t count = floats_in(at);
     load_at(&op->map.x, at, at->step, values);
-    if (op->map.activation == SFIT_SIGMOID) {
+    if (op->activation.function == SFIT_SIGMOID) {
         for (int64_t i = 0; i < count; i++) {
             values[i] = sfit_activate(SFIT_SIGMOID, slope, values[i]);
         }
@@ -132,8 +132,8 @@ static void activate(const sfit_op *op, const place *at, float *values) {
 }
 
 static void activate_backward(const sfit_op *op, const place *at, float *values) {
-    const sfit_activation f = op->map.activation;
-    const float slope = op->map.negative_slope;
+    const sfit_activation f = op->activation.function;
+    const float slope = op->activation.negative_slope;
     const int64_t count = floats_in(at);
     float output[PATCH_FLOATS];
     load_at(&op->map.x, at, at->step, values);

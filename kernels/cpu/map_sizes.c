@@ -1,5 +1,6 @@
 #include "kernels/cpu/map_sizes.h"
 
+#include "kernels/cpu/frame_sizes.h"
 #include "kernels/equations/loss_terms.h"
 
 static int64_t room_bytes(const sfit_op *op) {
@@ -18,6 +19,12 @@ int64_t sfit_map_scratch_bytes(const sfit_op *op, int32_t parts) {
         return sfit_min(parts, sfit_frames(&op->map.y)) * room_bytes(op);
     case SFIT_OP_BIAS_GRADIENT:
         return parts * room_bytes(op);
+    case SFIT_OP_FRAME_NORM:
+    case SFIT_OP_FRAME_NORM_BACKWARD:
+        return parts * sfit_frame_norm_room_bytes(&op->frame_norm);
+    case SFIT_OP_MIX:
+    case SFIT_OP_MIX_BACKWARD:
+        return sfit_mix_scratch_bytes(op, parts);
     case SFIT_OP_LOSS_GATHER:
     case SFIT_OP_LOSS:
         return sfit_loss_scratch_bytes(op);
@@ -31,7 +38,7 @@ int64_t sfit_map_scratch_bytes(const sfit_op *op, int32_t parts) {
 int64_t sfit_map_work(const sfit_op *op) {
     switch (op->kind) {
     case SFIT_OP_ZERO:
-        return op->map.bytes / (int64_t)sizeof(float);
+        return op->zero.bytes / (int64_t)sizeof(float);
     case SFIT_OP_IMPORT:
     case SFIT_OP_EXPORT:
     case SFIT_OP_COPY:
@@ -52,6 +59,13 @@ int64_t sfit_map_work(const sfit_op *op) {
     case SFIT_OP_ACTIVATE_BACKWARD:
     case SFIT_OP_BIAS:
         return sfit_elements(&op->map.y);
+    case SFIT_OP_FRAME_NORM:
+    case SFIT_OP_FRAME_NORM_BACKWARD:
+        return sfit_elements(&op->frame_norm.x) * (op->kind == SFIT_OP_FRAME_NORM ? 3 : 6);
+    case SFIT_OP_MIX:
+    case SFIT_OP_MIX_BACKWARD:
+        return sfit_elements(&op->mix.x) *
+               (1 + sfit_mix_reach(&op->mix) / (op->kind == SFIT_OP_MIX ? 4 : 2));
     case SFIT_OP_UPSAMPLE:
     case SFIT_OP_UPSAMPLE_BACKWARD:
         return sfit_elements(&op->upsample.y) * (op->upsample.how.bilinear ? 4 : 1);

@@ -119,19 +119,23 @@ struct draws_rule {
     sfit_position at;
     uint64_t key;
     float p, keep_scale;
+    sfit_dropped over;
     bool encode, each_step;
 
     template <typename A>
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
         const int64_t frame = row / sfit_pixels(&y);
-        const int64_t first = row % sfit_pixels(&y) * y.channels + channel;
+        const bool one_draw = over == SFIT_DROPS_SAMPLES;
+        const int64_t pixel = over == SFIT_DROPS_ELEMENTS ? row % sfit_pixels(&y) : 0;
+        const int64_t first = one_draw ? 0 : pixel * y.channels + channel;
         const int64_t sample = at.first_sample + frame / y.steps;
         const int64_t step = each_step ? at.first_step + frame % y.steps : 0;
         values<A> result = source.template compute<A>(row, channel);
         sfit_draw draw = {};
         SFIT_FOR_CHANNELS(i) {
-            const int place = A::whole ? i % 4 : static_cast<int>((first + i) % 4);
-            if (i == 0 || place == 0) {
+            const int own = A::whole ? i % 4 : static_cast<int>((first + i) % 4);
+            const int place = one_draw ? 0 : own;
+            if (i == 0 || (own == 0 && !one_draw)) {
                 draw = sfit_dropout_draw(key, first + i, step, sample, at.training_step);
             }
             /* Chosen, not indexed, so that the draw stays in registers. */
@@ -146,10 +150,10 @@ struct draws_rule {
 
 template <typename Source>
 draws_rule<Source> with_draws(const sfit_op *op, const Source &source) {
-    const sfit_map_args &map = op->map;
     const bool encode = op->kind == SFIT_OP_ENCODE;
-    return {source, map.y,          op->at, sfit_draw_key(op),
-            map.p,  map.keep_scale, encode, sfit_draws_each_step(op)};
+    const sfit_dropout_args how = encode ? sfit_dropout_args{} : op->dropout;
+    return {source,         op->map.y, op->at, sfit_draw_key(op),       how.p,
+            how.keep_scale, how.over,  encode, sfit_draws_each_step(op)};
 }
 
 /* Matches elements by their place in C, H, W order. A planar tensor is stored in that order. */
@@ -214,12 +218,12 @@ time_window y_window(const sfit_op *op) {
 }
 
 living_steps living_steps_of(const sfit_op *op) {
-    return {op->map.lengths.data, op->at.first_step, op->map.y.steps};
+    return {op->port.lengths.data, op->at.first_step, op->map.y.steps};
 }
 
 import_rule import_of(const sfit_op *op) {
     return {op->map.x, sfit_x_step(op), sfit_import_first_step(op), living_steps_of(op),
-            sfit_map_gain(op)};
+            sfit_port_gain(op)};
 }
 
 /* Describes C, H, W storage as rows of W elements. */
@@ -270,14 +274,20 @@ cudaError_t sfit_cuda_mask(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_reorder(const sfit_op *op, cudaStream_t stream) {
     const bool y_planar = op->kind == SFIT_OP_EXPORT;
-    const sfit_export_steps time = sfit_export_steps_of(op); /* RESHAPE has no fold, or gain */
+    const sfit_export_steps time =
+        y_planar ? sfit_export_steps_of(op)
+                 : sfit_export_steps{op->map.x.steps, 1, 0, 0, op->accumulate};
     const time_window x = {op->map.x, time.x_first, time.steps};
     time_window y = {op->map.y, time.y_first, time.steps};
     if (y_planar) {
         view_as_planes(y.tensor);
     }
-    const reorder_rule rule = {
-        x, y_planar, sfit_pixels(&y.tensor), y.tensor.channels, time.terms, sfit_map_gain(op)};
+    const reorder_rule rule = {x,
+                               y_planar,
+                               sfit_pixels(&y.tensor),
+                               y.tensor.channels,
+                               time.terms,
+                               y_planar ? sfit_port_gain(op) : 1.0F};
     return launch_rows_as<odd_rows>(rule, y, time.adds, stream);
 }
 

@@ -28,7 +28,7 @@ namespace {
 
 void zero_case(Maker &make, size_t bytes) {
     Trial &trial = make.add(SFIT_OP_ZERO);
-    trial.op.map.bytes = static_cast<int64_t>(bytes);
+    trial.op.zero.bytes = static_cast<int64_t>(bytes);
     trial.place_raw(trial.op.map.y, Type::U8, bytes);
     trial.expect_raw(trial.op.map.y, Type::U8, Values(bytes), 0);
 }
@@ -110,8 +110,8 @@ void filters_case(Maker &make, sfit_op_kind kind, int turn) {
 // A window of time, within a whole that may go on after it.
 Trial &add_fold(Maker &make, sfit_op_kind kind, Shape shape, int turn) {
     Trial &trial = make.add(kind);
-    trial.op.map.fold = turn % 2 == 0 ? SFIT_FOLD_SUM : SFIT_FOLD_LAST;
-    trial.op.map.gain = make.coin() ? 0.3F : 0;
+    trial.op.port.fold = turn % 2 == 0 ? SFIT_FOLD_SUM : SFIT_FOLD_LAST;
+    trial.op.port.gain = make.coin() ? 0.3F : 0;
     trial.op.at.first_step = make.between(0, 1);
     trial.op.at.timesteps = trial.op.at.first_step + shape.steps + make.between(0, 2) / 2;
     return trial;
@@ -135,8 +135,9 @@ void folded_import_case(Maker &make, int turn) {
     for (size_t i = 0; has_data && i < result.size(); i++) {
         const Place at = place_of(y, i);
         const bool last = trial.op.at.first_step + at.step == trial.op.at.timesteps - 1;
-        if (a.fold == SFIT_FOLD_SUM || last) {
-            result[i] = values[planar_index(x, at, 0)] * (a.gain == 0 ? 1 : a.gain);
+        if (trial.op.port.fold == SFIT_FOLD_SUM || last) {
+            result[i] =
+                values[planar_index(x, at, 0)] * (trial.op.port.gain == 0 ? 1 : trial.op.port.gain);
         }
     }
     make.output(trial, a.y, y, result);
@@ -149,14 +150,16 @@ void folded_export_case(Maker &make, int turn) {
     const Values values = make.fill(x);
     Trial &trial = add_fold(make, SFIT_OP_EXPORT, shape, turn);
     sfit_map_args &a = trial.op.map;
-    Values result = a.fold == SFIT_FOLD_SUM && trial.op.at.first_step > 0 ? make.fill(y) : Values{};
+    Values result =
+        trial.op.port.fold == SFIT_FOLD_SUM && trial.op.at.first_step > 0 ? make.fill(y) : Values{};
     trial.place(a.x, x, values);
     trial.place_unaligned(a.y, y, result);
     result.resize(count_of(y));
     for (size_t i = 0; i < values.size(); i++) {
         const Place at = place_of(x, i);
-        if (a.fold == SFIT_FOLD_SUM || at.step == x.steps - 1) {
-            result[planar_index(y, at, 0)] += values[i] * (a.gain == 0 ? 1 : a.gain);
+        if (trial.op.port.fold == SFIT_FOLD_SUM || at.step == x.steps - 1) {
+            result[planar_index(y, at, 0)] +=
+                values[i] * (trial.op.port.gain == 0 ? 1 : trial.op.port.gain);
         }
     }
     trial.expect(a.y, result);
@@ -165,7 +168,7 @@ void folded_export_case(Maker &make, int turn) {
 void rate_case(Maker &make) {
     Trial &trial = make.add(SFIT_OP_RATE);
     const uint64_t fired = 6000000000;
-    trial.op.map.gain = 0.125F;
+    trial.op.port.gain = 0.125F;
     trial.place_bytes(trial.op.map.x, &fired, sizeof fired);
     trial.place_channels(trial.op.map.y, 1, {});
     trial.expect(trial.op.map.y, {750000000});
@@ -247,7 +250,8 @@ double draw_for(uint64_t key, const sfit_position &at, const sfit_tensor &t, con
 void dropout_case(Maker &make, int turn) {
     const sfit_tensor x = make.any(some_shape(make, turn), turn);
     Trial &trial = add_map(make, SFIT_OP_DROPOUT, x);
-    sfit_map_args &a = trial.op.map;
+    sfit_dropout_args &a = trial.op.dropout;
+    a.over = static_cast<sfit_dropped>((turn / 3 + turn / 12) % 3);
     move_somewhere(make, trial.op.at, turn);
     a.mask_per_step = make.coin();
     a.layer = make.between(0, 9);
@@ -256,13 +260,16 @@ void dropout_case(Maker &make, int turn) {
     sfit_tensor y = x;
     y.scale *= sfit_is_packed(x.storage) ? a.keep_scale : 1;
     Values values = make.fill(x);
-    trial.place(a.x, x, values);
+    trial.place(a.map.x, x, values);
     const uint64_t key = sfit_random_key(trial.op.at.seed, SFIT_RANDOM_DROPOUT, a.layer);
     for (size_t i = 0; i < values.size(); i++) {
-        const double draw = draw_for(key, trial.op.at, x, place_of(x, i), a.mask_per_step);
+        Place at = place_of(x, i);
+        at.pixel = a.over == SFIT_DROPS_ELEMENTS ? at.pixel : 0;
+        at.channel = a.over == SFIT_DROPS_SAMPLES ? 0 : at.channel;
+        const double draw = draw_for(key, trial.op.at, x, at, a.mask_per_step);
         values[i] *= draw >= a.p ? a.keep_scale : 0;
     }
-    make.output(trial, a.y, y, values);
+    make.output(trial, a.map.y, y, values);
 }
 
 void encode_case(Maker &make, int turn) {
@@ -303,7 +310,7 @@ void lengths_case(Maker &make, sfit_op_kind kind, int turn) {
     Trial &trial = make.add(kind);
     sfit_map_args &a = trial.op.map;
     trial.op.at.first_step = first;
-    trial.place_raw(a.lengths, Type::I32, lengths.size(), lengths);
+    trial.place_raw(trial.op.port.lengths, Type::I32, lengths.size(), lengths);
     if (kind == SFIT_OP_IMPORT) {
         a.x_is_whole = true;
         trial.place_unaligned(a.x, x, whole);

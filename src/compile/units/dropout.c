@@ -22,12 +22,13 @@ static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
     return drops(layer, l->training) ? sfit_push_unit(l, unit) : unit.inputs[0];
 }
 
-static void end_dropout(sfit_emitter *e, sfit_map_args *map, int32_t unit) {
+static void end_dropout(sfit_emitter *e, sfit_op *op, int32_t unit) {
     const sfit_layer *layer = sfit_layer_of(e, unit);
-    map->mask_per_step = layer->dropout.per_step;
-    map->layer = (uint32_t)sfit_unit_at(e, unit)->first_layer;
-    map->p = layer->dropout.p;
-    map->keep_scale = keep_scale(layer);
+    op->dropout.mask_per_step = layer->dropout.per_step;
+    op->dropout.over = layer->dropout.over;
+    op->dropout.layer = (uint32_t)sfit_unit_at(e, unit)->first_layer;
+    op->dropout.p = layer->dropout.p;
+    op->dropout.keep_scale = keep_scale(layer);
     sfit_emit_end(e);
 }
 

@@ -80,7 +80,7 @@ static void concat_backward(sfit_emitter *e, int32_t index) {
     for (int32_t at = 0; at < unit->input_count; at++) {
         const sfit_value_type input = value_of(e->program, unit, at);
         if (input.needs_gradient) {
-            sfit_map_backward(e, SFIT_OP_SLICE, index, unit->inputs[at])->first_channel =
+            sfit_map_backward(e, SFIT_OP_SLICE, index, unit->inputs[at])->offset.first_channel =
                 first_channel;
             sfit_emit_end(e);
         }

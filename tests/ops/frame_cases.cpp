@@ -1,0 +1,257 @@
+// Group and layer norm, and the weighted sums over timesteps.
+#include "tests/ops/trial.h"
+
+#include <algorithm>
+#include <map>
+
+namespace op_cases {
+namespace {
+
+// A parameter's gradient, which starts with something to add to.
+void expect_added(Maker &make, Trial &trial, sfit_tensor &operand, Values terms) {
+    const Values old = make.floats(terms.size());
+    for (size_t i = 0; i < terms.size(); i++) {
+        terms[i] += old[i];
+    }
+    trial.place_channels(operand, terms.size(), old);
+    trial.expect(operand, terms);
+}
+
+struct Normalised {
+    Values y, dx, gamma_gradient, beta_gradient;
+};
+
+Normalised normalise(const sfit_tensor &t, const sfit_norm_sets &sets, const Values &x,
+                     const Values &dy, const Values &gamma, const Values &beta) {
+    std::map<std::tuple<int64_t, int64_t, int64_t>, std::vector<size_t>> members;
+    for (size_t i = 0; i < x.size(); i++) {
+        const Place at = place_of(t, i);
+        members[{at.sample * t.steps + at.step, sets.each_position ? at.pixel : 0,
+                 at.channel / (t.channels / sets.groups)}]
+            .push_back(i);
+    }
+    Normalised result = {x, x, Values(gamma.size()), Values(gamma.size())};
+    for (const auto &entry : members) {
+        const std::vector<size_t> &set = entry.second;
+        const auto mean_of = [&](const auto &term) {
+            double sum = 0;
+            for (const size_t i : set) {
+                sum += term(i);
+            }
+            return sum / static_cast<double>(set.size());
+        };
+        const auto own = [&](size_t i) {
+            const Place at = place_of(t, i);
+            return at.channel * sets.channel_stride + at.pixel * sets.pixel_stride;
+        };
+        const double mean = mean_of([&](size_t i) { return x[i]; });
+        const double deviation =
+            std::sqrt(mean_of([&](size_t i) { return std::pow(x[i] - mean, 2); }) + sets.eps);
+        const auto xhat = [&](size_t i) { return (x[i] - mean) / deviation; };
+        const auto g = [&](size_t i) { return dy[i] * gamma[own(i)]; };
+        const double mean_g = mean_of(g);
+        const double mean_g_xhat = mean_of([&](size_t i) { return g(i) * xhat(i); });
+        for (const size_t i : set) {
+            result.y[i] = xhat(i) * gamma[own(i)] + beta[own(i)];
+            result.dx[i] = (g(i) - mean_g - xhat(i) * mean_g_xhat) / deviation;
+            result.gamma_gradient[own(i)] += dy[i] * xhat(i);
+            result.beta_gradient[own(i)] += dy[i];
+        }
+    }
+    return result;
+}
+
+// A group norm, and the layer norms over channels, a frame and positions, in turn.
+void frame_norm_cases(Maker &make, int turn) {
+    Shape shape = some_shape(make, turn);
+    const int kind = turn / 4 % 4;
+    const int32_t groups = kind == 0 ? make.between(1, 3) : 1;
+    shape.channels = groups * std::max(shape.channels / groups, 3);
+    shape.width = std::max(shape.width, kind == 3 ? 3 : 1);
+    const int32_t pixels = shape.height * shape.width;
+    const sfit_norm_sets all[] = {{groups, false, 1, 0, 0.01},
+                                  {1, true, 1, 0, 0.01},
+                                  {1, false, pixels, 1, 0.01},
+                                  {shape.channels, false, 0, 1, 0.01}};
+    const sfit_norm_sets sets = all[kind];
+    const size_t count = size_t{1} * (kind < 3 ? shape.channels : 1) * (kind > 1 ? pixels : 1);
+    const bool has_gamma = turn % 5 > 0;
+    const bool has_beta = turn % 5 > 1;
+    const sfit_tensor x = make.any(shape, turn);
+    const sfit_tensor real = tensor_of(shape, make.real);
+    const Values input = make.fill(x);
+    const Values dy = make.fill(real);
+    const Values gamma = has_gamma ? make.floats(count) : Values(count, 1);
+    const Values beta = has_beta ? make.floats(count) : Values(count);
+    const Normalised result = normalise(x, sets, input, dy, gamma, beta);
+    for (const sfit_op_kind op : {SFIT_OP_FRAME_NORM, SFIT_OP_FRAME_NORM_BACKWARD}) {
+        Trial &trial = make.add(op);
+        sfit_frame_norm_args &a = trial.op.frame_norm;
+        a.sets = sets;
+        trial.place(a.x, x, input);
+        if (has_gamma) {
+            trial.place_channels(a.gamma, count, gamma);
+        }
+        if (op == SFIT_OP_FRAME_NORM) {
+            if (has_beta) {
+                trial.place_channels(a.beta, count, beta);
+            }
+            make.output(trial, a.y, real, result.y);
+            continue;
+        }
+        trial.op.accumulate = make.coin();
+        trial.place(a.y, real, dy);
+        if (turn % 5 < 4) {
+            make.output(trial, a.dx, real, result.dx);
+        }
+        if (has_gamma) {
+            expect_added(make, trial, a.gamma_gradient, result.gamma_gradient);
+        }
+        if (has_beta) {
+            expect_added(make, trial, a.beta_gradient, result.beta_gradient);
+        }
+    }
+}
+
+// One chunk of a longer time.
+struct Mixture {
+    sfit_mixing how;
+    int32_t first, timesteps, truncate;
+    sfit_tensor x_shape, past_shape;
+    Values lengths, x, dy, weight, bias, state_in, carry_in;
+    Values y, dx, weight_gradient, bias_gradient, state_out, carry_out;
+
+    // Steps count from the chunk's first. The earlier ones lie in `before`.
+    double &at(Values &before, Values &chunk, Place place, int64_t step) const {
+        const sfit_tensor &t = step < 0 ? past_shape : x_shape;
+        const int64_t own = step < 0 ? step + t.steps : step;
+        return (step < 0 ? before
+                         : chunk)[index_of(t, place.sample, own, place.pixel, place.channel)];
+    }
+
+    [[nodiscard]] bool lives(const Place &place, int64_t step) const {
+        return step < 0 || static_cast<double>(first + step) < lengths[place.sample];
+    }
+
+    void mix_into(size_t i) {
+        const Place place = place_of(x_shape, i);
+        const int64_t t = first + place.step;
+        y[i] = bias[how.sliding ? 0 : t];
+        bias_gradient[how.sliding ? 0 : t] += dy[i];
+        for (int64_t u = 0; u < timesteps; u++) {
+            if ((how.band > 0 && (u > t || t - u >= how.band)) || !lives(place, u - first)) {
+                continue;
+            }
+            const size_t own = how.sliding ? how.band - 1 - (t - u) : t * timesteps + u;
+            const double input = at(state_in, x, place, u - first);
+            y[i] += weight[own] * input;
+            weight_gradient[own] += dy[i] * input;
+            if (truncate == 0 || u / truncate == t / truncate) {
+                at(carry_out, dx, place, u - first) += weight[own] * dy[i];
+            }
+        }
+    }
+
+    void hand_over(size_t i) {
+        const Place place = place_of(past_shape, i);
+        const int64_t step = x_shape.steps - past_shape.steps + place.step;
+        if (lives(place, step)) {
+            state_out[i] = at(state_in, x, place, step);
+            at(carry_out, dx, place, step) += carry_in[i];
+        }
+    }
+};
+
+Mixture some_mixture(Maker &make, int turn) {
+    const Shape shape = some_shape(make, turn);
+    Mixture m{};
+    m.how = {turn / 4 % 3 == 0 ? 0 : make.between(1, 4), turn / 4 % 3 == 2};
+    m.first = m.how.band > 0 ? make.between(0, 4) : 0;
+    m.timesteps = m.first + shape.steps + (m.how.band > 0 ? make.between(0, 1) : 0);
+    m.truncate = turn % 5 == 4 ? make.between(1, 3) : 0;
+    m.x_shape = make.any(shape, turn);
+    m.past_shape = tensor_of(with_steps(shape, std::max(m.how.band - 1, 0)));
+    m.lengths = turn % 5 == 3 ? make.lengths(shape.samples, m.timesteps)
+                              : Values(shape.samples, m.timesteps);
+    m.x = make.fill(m.x_shape);
+    m.dy = make.fill(tensor_of(shape, make.real));
+    m.weight = make.floats(m.how.sliding ? m.how.band : m.timesteps * m.timesteps);
+    m.bias = make.floats(m.how.sliding ? 1 : m.timesteps);
+    m.state_in = make.fill(m.past_shape);
+    for (size_t i = 0; i < m.state_in.size(); i++) {
+        m.state_in[i] *= place_of(m.past_shape, i).step + m.first >= m.past_shape.steps ? 1 : 0;
+    }
+    m.carry_in = make.fill(m.past_shape);
+    m.y = m.dx = Values(m.x.size());
+    m.state_out = m.carry_out = Values(m.state_in.size());
+    m.weight_gradient.resize(m.weight.size());
+    m.bias_gradient.resize(m.bias.size());
+    for (size_t i = 0; i < m.x.size(); i++) {
+        m.mix_into(i);
+    }
+    for (size_t i = 0; i < m.state_in.size(); i++) {
+        m.hand_over(i);
+    }
+    return m;
+}
+
+Trial &add_mix(Maker &make, sfit_op_kind kind, const Mixture &m) {
+    Trial &trial = make.add(kind);
+    sfit_mix_args &a = trial.op.mix;
+    a.how = m.how;
+    a.truncate = m.truncate;
+    trial.op.at.first_step = m.first;
+    trial.op.at.timesteps = m.timesteps;
+    trial.place(a.x, m.x_shape, m.x);
+    trial.place_channels(a.weight, m.weight.size(), m.weight);
+    if (*std::min_element(m.lengths.begin(), m.lengths.end()) < m.timesteps) {
+        trial.place_raw(a.lengths, Type::I32, m.lengths.size(), m.lengths);
+    }
+    if (m.first > 0 && !m.state_in.empty()) {
+        trial.place_fixed(a.state_in, m.past_shape, m.state_in);
+    }
+    return trial;
+}
+
+void mix_cases(Maker &make, int turn) {
+    const Mixture m = some_mixture(make, turn);
+    sfit_tensor real = m.x_shape;
+    real.storage = make.real;
+    real.scale = 1;
+    Trial &forward = add_mix(make, SFIT_OP_MIX, m);
+    sfit_mix_args &f = forward.op.mix;
+    forward.place_channels(f.bias, m.bias.size(), m.bias);
+    make.output(forward, f.y, real, m.y);
+
+    Trial &backward = add_mix(make, SFIT_OP_MIX_BACKWARD, m);
+    sfit_mix_args &b = backward.op.mix;
+    backward.op.accumulate = make.coin();
+    backward.place(b.y, real, m.dy);
+    make.output(backward, b.dx, real, m.dx);
+    if (turn % 7 > 0) {
+        expect_added(make, backward, b.weight_gradient, m.weight_gradient);
+        expect_added(make, backward, b.bias_gradient, m.bias_gradient);
+    }
+    if (m.state_in.empty()) {
+        return;
+    }
+    if (m.first > 0 && make.coin()) {
+        forward.alias(f.state_out, f.state_in);
+    } else {
+        forward.place_fixed(f.state_out, m.past_shape);
+    }
+    forward.expect(f.state_out, m.state_out);
+    backward.place_fixed(b.carry, m.past_shape, m.carry_in);
+    backward.expect(b.carry, m.carry_out);
+}
+
+} // namespace
+
+void frame_cases(Maker &make) {
+    for (int turn = 0; turn < 36; turn++) {
+        frame_norm_cases(make, turn);
+        mix_cases(make, turn);
+    }
+}
+
+} // namespace op_cases
