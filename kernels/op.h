@@ -20,33 +20,47 @@
 
 #include "kernels/equations/neuron.h"
 #include "kernels/equations/optimizer.h"
+#include "kernels/ops/frame_norm.h"
+#include "kernels/ops/map.h"
+#include "kernels/ops/mix.h"
 #include "kernels/tensor.h"
 
 typedef enum sfit_op_kind {
-    /* sfit_map_args: y from x. With `accumulate`, y += instead (y is then real). Where y is bits
-     * or counts, the compiler has chosen its scale so that every result is a whole multiple.
-     *
-     * COPY keeps the storage and scale, or makes reals of fp32, bits or counts. Whatever the plan's
-     * precision, IMPORT, EXPORT and COPY also work between two fp32 tensors. */
-    SFIT_OP_ZERO,     /* y, raw, becomes `bytes` zero bytes */
-    SFIT_OP_IMPORT,   /* x: fp32 [samples][x.steps][C][H][W]; y gets steps from `x_step` on */
-    SFIT_OP_EXPORT,   /* y: fp32 [samples][y.steps][C][H][W]; x goes to steps from `y_step` on */
-    SFIT_OP_COPY,     /* min(x.steps - x_step, y.steps - y_step) steps */
-    SFIT_OP_REPEAT,   /* x has one step, and every step of y gets it */
-    SFIT_OP_SUM_TIME, /* y has one step: the sum of x's */
-    SFIT_OP_ADD,      /* y = x + x2 */
-    SFIT_OP_RESHAPE,  /* the same elements in C, H, W order, under y's shape */
-    SFIT_OP_DROPOUT,  /* y = kept ? x * keep_scale : 0; its own backward */
-    SFIT_OP_ENCODE,   /* x as for IMPORT, with one step; y (bits) fires where a draw is below x */
-    SFIT_OP_MASK,     /* in place: y's (real) frames at steps past a sample's length become 0 */
-    SFIT_OP_CONCAT,   /* y has x's channels, then x2's */
-    SFIT_OP_SLICE,    /* y (real) has x's channels from `first_channel` on */
-    SFIT_OP_SHIFT,    /* y[r][c] = x[r - shift[0]][c - shift[1]], or 0 outside x: pads and crops */
-    SFIT_OP_ACTIVATE, /* y (real) = f(x) */
+    SFIT_OP_ZERO, /* sfit_zero_args: y, raw, becomes `bytes` zero bytes */
+
+    /* sfit_map_args. COPY keeps the storage and scale, or makes reals of fp32, bits or counts.
+     * Whatever the plan's precision, it also works between two fp32 tensors. */
+    SFIT_OP_COPY,          /* min(x.steps - x_step, y.steps - y_step) steps */
+    SFIT_OP_REPEAT,        /* x has one step, and every step of y gets it */
+    SFIT_OP_SUM_TIME,      /* y has one step: the sum of x's */
+    SFIT_OP_ADD,           /* y = x + x2 */
+    SFIT_OP_RESHAPE,       /* the same elements in C, H, W order, under y's shape */
+    SFIT_OP_CONCAT,        /* y has x's channels, then x2's */
+    SFIT_OP_BIAS,          /* in place: y (real) += x, which is raw: float [y's channels] */
+    SFIT_OP_BIAS_GRADIENT, /* y, raw: float [x's channels], gets the sum of x's (real) rows */
+
+    /* sfit_port_args. IMPORT and EXPORT also work between two fp32 tensors. */
+    SFIT_OP_IMPORT, /* x: fp32 [samples][x.steps][C][H][W]; y gets steps from `x_step` on */
+    SFIT_OP_EXPORT, /* y: fp32 [samples][y.steps][C][H][W]; x goes to steps from `y_step` on */
+    SFIT_OP_ENCODE, /* x as for IMPORT, with one step; y (bits) fires where a draw is below x */
+    SFIT_OP_MASK,   /* in place: y's (real) frames at steps past a sample's length become 0 */
+    SFIT_OP_RATE,   /* both raw: y (a float) = gain * x (a cell's `fired`) */
+
+    SFIT_OP_DROPOUT, /* sfit_dropout_args: y = kept ? x * keep_scale : 0; its own backward */
+
+    /* sfit_offset_args */
+    SFIT_OP_SLICE, /* y (real) has x's channels from `first_channel` on */
+    SFIT_OP_SHIFT, /* y[r][c] = x[r - shift[0]][c - shift[1]], or 0 outside x: pads and crops */
+
+    /* sfit_activation_args */
+    SFIT_OP_ACTIVATE,          /* y (real) = f(x) */
     SFIT_OP_ACTIVATE_BACKWARD, /* y (real) = x * f', where x2 is the value that f gave */
-    SFIT_OP_BIAS,              /* in place: y (real) += x, which is raw: float [y's channels] */
-    SFIT_OP_BIAS_GRADIENT,     /* y, raw: float [x's channels], gets the sum of x's (real) rows */
-    SFIT_OP_RATE,              /* both raw: y (a float) = gain * x (a cell's `fired`) */
+
+    SFIT_OP_FRAME_NORM, /* sfit_frame_norm_args */
+    SFIT_OP_FRAME_NORM_BACKWARD,
+
+    SFIT_OP_MIX, /* sfit_mix_args */
+    SFIT_OP_MIX_BACKWARD,
 
     SFIT_OP_UPSAMPLE, /* sfit_upsample_args */
     SFIT_OP_UPSAMPLE_BACKWARD,
@@ -80,42 +94,6 @@ typedef enum sfit_op_kind {
     SFIT_OP_KINDS
 } sfit_op_kind;
 
-typedef enum sfit_activation {
-    SFIT_LEAKY_RELU, /* ReLU has a slope of 0 */
-    SFIT_SIGMOID
-} sfit_activation;
-
-/* How IMPORT and EXPORT meet an fp32 side that has one step for the whole of time. */
-typedef enum sfit_fold {
-    SFIT_FOLD_NONE,
-    SFIT_FOLD_SUM, /* EXPORT sums the steps, afresh when at.first_step is 0; IMPORT feeds them all
-                    */
-    SFIT_FOLD_LAST /* EXPORT takes x's last step; IMPORT gives 0 before step at.timesteps - 1 */
-} sfit_fold;
-
-typedef struct sfit_map_args {
-    sfit_tensor x, x2, y; /* any */
-    /* Raw, optional: int32 [samples], each sample's steps in the whole of time. MASK needs it, and
-     * IMPORT then gives zeros past a sample's length, whatever x holds. */
-    sfit_tensor lengths;
-    int64_t bytes;
-    /* Whether the call's window of time lies in x or y: x_step is `at.first_step` if x_is_whole
-     * and otherwise 0, and y_step likewise. See sfit_x_step and sfit_y_step. */
-    bool x_is_whole, y_is_whole;
-    /* Dropout: see sfit_dropout_draw. The key is sfit_random_key(at.seed, DROPOUT, layer). ENCODE
-     * draws likewise for each step, with sfit_random_key(at.seed, ENCODING, 0). */
-    bool mask_per_step;
-    uint32_t layer;
-    float p, keep_scale;
-    int32_t first_channel, shift[2];
-    sfit_activation activation;
-    float negative_slope; /* not below 0 */
-    /* IMPORT, EXPORT and RATE multiply by the gain before they round; 0 counts as 1. No `lengths`
-     * come with a fold. IMPORT of an x that has a shape but no data gives zeros. */
-    float gain;
-    sfit_fold fold;
-} sfit_map_args;
-
 /* As torch.nn.Upsample with a scale factor. Forward: x (any) to y, which is real or, if nearest,
  * may have x's storage. Backward: y is the output's gradient, and x (real) is written or, with
  * `accumulate`, added to. */
@@ -141,6 +119,9 @@ typedef struct sfit_pool_args {
     sfit_tensor x, y, dx;
     sfit_pooling pooling;
     sfit_window window;
+    /* Along each axis, output i of m covers the n inputs from floor(i n / m) to before
+     * ceil((i + 1) n / m), and an average divides by what it covers. `window.size` is the most. */
+    bool adaptive;
 } sfit_pool_args;
 
 /* Forward:         y (real) = x (any) * weight + bias.
@@ -227,7 +208,7 @@ typedef struct sfit_cell_args {
     /* Raw, optional: one float each, which takes the place of an unfolded neuron's constant. */
     sfit_tensor learned[SFIT_LEARNED_KINDS], learned_gradient[SFIT_LEARNED_KINDS];
     /* Raw, optional: one uint64. Unless at.replay, CELL adds the spikes before pooling, leaving out
-     * pixels past the last window and, given `lengths` as in sfit_map_args, steps past them. */
+     * pixels past the last window and, given `lengths` as in sfit_port_args, steps past them. */
     sfit_tensor fired, lengths;
     /* Raw, optional: one float. CELL_SUMS and CELL_BACKWARD add it to the gradient of every spike
      * that `fired` would count, with `emit_membrane` too. No pixel may lie past the last window. */
@@ -280,7 +261,7 @@ typedef struct sfit_loss_args {
     /* Optional: fp32 [samples][targets.steps][C][H][W], with one step or, for EACH, at.timesteps.
      */
     sfit_tensor targets;
-    sfit_tensor lengths; /* optional, as in sfit_map_args */
+    sfit_tensor lengths; /* optional, as in sfit_port_args */
     sfit_tensor reduced; /* raw: double [samples][a frame's elements] */
     sfit_tensor when;    /* raw: int32, likewise; for MAX only */
     sfit_tensor results; /* raw: sfit_sample_result [samples] */
@@ -322,6 +303,13 @@ typedef struct sfit_op {
     int64_t scratch_bytes; /* what the back end asked for when it costed the op */
     union {
         sfit_map_args map;
+        sfit_zero_args zero;
+        sfit_port_args port;
+        sfit_dropout_args dropout;
+        sfit_offset_args offset;
+        sfit_activation_args activation;
+        sfit_frame_norm_args frame_norm;
+        sfit_mix_args mix;
         sfit_upsample_args upsample;
         sfit_pool_args pool;
         sfit_conv_args conv;

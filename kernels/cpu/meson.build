@@ -21,9 +21,11 @@ foreach isa, isa_args : cpu_variants
   cpu_kernel_libraries += static_library(
     'cpu_' + isa,
     'cell.c',
+    'frame_norm.c',
     'layout.c',
     'loss.c',
     'map.c',
+    'mix.c',
     'norm.c',
     'patch.c',
     'pool.c',

@@ -27,10 +27,12 @@ sfit_kernel VARIANT(zero), VARIANT(import), VARIANT(export), VARIANT(map), VARIA
 sfit_kernel VARIANT(mask), VARIANT(bias_gradient), VARIANT(rate), VARIANT(upsample);
 sfit_kernel VARIANT(pool), VARIANT(pool_backward);
 sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
+sfit_kernel VARIANT(frame_norm), VARIANT(mix);
 sfit_kernel VARIANT(cell);
 sfit_kernel VARIANT(loss_gather), VARIANT(loss), VARIANT(loss_backward);
 sfit_kernel VARIANT(squares), VARIANT(control), VARIANT(update);
 sfit_join VARIANT(join_bias_gradient), VARIANT(join_loss), VARIANT(join_squares);
+sfit_join VARIANT(join_frame_norm), VARIANT(join_mix);
 void VARIANT(stage)(const sfit_staging *staging, sfit_cpu_part part);
 void VARIANT(unstage)(const sfit_staging *staging, sfit_cpu_part part);
 

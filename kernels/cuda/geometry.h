@@ -4,6 +4,7 @@
 #ifndef SFIT_KERNELS_CUDA_GEOMETRY_H
 #define SFIT_KERNELS_CUDA_GEOMETRY_H
 
+#include "kernels/cuda/frame_geometry.h"
 #include "kernels/equations/loss_terms.h"
 #include "kernels/op.h"
 
@@ -222,6 +223,11 @@ SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
                         sfit_cuda_cell_is_common(op) ? sfit_cuda_quad_scratch_for(op).bytes : 0);
     case SFIT_OP_BIAS_GRADIENT:
         return sfit_cuda_column_scratch(&op->map.x, 1);
+    case SFIT_OP_FRAME_NORM:
+    case SFIT_OP_FRAME_NORM_BACKWARD:
+        return sfit_cuda_frame_norm_scratch(&op->frame_norm);
+    case SFIT_OP_MIX_BACKWARD:
+        return sfit_cuda_mix_scratch(&op->mix);
     case SFIT_OP_LOSS_GATHER:
     case SFIT_OP_LOSS:
         return sfit_loss_scratch_bytes(op);
@@ -253,6 +259,12 @@ SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
     switch (op->kind) {
     case SFIT_OP_CELL_BACKWARD:
         return sfit_cuda_cell_backward_launches(op);
+    case SFIT_OP_FRAME_NORM:
+    case SFIT_OP_FRAME_NORM_BACKWARD:
+        return sfit_cuda_frame_norm_launches(op);
+    case SFIT_OP_MIX:
+    case SFIT_OP_MIX_BACKWARD:
+        return sfit_cuda_mix_launches(op);
     case SFIT_OP_LOSS_GATHER:
         return (op->loss.reduced.channels ? 1 : 0) + (op->loss.over_time == SFIT_OVER_EACH ? 2 : 0);
     case SFIT_OP_NORM_SUMS:

@@ -25,6 +25,8 @@ sfit_cuda_launcher sfit_cuda_activate; /* and its backward */
 sfit_cuda_launcher sfit_cuda_add_bias;
 sfit_cuda_launcher sfit_cuda_sum_rows; /* BIAS_GRADIENT */
 sfit_cuda_launcher sfit_cuda_rate;
+sfit_cuda_launcher sfit_cuda_frame_norm; /* and its backward */
+sfit_cuda_launcher sfit_cuda_mix;        /* likewise */
 sfit_cuda_launcher sfit_cuda_upsample;
 sfit_cuda_launcher sfit_cuda_upsample_backward;
 sfit_cuda_launcher sfit_cuda_pool;

@@ -80,7 +80,7 @@ cudaError_t sfit_cuda_channels(const sfit_op *op, cudaStream_t stream) {
     const sfit_map_args &map = op->map;
     const bool concat = op->kind == SFIT_OP_CONCAT;
     const channels_rule rule = {map.x, concat ? map.x2 : sfit_tensor{},
-                                concat ? 0 : map.first_channel};
+                                concat ? 0 : op->offset.first_channel};
     sfit_tensor skipped = map.x; /* vectors must fit these channels too */
     skipped.channels = rule.first;
     return launch_rows(rule, {map.x, rule.x2, skipped}, all_steps(map.y), op->accumulate, stream);
@@ -88,15 +88,16 @@ cudaError_t sfit_cuda_channels(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_shift(const sfit_op *op, cudaStream_t stream) {
     const sfit_map_args &map = op->map;
-    return launch_rows(shift_rule{map.x, map.y, map.shift[0], map.shift[1]}, {map.x},
+    return launch_rows(shift_rule{map.x, map.y, op->offset.shift[0], op->offset.shift[1]}, {map.x},
                        all_steps(map.y), op->accumulate, stream);
 }
 
 cudaError_t sfit_cuda_activate(const sfit_op *op, cudaStream_t stream) {
     const sfit_map_args &map = op->map;
+    const sfit_activation_args &f = op->activation;
     const sfit_tensor output = op->kind == SFIT_OP_ACTIVATE ? sfit_tensor{} : map.x2;
-    return launch_rows(activate_rule{map.x, output, map.activation, map.negative_slope},
-                       {map.x, output}, all_steps(map.y), op->accumulate, stream);
+    return launch_rows(activate_rule{map.x, output, f.function, f.negative_slope}, {map.x, output},
+                       all_steps(map.y), op->accumulate, stream);
 }
 
 cudaError_t sfit_cuda_add_bias(const sfit_op *op, cudaStream_t stream) {

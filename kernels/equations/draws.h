@@ -8,11 +8,11 @@
 SFIT_INLINE uint64_t sfit_draw_key(const sfit_op *op) {
     return op->kind == SFIT_OP_ENCODE
                ? sfit_random_key(op->at.seed, SFIT_RANDOM_ENCODING, 0)
-               : sfit_random_key(op->at.seed, SFIT_RANDOM_DROPOUT, op->map.layer);
+               : sfit_random_key(op->at.seed, SFIT_RANDOM_DROPOUT, op->dropout.layer);
 }
 
 SFIT_INLINE bool sfit_draws_each_step(const sfit_op *op) {
-    return op->kind == SFIT_OP_ENCODE || op->map.mask_per_step;
+    return op->kind == SFIT_OP_ENCODE || op->dropout.mask_per_step;
 }
 
 SFIT_INLINE float sfit_apply_draw(bool encode, float uniform, float x, float p, float keep_scale) {

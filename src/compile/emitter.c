@@ -278,6 +278,6 @@ void sfit_emit_end_off_device(sfit_emitter *e) {
 void sfit_emit_zero(sfit_emitter *e, int32_t buffer) {
     sfit_op *op = sfit_emit_whole(e, SFIT_OP_ZERO);
     sfit_emit_use(e, &op->map.y, buffer, SFIT_WRITE);
-    op->map.bytes = sfit_tensor_bytes(&op->map.y);
+    op->zero.bytes = sfit_tensor_bytes(&op->map.y);
     sfit_emit_end(e);
 }

@@ -41,6 +41,15 @@ static sfit_tensor piece_shape(const sfit_shape *whole, int64_t first_row, int64
                          .channels = whole->rank > 1 ? (int32_t)whole->dims[1] : 1};
 }
 
+/* Any other tensor keeps PyTorch's layout. */
+static sfit_tensor plain_shape(const sfit_shape *whole) {
+    sfit_shape rows = {2, {whole->rank > 0 ? whole->dims[0] : 1, 1}};
+    for (int32_t axis = 1; axis < whole->rank; axis++) {
+        rows.dims[1] *= whole->dims[axis];
+    }
+    return piece_shape(&rows, 0, 0);
+}
+
 /* Adds a layer's tensors to the parcel `index`: its running statistics, or all the others. */
 static void add_pieces(const maker *m, int32_t index, int32_t layer, int64_t first_row,
                        int64_t rows) {
@@ -50,7 +59,10 @@ static void add_pieces(const maker *m, int32_t index, int32_t layer, int64_t fir
         if (tensor == SFIT_NO_TENSOR || sfit_is_running_statistic(role) != parcel->running) {
             continue;
         }
-        const sfit_tensor shape = piece_shape(&m->model->tensors[tensor].shape, first_row, rows);
+        const sfit_shape *whole = &m->model->tensors[tensor].shape;
+        const sfit_tensor shape = sfit_layer_is_weighted(&m->model->layers[layer])
+                                      ? piece_shape(whole, first_row, rows)
+                                      : plain_shape(whole);
         parcel->pieces[parcel->piece_count++] =
             (sfit_piece){tensor, layer, first_row, parcel->elements, shape};
         parcel->elements += sfit_ceil_to(sfit_elements(&shape), SFIT_PARCEL_GRAIN);

@@ -10,16 +10,14 @@ static double output_bytes(const sfit_op *op, const sfit_tensor *tensor) {
 }
 
 static double zero_traffic(const sfit_op *op) {
-    return (double)op->map.bytes;
+    return (double)op->zero.bytes;
 }
 
 static double map_traffic(const sfit_op *op) {
     sfit_tensor x = op->map.x;
     sfit_tensor y = op->map.y;
-    if (op->map.fold == SFIT_FOLD_NONE) {
-        x.steps = op->map.x_is_whole ? y.steps : x.steps;
-        y.steps = op->map.y_is_whole ? x.steps : y.steps;
-    }
+    x.steps = op->map.x_is_whole ? y.steps : x.steps;
+    y.steps = op->map.y_is_whole ? x.steps : y.steps;
     return bytes(&x) + bytes(&op->map.x2) + output_bytes(op, &y);
 }
 
@@ -41,6 +39,17 @@ static double upsample_traffic(const sfit_op *op) {
 
 static double pool_traffic(const sfit_op *op) {
     return bytes(&op->pool.x) + bytes(&op->pool.y) + output_bytes(op, &op->pool.dx);
+}
+
+static double frame_norm_traffic(const sfit_op *op) {
+    const sfit_frame_norm_args *norm = &op->frame_norm;
+    return bytes(&norm->x) + bytes(&norm->y) + output_bytes(op, &norm->dx);
+}
+
+static double mix_traffic(const sfit_op *op) {
+    const sfit_mix_args *mix = &op->mix;
+    return bytes(&mix->x) + bytes(&mix->y) + output_bytes(op, &mix->dx) + bytes(&mix->state_in) +
+           bytes(&mix->state_out) + 2 * bytes(&mix->carry);
 }
 
 static double conv_traffic(const sfit_op *op) {
@@ -97,6 +106,10 @@ static const struct {
     [SFIT_OP_BIAS] = {"bias", bias_traffic, false},
     [SFIT_OP_BIAS_GRADIENT] = {"bias gradient", whole_map_traffic, false},
     [SFIT_OP_RATE] = {"firing rate", negligible_traffic, false},
+    [SFIT_OP_FRAME_NORM] = {"frame norm", frame_norm_traffic, false},
+    [SFIT_OP_FRAME_NORM_BACKWARD] = {"frame norm backward", frame_norm_traffic, false},
+    [SFIT_OP_MIX] = {"mix steps", mix_traffic, false},
+    [SFIT_OP_MIX_BACKWARD] = {"mix steps backward", mix_traffic, false},
     [SFIT_OP_UPSAMPLE] = {"upsample", upsample_traffic, false},
     [SFIT_OP_UPSAMPLE_BACKWARD] = {"upsample backward", upsample_traffic, false},
     [SFIT_OP_POOL] = {"pool", pool_traffic, false},

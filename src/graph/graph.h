@@ -13,6 +13,9 @@ typedef enum sfit_layer_kind {
     SFIT_LAYER_NORM,
     SFIT_LAYER_NEURON,
     SFIT_LAYER_POOL, /* global pooling too: a window of the whole frame, and a flat result */
+    SFIT_LAYER_ADAPTIVE_POOL, /* one whose windows differ in size or spacing */
+    SFIT_LAYER_FRAME_NORM,    /* group norm and layer norm */
+    SFIT_LAYER_MIX,
     SFIT_LAYER_RESHAPE,
     SFIT_LAYER_DROPOUT,
     SFIT_LAYER_ADD,
@@ -100,7 +103,10 @@ typedef struct sfit_layer {
         struct {
             float p;
             bool per_step;
+            sfit_dropped over;
         } dropout;
+        sfit_norm_sets frame_norm;
+        sfit_mixing mix;
     };
 } sfit_layer;
 

@@ -7,6 +7,7 @@ graph_library = static_library(
   'builder.c',
   'compare.c',
   'fields.c',
+  'frame_layers.c',
   'input.c',
   'layers.c',
   'model.c',

@@ -59,6 +59,8 @@ sfit_read_layer sfit_read_max_pool, sfit_read_avg_pool, sfit_read_global_pool;
 sfit_read_layer sfit_read_flatten, sfit_read_unflatten, sfit_read_upsample, sfit_read_pad;
 sfit_read_layer sfit_read_dropout, sfit_read_add, sfit_read_concat;
 sfit_read_layer sfit_read_relu, sfit_read_leaky_relu, sfit_read_sigmoid;
+/* frame_layers.c */
+sfit_read_layer sfit_read_group_norm, sfit_read_layer_norm, sfit_read_mix;
 /* neurons.c */
 sfit_read_layer sfit_read_leaky, sfit_read_synaptic, sfit_read_if, sfit_read_lif, sfit_read_plif;
 sfit_read_layer sfit_read_li_box;

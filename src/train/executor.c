@@ -104,7 +104,7 @@ static bool adds(const execution *x, const sfit_call *call, const sfit_cursor *c
 static float gain_of(const sfit_run *run, const sfit_call *call) {
     const double scale = run->loss_scale > 0 ? pow(run->loss_scale, call->loss_scale_power) : 1;
     const double steps = call->per_sample_step ? fmax(run->own_sample_steps, 1) : 1;
-    return (float)(call->op.map.gain * scale / steps);
+    return (float)(call->op.port.gain * scale / steps);
 }
 
 /* Gives an op all that is known only when it runs, but for its operands. */
@@ -117,7 +117,7 @@ static void complete_op(const execution *x, sfit_call *call, const sfit_cursor *
         op->update.correction = sfit_gradient_correction(x->net, x->run);
     }
     if (call->loss_scale_power || call->per_sample_step) {
-        op->map.gain = gain_of(x->run, call);
+        op->port.gain = gain_of(x->run, call);
     }
 }
 

@@ -17,10 +17,11 @@ static sfit_status fill(sfit_net *net, int32_t buffer, int64_t first, int64_t co
     return SFIT_OK;
 }
 
-static int32_t state_buffer(const sfit_executable *step, const sfit_call *call) {
+static int32_t state_buffer(const sfit_executable *step, const sfit_call *call,
+                            const sfit_tensor *state) {
     for (int32_t at = 0; at < call->binding_count; at++) {
         const sfit_binding *binding = &step->bindings.at[call->first_binding + at];
-        if (binding->field == offsetof(sfit_call, op.cell.state_in)) {
+        if (binding->field == (const char *)state - (const char *)call) {
             return binding->buffer;
         }
     }
@@ -31,14 +32,16 @@ static sfit_status reset_sample(sfit_net *net, int64_t sample, sfit_error *error
     const sfit_executable *step = &net->plan->step;
     for (int32_t at = 0; at < step->calls.count; at++) {
         const sfit_call *call = &step->calls.at[at];
-        if (!sfit_call_is_op(call, SFIT_OP_CELL) || !call->op.cell.has_neuron) {
+        const bool mixes = sfit_call_is_op(call, SFIT_OP_MIX);
+        if (!mixes && !sfit_call_is_op(call, SFIT_OP_CELL)) {
             continue;
         }
-        const sfit_tensor *state = &call->op.cell.state_in;
+        const sfit_tensor *state = mixes ? &call->op.mix.state_in : &call->op.cell.state_in;
         const int64_t frame = sfit_pixels(state) * state->channels;
         for (int32_t part = 0; part < state->steps; part++) {
-            SFIT_TRY(fill(net, state_buffer(step, call), (sample * state->steps + part) * frame,
-                          frame, part == 0 ? call->op.cell.neuron.initial : 0, error));
+            SFIT_TRY(fill(net, state_buffer(step, call, state),
+                          (sample * state->steps + part) * frame, frame,
+                          part == 0 && !mixes ? call->op.cell.neuron.initial : 0, error));
         }
     }
     return SFIT_OK;

@@ -3,6 +3,7 @@
 op_cases_library = static_library(
   'op_cases',
   'cell_cases.cpp',
+  'frame_cases.cpp',
   'loss_cases.cpp',
   'map_cases.cpp',
   'neuron_reference.cpp',

@@ -55,7 +55,7 @@ void slice_case(Maker &make, int turn) {
     const sfit_tensor y = tensor_of(shape, make.real);
     const Values values = make.fill(x);
     Trial &trial = add_map(make, SFIT_OP_SLICE, y);
-    trial.op.map.first_channel = before;
+    trial.op.offset.first_channel = before;
     trial.place(trial.op.map.x, x, values);
     make.output(trial, trial.op.map.y, y, tabulate(y, [&](const Place &at) {
                     return values[index_of(x, at.sample, at.step, at.pixel, before + at.channel)];
@@ -71,12 +71,13 @@ void shift_case(Maker &make, int turn) {
     const Values values = make.fill(x);
     Trial &trial = add_map(make, SFIT_OP_SHIFT, y);
     sfit_map_args &a = trial.op.map;
-    a.shift[0] = make.between(x.height > 2 ? -2 : 0, y.height > 2 ? 2 : 0);
-    a.shift[1] = make.between(x.width > 2 ? -2 : 0, y.width > 2 ? 2 : 0);
+    int32_t *shift = trial.op.offset.shift;
+    shift[0] = make.between(x.height > 2 ? -2 : 0, y.height > 2 ? 2 : 0);
+    shift[1] = make.between(x.width > 2 ? -2 : 0, y.width > 2 ? 2 : 0);
     trial.place(a.x, x, values);
     make.output(trial, a.y, y, tabulate(y, [&](const Place &at) {
-                    const int64_t row = at.pixel / y.width - a.shift[0];
-                    const int64_t column = at.pixel % y.width - a.shift[1];
+                    const int64_t row = at.pixel / y.width - shift[0];
+                    const int64_t column = at.pixel % y.width - shift[1];
                     const bool inside =
                         row >= 0 && row < x.height && column >= 0 && column < x.width;
                     const int64_t pixel = row * x.width + column;
@@ -105,8 +106,8 @@ void activation_cases(Maker &make, int turn) {
         const bool forward = kind == SFIT_OP_ACTIVATE;
         Trial &trial = add_map(make, kind, real);
         sfit_map_args &a = trial.op.map;
-        a.activation = sigmoid ? SFIT_SIGMOID : SFIT_LEAKY_RELU;
-        a.negative_slope = static_cast<float>(slope);
+        trial.op.activation.function = sigmoid ? SFIT_SIGMOID : SFIT_LEAKY_RELU;
+        trial.op.activation.negative_slope = static_cast<float>(slope);
         trial.place(a.x, forward ? x : real, forward ? input : dy);
         if (!forward) {
             trial.place(a.x2, real, y);

@@ -63,9 +63,9 @@ static bool needs_sums(const fused *f) {
 static void mask(const fused *f, int32_t buffer) {
     sfit_emitter *e = f->e;
     if (sums_the_batch(f) && sfit_takes_lengths(e->target)) {
-        sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_MASK)->map;
-        sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
-        sfit_emit_use(e, &map->y, buffer, SFIT_MODIFY);
+        sfit_port_args *port = &sfit_emit_tiled(e, SFIT_OP_MASK)->port;
+        sfit_emit_use(e, &port->lengths, e->out->lengths, SFIT_READ);
+        sfit_emit_use(e, &port->map.y, buffer, SFIT_MODIFY);
         e->call.occasion = SFIT_ON_LENGTHS;
         sfit_emit_end(e);
     }

@@ -5,9 +5,9 @@ static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
     return sfit_push_unit(l, sfit_unit_for(l, layer));
 }
 
-static void end_shift(sfit_emitter *e, sfit_map_args *map, int32_t unit, int32_t direction) {
-    map->shift[0] = direction * sfit_layer_of(e, unit)->pad_before[0];
-    map->shift[1] = direction * sfit_layer_of(e, unit)->pad_before[1];
+static void end_shift(sfit_emitter *e, sfit_op *op, int32_t unit, int32_t direction) {
+    op->offset.shift[0] = direction * sfit_layer_of(e, unit)->pad_before[0];
+    op->offset.shift[1] = direction * sfit_layer_of(e, unit)->pad_before[1];
     sfit_emit_end(e);
 }
 

@@ -8,6 +8,8 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
         [SFIT_LAYER_NEURON] = &sfit_fused_unit,
         [SFIT_LAYER_TRANSPOSED] = &sfit_fused_unit,
         [SFIT_LAYER_POOL] = &sfit_pool_unit,
+        [SFIT_LAYER_FRAME_NORM] = &sfit_frame_norm_unit,
+        [SFIT_LAYER_MIX] = &sfit_mix_unit,
         [SFIT_LAYER_RESHAPE] = &sfit_reshape_unit,
         [SFIT_LAYER_DROPOUT] = &sfit_dropout_unit,
         [SFIT_LAYER_ADD] = &sfit_add_unit,
@@ -19,16 +21,16 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
     return TYPES[layer->kind];
 }
 
-sfit_map_args *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit) {
-    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
-    sfit_emit_use(e, &map->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
-    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
-    return map;
+sfit_op *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit) {
+    sfit_op *op = sfit_emit_tiled(e, kind);
+    sfit_emit_use(e, &op->map.x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
+    sfit_emit_use(e, &op->map.y, sfit_emit_value(e, unit), SFIT_WRITE);
+    return op;
 }
 
-sfit_map_args *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input) {
-    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
-    sfit_emit_use(e, &map->x, e->units[unit].gradient, SFIT_READ);
-    sfit_emit_gradient_term(e, &map->y, input);
-    return map;
+sfit_op *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input) {
+    sfit_op *op = sfit_emit_tiled(e, kind);
+    sfit_emit_use(e, &op->map.x, e->units[unit].gradient, SFIT_READ);
+    sfit_emit_gradient_term(e, &op->map.y, input);
+    return op;
 }

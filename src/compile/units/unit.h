@@ -38,6 +38,7 @@ struct sfit_unit_type {
 
 extern const sfit_unit_type sfit_fused_unit, sfit_pool_unit, sfit_add_unit, sfit_concat_unit,
     sfit_upsample_unit, sfit_pad_unit, sfit_activation_unit, sfit_dropout_unit, sfit_reshape_unit;
+extern const sfit_unit_type sfit_frame_norm_unit, sfit_mix_unit;
 /* The compiler's own: between hoisted values, time loops and the rest, and at the step's ends. */
 extern const sfit_unit_type sfit_repeat_unit, sfit_enter_unit, sfit_leave_unit;
 extern const sfit_unit_type sfit_input_unit, sfit_output_unit, sfit_loss_unit;
@@ -46,8 +47,8 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer);
 
 /* These two begin a map op, from the first input to the value or from its gradient to that of
  * `input`. The caller ends it. */
-sfit_map_args *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit);
-sfit_map_args *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input);
+sfit_op *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit);
+sfit_op *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input);
 
 /* What a pool makes of a value, alone or inside a cell. */
 sfit_value_type sfit_pooled(const sfit_target *target, sfit_value_type value,

@@ -43,6 +43,10 @@ static sfit_cuda_launcher *const LAUNCHERS[SFIT_OP_KINDS] = {
     [SFIT_OP_BIAS] = sfit_cuda_add_bias,
     [SFIT_OP_BIAS_GRADIENT] = sfit_cuda_sum_rows,
     [SFIT_OP_RATE] = sfit_cuda_rate,
+    [SFIT_OP_FRAME_NORM] = sfit_cuda_frame_norm,
+    [SFIT_OP_FRAME_NORM_BACKWARD] = sfit_cuda_frame_norm,
+    [SFIT_OP_MIX] = sfit_cuda_mix,
+    [SFIT_OP_MIX_BACKWARD] = sfit_cuda_mix,
     [SFIT_OP_UPSAMPLE] = sfit_cuda_upsample,
     [SFIT_OP_UPSAMPLE_BACKWARD] = sfit_cuda_upsample_backward,
     [SFIT_OP_POOL] = sfit_cuda_pool,
@@ -101,7 +105,7 @@ static sfit_status enqueue(gpu *self, const sfit_op *op, sfit_error *error) {
         return sfit_cuda_linear_launch(&self->linear, op, error);
     }
     if (op->kind == SFIT_OP_ZERO) {
-        SFIT_CUDA(&self->api, cudaMemsetAsync, op->map.y.data, 0, (size_t)op->map.bytes,
+        SFIT_CUDA(&self->api, cudaMemsetAsync, op->map.y.data, 0, (size_t)op->zero.bytes,
                   self->queue.compute);
         return SFIT_OK;
     }
