@@ -163,8 +163,8 @@ void VARIANT(unstage)(const sfit_staging *staging, sfit_cpu_part part) {
 }
 
 static void apply_gain(const sfit_op *op, const sfit_patch *patch, float *values) {
-    if (sfit_map_gain(op) != 1.0F) {
-        scale_floats(values, sfit_map_gain(op), (int64_t)patch->pixels * patch->width);
+    if (sfit_port_gain(op) != 1.0F) {
+        scale_floats(values, sfit_port_gain(op), (int64_t)patch->pixels * patch->width);
     }
 }
 
@@ -177,7 +177,7 @@ void VARIANT(import)(const sfit_op *op, sfit_cpu_part part) {
         const int64_t sample = w.frame / a->y.steps;
         const int64_t step = w.frame % a->y.steps;
         const int64_t end =
-            sfit_steps_alive(a->lengths.data, sample, op->at.first_step, a->y.steps);
+            sfit_steps_alive(op->port.lengths.data, sample, op->at.first_step, a->y.steps);
         if (step >= first && step < end) {
             const int64_t frame = frame_at(&a->x, sample, sfit_x_step(op) + step);
             move_patch(&a->y, a->x.data, frame, 1, &w.patch, values, FROM_IMAGE);

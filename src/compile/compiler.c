@@ -55,7 +55,7 @@ static bool takes_windows(const sfit_compiler *c, const sfit_choice *choice) {
 static sfit_status apply_choice(sfit_compiler *c, const sfit_choice *choice, sfit_error *error) {
     int32_t cut = 0;
     int64_t chunk = 1;
-    if (!c->training && c->target->timesteps > 1) {
+    if (!c->training && c->target->timesteps > 1 && sfit_program_is_one_loop(&c->program)) {
         cut = c->program.blocks.count;
     } else if (takes_windows(c, choice)) {
         cut = c->program.blocks.count;

@@ -40,7 +40,7 @@ static void zero_from(sfit_emitter *e, int32_t parcel, int64_t first, sfit_occas
                        (sfit_binding){.buffer = e->parcels[parcel].gradient,
                                       .access = SFIT_WRITE,
                                       .offset = first * (int64_t)sizeof(float)});
-    op->map.bytes = sfit_tensor_bytes(&op->map.y);
+    op->zero.bytes = sfit_tensor_bytes(&op->map.y);
     e->call.occasion = occasion;
     sfit_emit_end(e);
 }

@@ -72,7 +72,7 @@ typedef struct sfit_call {
     int32_t parcel;       /* that an update changes */
     bool sums_batches;    /* writes in a step's first batch, and adds in the others */
     bool delivers;        /* adds to the caller's gradient, unless it is the first to write it */
-    /* What `op.map.gain` is also multiplied by: a power of the loss scale, and one over the steps
+    /* What `op.port.gain` is also multiplied by: a power of the loss scale, and one over the steps
      * of all this rank's samples. */
     int8_t loss_scale_power;
     bool per_sample_step;

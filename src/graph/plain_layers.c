@@ -66,10 +66,12 @@ sfit_status sfit_read_flatten(sfit_layer_reader *reader) {
 
 sfit_status sfit_read_dropout(sfit_layer_reader *reader) {
     static const char *const masks[] = {"per_step", "per_sequence", NULL};
+    static const char *const dropped[] = {"element", "channel", "sample", NULL};
     sfit_fields *fields = &reader->fields;
     const float p = (float)sfit_field_number(fields, "p", SFIT_BELOW_ONE, 0.5);
     reader->layer->dropout.p = fminf(p, nextafterf(1, 0)); /* rounding must not make it 1 */
     reader->layer->dropout.per_step = sfit_field_choice(fields, "mask", masks) == 0;
+    reader->layer->dropout.over = (sfit_dropped)sfit_field_choice(fields, "over", dropped);
     return sfit_fields_finish(fields);
 }
 

@@ -4,51 +4,51 @@
 
 static void input_forward(sfit_emitter *e, int32_t unit) {
     const bool spikes = e->target->model->input.encoding == SFIT_ENCODING_RATE;
-    sfit_map_args *map = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->map;
-    sfit_emit_use(e, &map->x, e->out->inputs, SFIT_READ);
-    sfit_emit_use(e, &map->lengths, e->out->lengths, SFIT_READ);
-    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
-    map->x_is_whole = !spikes;
+    sfit_port_args *port = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->port;
+    sfit_emit_use(e, &port->map.x, e->out->inputs, SFIT_READ);
+    sfit_emit_use(e, &port->lengths, e->out->lengths, SFIT_READ);
+    sfit_emit_use(e, &port->map.y, sfit_emit_value(e, unit), SFIT_WRITE);
+    port->map.x_is_whole = !spikes;
     sfit_emit_end(e);
 }
 
 static void input_backward(sfit_emitter *e, int32_t unit) {
-    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_EXPORT)->map;
-    sfit_emit_use(e, &map->x, e->units[unit].gradient, SFIT_READ);
-    sfit_emit_use(e, &map->y, e->out->input_gradient, SFIT_MODIFY);
-    map->y_is_whole = true;
-    map->gain = 1;
+    sfit_port_args *port = &sfit_emit_tiled(e, SFIT_OP_EXPORT)->port;
+    sfit_emit_use(e, &port->map.x, e->units[unit].gradient, SFIT_READ);
+    sfit_emit_use(e, &port->map.y, e->out->input_gradient, SFIT_MODIFY);
+    port->map.y_is_whole = true;
+    port->gain = 1;
     e->call.loss_scale_power = -1;
     sfit_emit_end(e);
 }
 
-static sfit_map_args *begin_export(sfit_emitter *e, sfit_op_kind kind, int32_t entry) {
+static sfit_port_args *begin_export(sfit_emitter *e, sfit_op_kind kind, int32_t entry) {
     const sfit_over_time over_time = sfit_export_at(e->target, entry).over_time;
-    sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
+    sfit_port_args *port = &sfit_emit_tiled(e, kind)->port;
     if (over_time != SFIT_OVER_EACH) {
-        map->fold = over_time == SFIT_OVER_LAST ? SFIT_FOLD_LAST : SFIT_FOLD_SUM;
+        port->fold = over_time == SFIT_OVER_LAST ? SFIT_FOLD_LAST : SFIT_FOLD_SUM;
     }
-    map->gain = over_time == SFIT_OVER_MEAN ? 1 / (float)e->target->timesteps : 1;
-    return map;
+    port->gain = over_time == SFIT_OVER_MEAN ? 1 / (float)e->target->timesteps : 1;
+    return port;
 }
 
 static void output_forward(sfit_emitter *e, int32_t unit) {
     const int32_t entry = sfit_unit_at(e, unit)->entry;
-    sfit_map_args *map = begin_export(e, SFIT_OP_EXPORT, entry);
-    sfit_emit_use(e, &map->x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
-    sfit_emit_use(e, &map->y, e->out->outputs + entry, SFIT_MODIFY);
-    map->y_is_whole = map->fold == SFIT_FOLD_NONE;
+    sfit_port_args *port = begin_export(e, SFIT_OP_EXPORT, entry);
+    sfit_emit_use(e, &port->map.x, e->units[sfit_input_of(e, unit)].value, SFIT_READ);
+    sfit_emit_use(e, &port->map.y, e->out->outputs + entry, SFIT_MODIFY);
+    port->map.y_is_whole = port->fold == SFIT_FOLD_NONE;
     e->scheduled.once = true;
     sfit_emit_end(e);
 }
 
 static void output_backward(sfit_emitter *e, int32_t unit) {
     const int32_t entry = sfit_unit_at(e, unit)->entry;
-    sfit_map_args *map = begin_export(e, SFIT_OP_IMPORT, entry);
-    map->x_is_whole = map->fold == SFIT_FOLD_NONE;
-    sfit_emit_use(e, &map->x, e->out->output_gradients + entry, SFIT_READ);
-    sfit_emit_use(e, &map->lengths, map->x_is_whole ? e->out->lengths : SFIT_NONE, SFIT_READ);
-    sfit_emit_gradient_term(e, &map->y, sfit_input_of(e, unit));
+    sfit_port_args *port = begin_export(e, SFIT_OP_IMPORT, entry);
+    port->map.x_is_whole = port->fold == SFIT_FOLD_NONE;
+    sfit_emit_use(e, &port->map.x, e->out->output_gradients + entry, SFIT_READ);
+    sfit_emit_use(e, &port->lengths, port->map.x_is_whole ? e->out->lengths : SFIT_NONE, SFIT_READ);
+    sfit_emit_gradient_term(e, &port->map.y, sfit_input_of(e, unit));
     e->call.loss_scale_power = 1;
     sfit_emit_end(e);
 }
@@ -66,12 +66,12 @@ static int32_t layer_of_neuron(const sfit_emitter *e, const sfit_unit *unit) {
 }
 
 /* Begins an op between a layer's float in `rates` and one that is about each of its spikes. */
-static sfit_map_args *begin_rate(sfit_emitter *e, sfit_op_kind kind, const sfit_unit *unit) {
+static sfit_port_args *begin_rate(sfit_emitter *e, sfit_op_kind kind, const sfit_unit *unit) {
     e->label = unit->neuron->name;
-    sfit_map_args *map = &sfit_emit_whole(e, kind)->map;
-    map->gain = 1 / (float)sfit_frame_elements(unit->neuron->output);
+    sfit_port_args *port = &sfit_emit_whole(e, kind)->port;
+    port->gain = 1 / (float)sfit_frame_elements(unit->neuron->output);
     e->call.per_sample_step = true;
-    return map;
+    return port;
 }
 
 static void use_rate(sfit_emitter *e, sfit_tensor *operand, const sfit_unit *unit, int32_t rates,
@@ -91,10 +91,10 @@ void sfit_emit_firing_rates(sfit_emitter *e) {
     for (int32_t at = 0; at < e->program->units.count; at++) {
         const sfit_unit *unit = sfit_unit_at(e, at);
         if (sfit_counts_spikes(e, unit)) {
-            sfit_map_args *map = begin_rate(e, SFIT_OP_RATE, unit);
-            sfit_emit_use_observation(e, &map->x, layer_of_neuron(e, unit),
+            sfit_port_args *port = begin_rate(e, SFIT_OP_RATE, unit);
+            sfit_emit_use_observation(e, &port->map.x, layer_of_neuron(e, unit),
                                       offsetof(sfit_observation, fired));
-            use_rate(e, &map->y, unit, e->out->rates, SFIT_MODIFY);
+            use_rate(e, &port->map.y, unit, e->out->rates, SFIT_MODIFY);
             sfit_emit_end(e);
         }
     }
@@ -104,13 +104,13 @@ int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit) {
     if (!e->target->firing_rates || !sfit_counts_spikes(e, sfit_unit_at(e, unit))) {
         return SFIT_NONE;
     }
-    sfit_map_args *map = begin_rate(e, SFIT_OP_IMPORT, sfit_unit_at(e, unit));
+    sfit_port_args *port = begin_rate(e, SFIT_OP_IMPORT, sfit_unit_at(e, unit));
     sfit_buffer_note note = sfit_note(sfit_raw_shape(1, 1, 1, 1), SFIT_MEMORY_GRADIENTS, e->label,
                                       "firing rate's gradient");
     note.port = SFIT_PORT_RATE_GRADIENTS;
     const int32_t buffer = sfit_emit_buffer(e, note, (sfit_buffer){0});
-    use_rate(e, &map->x, sfit_unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
-    sfit_emit_use(e, &map->y, buffer, SFIT_WRITE);
+    use_rate(e, &port->map.x, sfit_unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
+    sfit_emit_use(e, &port->map.y, buffer, SFIT_WRITE);
     e->call.loss_scale_power = 1;
     sfit_emit_end(e);
     return buffer;

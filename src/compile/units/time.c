@@ -14,25 +14,25 @@ static void repeat_backward(sfit_emitter *e, int32_t unit) {
 }
 
 static void enter_forward(sfit_emitter *e, int32_t unit) {
-    sfit_map_forward(e, SFIT_OP_COPY, unit)->x_is_whole = true;
+    sfit_map_forward(e, SFIT_OP_COPY, unit)->map.x_is_whole = true;
     sfit_emit_end(e);
 }
 
 static void enter_backward(sfit_emitter *e, int32_t unit) {
-    sfit_map_backward(e, SFIT_OP_COPY, unit, sfit_input_of(e, unit))->y_is_whole = true;
+    sfit_map_backward(e, SFIT_OP_COPY, unit, sfit_input_of(e, unit))->map.y_is_whole = true;
     sfit_emit_end(e);
 }
 
 static void leave_forward(sfit_emitter *e, int32_t unit) {
     e->chunked = false; /* so that the value's buffer spans all of time */
-    sfit_map_forward(e, SFIT_OP_COPY, unit)->y_is_whole = true;
+    sfit_map_forward(e, SFIT_OP_COPY, unit)->map.y_is_whole = true;
     e->chunked = true;
     e->scheduled.once = true;
     sfit_emit_end(e);
 }
 
 static void leave_backward(sfit_emitter *e, int32_t unit) {
-    sfit_map_backward(e, SFIT_OP_COPY, unit, sfit_input_of(e, unit))->x_is_whole = true;
+    sfit_map_backward(e, SFIT_OP_COPY, unit, sfit_input_of(e, unit))->map.x_is_whole = true;
     sfit_emit_end(e);
 }
 
