@@ -1,4 +1,5 @@
 /* Pooling with any window. The maximum of spikes is found a word of bits at a time. */
+#include "kernels/cpu/pool.h"
 #include "kernels/cpu/patch.h"
 
 #include <math.h>
@@ -10,20 +11,6 @@ typedef struct footprint {
     sfit_range rows, columns;
     int32_t channel, width;
 } footprint;
-
-static sfit_range inputs_of(const sfit_window *window, int axis, int64_t output, int64_t size) {
-    const int64_t begin = output * window->stride[axis] - window->padding[axis];
-    return (sfit_range){sfit_max(begin, 0), sfit_min(begin + window->size[axis], size)};
-}
-
-/* The outputs whose windows cover any of `count` inputs. */
-static sfit_range outputs_of(const sfit_window *window, int axis, int64_t input, int64_t count,
-                             int64_t size) {
-    const int64_t padded = input + window->padding[axis];
-    const int64_t earliest = sfit_max(padded - window->size[axis] + 1, 0);
-    return (sfit_range){sfit_ceil_div(earliest, window->stride[axis]),
-                        sfit_min((padded + count - 1) / window->stride[axis] + 1, size)};
-}
 
 static footprint footprint_in(const sfit_pool_args *a, const sfit_walk *w) {
     return (footprint){
@@ -121,6 +108,10 @@ static void pool_line(const sfit_pool_args *a, footprint f, const sfit_line *l, 
 void VARIANT(pool)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_pool_args *a = &op->pool;
     float values[PATCH_FLOATS];
+    if (a->pooling == SFIT_POOL_MAX && !sfit_is_packed(a->x.storage) && !op->accumulate) {
+        VARIANT(find_peaks)(op, part);
+        return;
+    }
     for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         for (sfit_line l = line_begin(&a->y, &w.patch); line_next(&l);) {
             pool_line(a, footprint_in(a, &w), &l, values + l.before * w.patch.width);
@@ -219,6 +210,10 @@ static void gather_line(const sfit_pool_args *a, footprint f, const sfit_line *l
 void VARIANT(pool_backward)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_pool_args *a = &op->pool;
     float values[PATCH_FLOATS];
+    if (a->winners.data) {
+        VARIANT(spread_peaks)(op, part);
+        return;
+    }
     for (sfit_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
         fill_floats(values, 0.0F, (int64_t)w.patch.pixels * w.patch.width);
         for (sfit_line l = line_begin(&a->dx, &w.patch); line_next(&l);) {

@@ -1,5 +1,7 @@
 // Pooling, convolutions and linear layers.
-#include "tests/ops/trial.h"
+#include "tests/ops/norm_groups.h"
+
+#include <algorithm>
 
 namespace op_cases {
 namespace {
@@ -105,6 +107,98 @@ void pool_case(Maker &make, const Geometry &g, int turn) {
             trial.place(a.y, dy, gradient);
             make.output(trial, a.dx, tensor_of(g.x, make.real), result.dx);
         }
+    }
+}
+
+// For each output, the place in its window where x times gamma is first largest.
+Values winners_of(const Geometry &g, const Values &x, const Values &gamma) {
+    Values winners(count_of(tensor_of(g.y())));
+    for (size_t i = 0; i < winners.size(); i++) {
+        const std::vector<int64_t> rows = g.rows_under(static_cast<int64_t>(i / g.out));
+        double best = -HUGE_VAL;
+        for (size_t place = 0; place < rows.size(); place++) {
+            if (rows[place] >= 0 && gamma[i % g.out] * x[rows[place] * g.out + i % g.out] > best) {
+                best = gamma[i % g.out] * x[rows[place] * g.out + i % g.out];
+                winners[i] = static_cast<double>(place);
+            }
+        }
+    }
+    return winners;
+}
+
+// Places a norm's operands, and adds the gradient that comes through its statistics to dx.
+void add_norm_gradient(Maker &make, Trial &trial, const sfit_tensor &shape, const Values &x,
+                       const Values &gamma, Values &dx) {
+    sfit_pool_args &a = trial.op.pool;
+    a.per_step = make.coin();
+    const Batch batch(make, shape, 2, !a.per_step);
+    const Values statistics = make.floats(sums_count(shape, a.per_step), 0.4, 1.2);
+    const Values sums = make.floats(statistics.size(), -20, 20);
+    batch.locate(trial);
+    batch.place_alive(trial, a.alive);
+    trial.place(a.x, shape, x);
+    trial.place_channels(a.gamma, gamma.size(), gamma);
+    trial.place_raw(a.statistics, Type::F32, statistics.size(), statistics);
+    trial.place_raw(a.sums, Type::F64, sums.size(), sums);
+    for (size_t i = 0; i < x.size(); i++) {
+        const Place at = place_of(shape, i);
+        const size_t first = first_of(shape, a.per_step, at.step, at.channel);
+        const double count = batch.group_count(shape, a.per_step, at.step);
+        const double inverse = statistics[first + shape.channels];
+        const double xhat = (x[i] - statistics[first]) * inverse;
+        const double sum = sums[first] + xhat * sums[first + shape.channels];
+        dx[i] -= count > 0 ? gamma[at.channel] * inverse * sum / count : 0;
+    }
+}
+
+// A maximum with winners. The values are few, so that they tie, and gamma has every sign.
+void peaks_case(Maker &make, const Geometry &g, int turn) {
+    const bool has_norm = turn % 3 > 0;
+    const sfit_tensor x = tensor_of(g.x, make.real);
+    const sfit_tensor y = tensor_of(g.y(), make.real);
+    const sfit_tensor marks = tensor_of(g.y(), SFIT_COUNTS);
+    Values values(count_of(x));
+    Values gamma(g.out);
+    std::generate(values.begin(), values.end(), [&] { return make.between(-4, 4) / 4.0; });
+    std::generate(gamma.begin(), gamma.end(),
+                  [&] { return has_norm ? make.between(-2, 2) / 2.0 : 1; });
+    const Values winners = winners_of(g, values, gamma);
+    const Values gradient = make.fill(y);
+    Pooled result = {Values(winners.size()), Values(values.size())};
+    for (size_t i = 0; i < winners.size(); i++) {
+        const auto place = static_cast<size_t>(winners[i]);
+        const size_t j = g.rows_under(static_cast<int64_t>(i / g.out))[place] * g.out + i % g.out;
+        result.y[i] = values[j];
+        result.dx[j] += gradient[i];
+    }
+    const auto begin = [&](sfit_op_kind kind) -> Trial & {
+        Trial &trial = make.add(kind);
+        trial.op.pool.pooling = SFIT_POOL_MAX;
+        trial.op.pool.window = g.window;
+        return trial;
+    };
+    Trial &forward = begin(SFIT_OP_POOL);
+    forward.place(forward.op.pool.x, x, values);
+    make.output(forward, forward.op.pool.y, y, result.y);
+    if (has_norm) {
+        forward.place_channels(forward.op.pool.gamma, gamma.size(), gamma);
+    }
+    if (turn % 4 < 3) {
+        make.output(forward, forward.op.pool.winners, marks, winners);
+    }
+    Trial &backward = begin(SFIT_OP_POOL_BACKWARD);
+    sfit_pool_args &a = backward.op.pool;
+    backward.place(a.y, y, gradient);
+    backward.place(a.winners, marks, winners);
+    if (has_norm) {
+        add_norm_gradient(make, backward, x, values, gamma, result.dx);
+    }
+    if (turn % 3 == 2) {
+        backward.alias(a.dx, a.x);
+        backward.expect(a.dx, result.dx);
+    } else {
+        backward.op.accumulate = make.coin();
+        make.output(backward, a.dx, x, result.dx);
     }
 }
 
@@ -279,6 +373,11 @@ void pool_cases(Maker &make) {
         const int32_t channels = make.channels();
         pool_case(make, turn < 18 ? usual[turn / 6] : some_geometry(make, channels, channels),
                   turn);
+    }
+    for (int turn = 0; turn < 30; turn++) {
+        const int32_t channels = make.channels();
+        peaks_case(make, turn < 9 ? usual[turn / 3] : some_geometry(make, channels, channels),
+                   turn);
     }
 }
 
