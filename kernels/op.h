@@ -114,9 +114,23 @@ typedef enum sfit_pooling {
 } sfit_pooling;
 
 /* Any window. Forward: x to y. Backward: y is the output's gradient, and dx is written or, with
- * `accumulate`, added to; x is given for max pooling only. */
+ * `accumulate`, added to; x is given for max pooling only.
+ *
+ * A maximum of reals may leave `winners`, which the backward pass then reads in place of x. Each is
+ * a place in the window, in row order, with the padding counted.
+ *
+ * A norm rises or falls with its input, so a maximum that follows it can be taken before it, and
+ * the norm applied to the winners alone. POOL is then given the norm's `gamma`, and y gets the x
+ * whose product with gamma is largest. With batch statistics every x also has a gradient through
+ * them: POOL_BACKWARD adds that if it is given `sums`, with `winners`, x and the norm's other
+ * operands. y must then be a CELL_BACKWARD's dz for constant statistics. dx may be x itself. */
+#define SFIT_MOST_PLACES 255 /* in a window with winners */
+
 typedef struct sfit_pool_args {
     sfit_tensor x, y, dx;
+    sfit_tensor winners;                        /* optional: counts, with y's shape */
+    sfit_tensor statistics, sums, gamma, alive; /* optional, as in sfit_cell_args */
+    bool per_step;
     sfit_pooling pooling;
     sfit_window window;
     /* Along each axis, output i of m covers the n inputs from floor(i n / m) to before

@@ -28,6 +28,7 @@ foreach isa, isa_args : cpu_variants
     'mix.c',
     'norm.c',
     'patch.c',
+    'peaks.c',
     'pool.c',
     'table.c',
     'update.c',

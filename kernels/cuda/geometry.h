@@ -216,6 +216,11 @@ SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
     switch (op->kind) {
     case SFIT_OP_NORM_SUMS:
         return sfit_cuda_column_scratch(&op->norm.x, op->norm.per_step ? op->norm.x.steps : 1);
+    case SFIT_OP_POOL_BACKWARD: /* the means of the norm's sums */
+        return op->pool.sums.channels
+                   ? sfit_cuda_sums_bytes(op->pool.per_step ? op->pool.x.steps : 1,
+                                          op->pool.x.channels)
+                   : 0;
     case SFIT_OP_CELL_SUMS:
     case SFIT_OP_CELL_BACKWARD:
         /* Which kernel runs can change with a tile's size, or be switched after planning. */
@@ -265,6 +270,8 @@ SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
     case SFIT_OP_MIX:
     case SFIT_OP_MIX_BACKWARD:
         return sfit_cuda_mix_launches(op);
+    case SFIT_OP_POOL_BACKWARD:
+        return op->pool.sums.channels ? 2 : 1;
     case SFIT_OP_LOSS_GATHER:
         return (op->loss.reduced.channels ? 1 : 0) + (op->loss.over_time == SFIT_OVER_EACH ? 2 : 0);
     case SFIT_OP_NORM_SUMS:

@@ -24,6 +24,7 @@ compile_library = static_library(
   'units/frame_norm.c',
   'units/fused.c',
   'units/fused_ops.c',
+  'units/fused_pool.c',
   'units/join.c',
   'units/loss.c',
   'units/mix.c',

@@ -28,6 +28,8 @@ typedef struct sfit_unit {
 
     /* A fused unit's parts. Any other unit's layer is `layers[first_layer]`. */
     const sfit_layer *weighted, *norm, *neuron, *pool;
+    /* Max pools that are ops of their own, before the neuron or after it. */
+    const sfit_layer *early_pool, *late_pool;
     bool emit_membrane;
     bool wide; /* its spikes could be packed, but are reals for the products that read them */
     bool twin; /* runs the neuron of the unit before it again, for its membrane */

@@ -38,7 +38,8 @@ static double upsample_traffic(const sfit_op *op) {
 }
 
 static double pool_traffic(const sfit_op *op) {
-    return bytes(&op->pool.x) + bytes(&op->pool.y) + output_bytes(op, &op->pool.dx);
+    return bytes(&op->pool.x) + bytes(&op->pool.y) + bytes(&op->pool.winners) +
+           output_bytes(op, &op->pool.dx);
 }
 
 static double frame_norm_traffic(const sfit_op *op) {

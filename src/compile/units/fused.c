@@ -31,11 +31,18 @@ static bool cell_can_pool(const sfit_lowering *l, const sfit_window *window, sfi
            (leaves_none || !l->target->firing_rates);
 }
 
+/* An early pool must follow a norm, and a late one spikes in a unit that ends its block. */
+static const sfit_layer *take_max_pool(const sfit_lowering *l, int32_t *at, bool wanted) {
+    const bool is_next = wanted && *at < l->layer_count && sfit_can_mark_winners(&l->layers[*at]);
+    return is_next ? take(l, at, SFIT_LAYER_POOL) : NULL;
+}
+
 /* Returns the index after the last layer taken. */
 static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     int32_t at = l->next_layer;
     unit->weighted = sfit_layer_is_weighted(&l->layers[at]) ? &l->layers[at++] : NULL;
     unit->norm = take(l, &at, SFIT_LAYER_NORM);
+    unit->early_pool = take_max_pool(l, &at, unit->norm);
     unit->neuron = take(l, &at, SFIT_LAYER_NEURON);
     unit->emit_membrane =
         unit->neuron && (!unit->neuron->spikes || !l->facts[at - 1].value_is_read);
@@ -43,6 +50,7 @@ static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron->output)) {
         unit->pool = NULL;
         at--;
+        unit->late_pool = take_max_pool(l, &at, unit->weighted || unit->norm);
     }
     return at;
 }
@@ -60,7 +68,7 @@ static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
                                                     : sfit_as_real(target, unit.value);
     unit.value = unit.pool ? sfit_pooled(target, unit.value, unit.pool) : unit.value;
     unit.wide = target->room == SFIT_ROOM_AMPLE && sfit_is_packed(unit.value.storage) &&
-                l->facts[last].weighted_readers == l->facts[last].readers;
+                !unit.late_pool && l->facts[last].weighted_readers == l->facts[last].readers;
     unit.value = unit.wide ? sfit_as_real(target, unit.value) : unit.value;
     unit.value.frame = l->layers[last].output;
     unit.value.hoisted = l->facts[last].hoisted;

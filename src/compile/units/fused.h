@@ -17,6 +17,15 @@ static inline bool sfit_folds_bias(const sfit_target *target, const sfit_unit *u
 sfit_unit_emitter sfit_fused_prologue, sfit_fused_forward, sfit_fused_backward;
 sfit_unit_emitter sfit_fused_clear_carry;
 
+/* ---- fused_pool.c: these do nothing for a unit that has no such pool ------------------------ */
+
+/* The early pool. The first makes `peaks`, which the cell reads in place of z. The second takes
+ * their gradient, which the cell has left in them, and returns the buffer of z's. */
+void sfit_fused_find_peaks(sfit_emitter *e, int32_t unit, bool with_winners);
+int32_t sfit_fused_spread_peaks(sfit_emitter *e, int32_t unit);
+/* The late pool: from `spikes` to the value, and from its gradient to `spike_gradient`. */
+sfit_unit_emitter sfit_fused_pool_spikes, sfit_fused_spread_to_spikes;
+
 /* ---- weighted.c: the first layer, whose output is z ---------------------------------------- */
 
 /* Tiles of rows are gathered, and their gradients sent on, here. */

@@ -5,7 +5,8 @@
  *     forward    z, its sums | statistics | cell
  *     backward   cell sums | the norm's gradients | cell backward, weight and input gradients
  *
- * The block's mode says which sweeps make z anew. One that no other sweep reads is never whole. */
+ * The block's mode says which sweeps make z anew. One that no other sweep reads is never whole.
+ * fused_pool.c has the max pools that the cell cannot do itself. */
 #include "compile/units/fused.h"
 
 typedef struct fused {
@@ -86,6 +87,19 @@ static void make_z(const fused *f) {
 static void remake_z(const fused *f, bool wanted) {
     if (wanted && f->unit->weighted) {
         make_z(f);
+    }
+}
+
+/* Peaks are a fraction of z, so the mode that would make z again whole keeps them instead. */
+static bool keeps_peaks(const fused *f) {
+    return f->unit->early_pool && f->e->training && f->e->block->mode <= SFIT_RECOMPUTE;
+}
+
+/* Makes anew what the cell reads on the way back. */
+static void remake_operands(const fused *f, bool wanted) {
+    if (wanted && !keeps_peaks(f)) {
+        remake_z(f, true);
+        sfit_fused_find_peaks(f->e, f->index, true);
     }
 }
 
@@ -205,7 +219,7 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
     const sfit_unit *unit = f->unit;
     sfit_cell_args *cell = &sfit_emit_tiled(f->e, kind)->cell;
     cell->pool_size[0] = cell->pool_size[1] = 1;
-    sfit_emit_use(f->e, &cell->z, f->buffers->z, SFIT_READ);
+    sfit_emit_use(f->e, &cell->z, unit->early_pool ? f->buffers->peaks : f->buffers->z, SFIT_READ);
     if (unit->norm) {
         cell->has_norm = true;
         cell->per_step = per_step(f);
@@ -233,8 +247,12 @@ static void cell_forward(const fused *f) {
                                     .copies = e->slots};
         f->buffers->state = membrane_buffer(f, SFIT_MEMORY_MEMBRANES, "membranes", layout);
     }
+    sfit_value_type output = f->unit->value;
+    output.frame = f->unit->neuron && !f->unit->pool ? f->unit->neuron->output : output.frame;
+    int32_t *y = f->unit->late_pool ? &f->buffers->spikes : &f->buffers->value;
     sfit_cell_args *cell = begin_cell(f, SFIT_OP_CELL);
-    sfit_emit_use(e, &cell->y, sfit_emit_value(e, f->index), SFIT_WRITE);
+    *y = sfit_emit_output_buffer(e, output);
+    sfit_emit_use(e, &cell->y, *y, SFIT_WRITE);
     sfit_emit_use(e, &cell->state_out, f->buffers->state, state_access(f, SFIT_STATE_OUT));
     if (sfit_counts_spikes(e, f->unit)) {
         e->call.neuron_layer = (int32_t)(f->unit->neuron - e->target->model->layers);
@@ -251,7 +269,8 @@ static void cell_forward(const fused *f) {
 
 static sfit_cell_args *begin_cell_backward(const fused *f, sfit_op_kind kind) {
     sfit_cell_args *cell = begin_cell(f, kind);
-    sfit_emit_use(f->e, &cell->y, f->buffers->gradient, SFIT_READ);
+    const int32_t dy = f->unit->late_pool ? f->buffers->spike_gradient : f->buffers->gradient;
+    sfit_emit_use(f->e, &cell->y, dy, SFIT_READ);
     if (f->buffers->rate_gradient != SFIT_NONE) {
         sfit_emit_use(f->e, &cell->rate_gradient, f->buffers->rate_gradient, SFIT_READ);
         sfit_emit_use(f->e, &cell->lengths, f->e->out->lengths, SFIT_READ);
@@ -272,7 +291,7 @@ static int32_t cell_backward(const fused *f) {
     const sfit_layer *neuron = f->unit->neuron;
     sfit_cell_args *cell = begin_cell_backward(f, SFIT_OP_CELL_BACKWARD);
     sfit_emit_use(e, &cell->carry, f->buffers->carry, SFIT_MODIFY);
-    if (sums_the_batch(f)) {
+    if (sums_the_batch(f) && !f->unit->early_pool) {
         sfit_emit_use(e, &cell->sums, f->buffers->sums, SFIT_READ);
         sfit_emit_use(e, &cell->alive, e->out->alive, SFIT_READ);
     }
@@ -283,8 +302,8 @@ static int32_t cell_backward(const fused *f) {
     if (!f->unit->norm && folded_bias_is_trained(f)) {
         sfit_emit_add_to_gradient(e, &cell->bias_gradient, folded_bias(f));
     }
-    int32_t dz = f->buffers->z;
-    if (f->unit->weighted) {
+    int32_t dz = f->unit->early_pool ? f->buffers->peaks : f->buffers->z;
+    if (f->unit->weighted || f->unit->early_pool) {
         sfit_emit_use(e, &cell->dz, dz, SFIT_MODIFY);
     } else if (input_needs_gradient(f)) {
         sfit_emit_gradient_term(e, &cell->dz, f->input);
@@ -320,6 +339,10 @@ void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
         f.buffers->z = e->units[f.input].value;
         mask(&f, f.buffers->z);
     }
+    const bool peaks_first = sums_the_batch(&f) && e->block->mode != SFIT_STREAM;
+    if (peaks_first) {
+        sfit_fused_find_peaks(e, unit, keeps_peaks(&f));
+    }
     if (sums_the_batch(&f)) {
         norm_sums(&f);
         sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
@@ -328,8 +351,12 @@ void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
         norm_statistics(&f);
         remake_z(&f, e->block->mode == SFIT_STREAM);
     }
+    if (!peaks_first) {
+        sfit_fused_find_peaks(e, unit, keeps_peaks(&f));
+    }
     if (has_cell(&f)) {
         cell_forward(&f);
+        sfit_fused_pool_spikes(e, unit);
     }
 }
 
@@ -338,7 +365,8 @@ void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
     const bool cell_goes_back =
         has_cell(&f) && (dz_is_wanted(&f) || f.buffers->carry != SFIT_NONE ||
                          sfit_layer_is_trained(f.unit->neuron));
-    remake_z(&f, has_cell(&f) && e->block->mode != SFIT_KEEP);
+    remake_operands(&f, has_cell(&f) && e->block->mode != SFIT_KEEP);
+    sfit_fused_spread_to_spikes(e, unit);
     if (needs_sums(&f)) {
         cell_sums(&f);
         if (norm_gives_gradients(&f)) {
@@ -348,9 +376,16 @@ void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
         if (sums_the_batch(&f)) {
             sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
         }
-        remake_z(&f, cell_goes_back && e->block->mode >= SFIT_STREAM_BACKWARD);
+        if (cell_goes_back && e->block->mode >= SFIT_STREAM_BACKWARD) {
+            remake_operands(&f, true);
+            sfit_fused_spread_to_spikes(e, unit);
+        }
     }
-    const int32_t dz = cell_goes_back ? cell_backward(&f) : f.buffers->gradient;
+    int32_t dz = cell_goes_back ? cell_backward(&f) : f.buffers->gradient;
+    if (dz_is_wanted(&f) && f.unit->early_pool) {
+        remake_z(&f, sums_the_batch(&f) && e->block->mode == SFIT_RECOMPUTE);
+        dz = sfit_fused_spread_peaks(e, unit);
+    }
     if (dz_is_wanted(&f)) {
         mask(&f, dz);
     }

@@ -50,6 +50,12 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer);
 sfit_op *sfit_map_forward(sfit_emitter *e, sfit_op_kind kind, int32_t unit);
 sfit_op *sfit_map_backward(sfit_emitter *e, sfit_op_kind kind, int32_t unit, int32_t input);
 
+/* Whether a layer is a max pool whose winners each fit a byte. */
+bool sfit_can_mark_winners(const sfit_layer *layer);
+/* Begins one of a pool's ops. The second makes a buffer for the winners of the output `pooled`. */
+sfit_pool_args *sfit_begin_pool(sfit_emitter *e, sfit_op_kind kind, const sfit_layer *pool);
+int32_t sfit_emit_winners(sfit_emitter *e, sfit_value_type pooled);
+
 /* What a pool makes of a value, alone or inside a cell. */
 sfit_value_type sfit_pooled(const sfit_target *target, sfit_value_type value,
                             const sfit_layer *pool);
