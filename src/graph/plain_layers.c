@@ -76,57 +76,14 @@ sfit_status sfit_read_dropout(sfit_layer_reader *reader) {
 }
 
 sfit_status sfit_read_unflatten(sfit_layer_reader *reader) {
-    sfit_frame *output = &reader->layer->output;
     const sfit_shape shape = sfit_read_shape(&reader->fields);
     SFIT_TRY(sfit_fields_finish(&reader->fields));
-    SFIT_TRY(sfit_frame_of_shape(shape, output, reader->error));
-    if (sfit_frame_elements(*output) != sfit_frame_elements(reader->input)) {
-        return SFIT_FAIL(reader->error, SFIT_INVALID,
-                         "\"shape\" %s has %lld elements, but its input %s has %lld",
-                         sfit_frame_format(*output).text, (long long)sfit_frame_elements(*output),
-                         sfit_frame_format(reader->input).text,
-                         (long long)sfit_frame_elements(reader->input));
-    }
-    return SFIT_OK;
-}
-
-/* Checks that the inputs agree in shape, perhaps but for their channels, and sums those. */
-static sfit_status join_inputs(sfit_layer_reader *reader, bool any_channels, int64_t *channels) {
-    SFIT_TRY(sfit_fields_finish(&reader->fields));
-    const sfit_frame first = reader->input;
-    *channels = first.channels;
-    for (int32_t i = 1; i < reader->layer->input_count; i++) {
-        const int32_t source = reader->layer->inputs[i];
-        const sfit_frame other = sfit_frame_of(reader->model, source);
-        if ((other.channels != first.channels && !any_channels) || other.height != first.height ||
-            other.width != first.width || sfit_frame_rank(other) != sfit_frame_rank(first)) {
-            return SFIT_FAIL(
-                reader->error, SFIT_INVALID,
-                "its \"inputs\" must have one %s, but the first has %s and \"%s\" "
-                "has %s",
-                any_channels ? "height and width" : "shape", sfit_frame_format(first).text,
-                source == SFIT_NETWORK_INPUT ? "input" : reader->model->layers[source].name,
-                sfit_frame_format(other).text);
-        }
-        *channels += other.channels;
-    }
-    return SFIT_OK;
+    return sfit_set_reshaped_output(reader, shape);
 }
 
 sfit_status sfit_read_add(sfit_layer_reader *reader) {
-    int64_t channels = 0;
-    return join_inputs(reader, false, &channels);
-}
-
-sfit_status sfit_read_concat(sfit_layer_reader *reader) {
-    const sfit_frame first = reader->input;
-    int64_t channels = 0;
-    SFIT_TRY(join_inputs(reader, true, &channels));
-    SFIT_TRY(sfit_frame_make(channels, first.height, first.width, &reader->layer->output,
-                             reader->error));
-    reader->layer->output.flat = first.flat;
-    reader->layer->output.line = first.line;
-    return SFIT_OK;
+    SFIT_TRY(sfit_fields_finish(&reader->fields));
+    return sfit_check_inputs_agree(reader, -1);
 }
 
 sfit_status sfit_read_upsample(sfit_layer_reader *reader) {

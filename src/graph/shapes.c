@@ -90,6 +90,46 @@ sfit_status sfit_set_output(sfit_layer_reader *reader, int32_t channels, const i
     return SFIT_OK;
 }
 
+sfit_status sfit_set_reshaped_output(sfit_layer_reader *reader, sfit_shape shape) {
+    sfit_frame *output = &reader->layer->output;
+    SFIT_TRY(sfit_frame_of_shape(shape, output, reader->error));
+    if (sfit_frame_elements(*output) != sfit_frame_elements(reader->input)) {
+        return SFIT_FAIL(reader->error, SFIT_INVALID,
+                         "\"shape\" %s has %lld elements, but its input %s has %lld",
+                         sfit_frame_format(*output).text, (long long)sfit_frame_elements(*output),
+                         sfit_frame_format(reader->input).text,
+                         (long long)sfit_frame_elements(reader->input));
+    }
+    return SFIT_OK;
+}
+
+static bool agree(sfit_shape a, sfit_shape b, int32_t free_axis) {
+    bool alike = a.rank == b.rank;
+    for (int32_t axis = 0; alike && axis < a.rank; axis++) {
+        alike = axis == free_axis || a.dims[axis] == b.dims[axis];
+    }
+    return alike;
+}
+
+sfit_status sfit_check_inputs_agree(const sfit_layer_reader *reader, int32_t free_axis) {
+    const sfit_frame first = reader->input;
+    const char *wanted = free_axis < 0 ? "shape" : "shape but for the \"axis\"";
+    for (int32_t i = 1; i < reader->layer->input_count; i++) {
+        const int32_t source = reader->layer->inputs[i];
+        const sfit_frame other = sfit_frame_of(reader->model, source);
+        if (!agree(sfit_frame_shape(first), sfit_frame_shape(other), free_axis)) {
+            return SFIT_FAIL(
+                reader->error, SFIT_INVALID,
+                "its \"inputs\" must have one %s, but the first has %s and \"%s\" has %s",
+                free_axis == 0 && !first.line ? "height and width" : wanted,
+                sfit_frame_format(first).text,
+                source == SFIT_NETWORK_INPUT ? "input" : reader->model->layers[source].name,
+                sfit_frame_format(other).text);
+        }
+    }
+    return SFIT_OK;
+}
+
 sfit_status sfit_slide(sfit_layer_reader *reader, const sfit_window *window, const int32_t gaps[2],
                        int32_t channels) {
     SFIT_TRY(sfit_require_image(reader));

@@ -1,23 +1,29 @@
-/* Sums, and concatenations of channels. Both take their inputs in one at a time. */
+/* Sums, and concatenations. Both take their inputs in one at a time. */
 #include "compile/units/unit.h"
 
 static sfit_value_type value_of(const sfit_program *program, const sfit_unit *unit, int32_t index) {
     return program->units.at[unit->inputs[index]].value;
 }
 
+static int32_t *extent_along(sfit_frame *frame, int32_t axis) {
+    int32_t *const extents[3] = {&frame->channels, &frame->height, &frame->width};
+    return extents[axis];
+}
+
 /* The unit's value as it is once it has taken in its first `count` inputs. */
 static sfit_value_type joined(const sfit_target *target, const sfit_program *program,
                               const sfit_unit *unit, int32_t count) {
     const bool adds = unit->type == &sfit_add_unit;
+    const int32_t axis = target->model->layers[unit->first_layer].along.axis;
     sfit_value_type a = value_of(program, unit, 0);
     for (int32_t index = 1; index < count; index++) {
-        const sfit_value_type b = value_of(program, unit, index);
+        sfit_value_type b = value_of(program, unit, index);
         const bool counts =
             sfit_is_packed(a.storage) && sfit_is_packed(b.storage) && a.scale == b.scale;
         const int64_t largest =
             adds ? a.largest_count + b.largest_count : sfit_max(a.largest_count, b.largest_count);
         a = counts ? sfit_as_counts(target, a, largest, a.scale) : sfit_as_real(target, a);
-        a.frame.channels += adds ? 0 : b.frame.channels;
+        *extent_along(&a.frame, axis) += adds ? 0 : *extent_along(&b.frame, axis);
         a.needs_gradient |= b.needs_gradient;
     }
     return a;
@@ -26,22 +32,38 @@ static sfit_value_type joined(const sfit_target *target, const sfit_program *pro
 static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
     sfit_unit unit = sfit_unit_for(l, layer);
     unit.value = joined(l->target, l->program, &unit, unit.input_count);
+    unit.value.frame = layer->output;
     return sfit_push_unit(l, unit);
 }
 
-static void forward(sfit_emitter *e, int32_t index) {
+typedef void pair_joiner(sfit_emitter *e, int32_t unit, int32_t count, const int32_t buffers[3]);
+
+/* `join` is given what has been joined so far, the next input, and the buffer for both. */
+static void join_inputs(sfit_emitter *e, int32_t index, pair_joiner *join) {
     const sfit_unit *unit = sfit_unit_at(e, index);
-    const sfit_op_kind kind = unit->type == &sfit_add_unit ? SFIT_OP_ADD : SFIT_OP_CONCAT;
     int32_t so_far = e->units[unit->inputs[0]].value;
-    for (int32_t count = 2; count <= unit->input_count; count++) {
-        sfit_map_args *map = &sfit_emit_tiled(e, kind)->map;
-        sfit_emit_use(e, &map->x, so_far, SFIT_READ);
-        so_far = sfit_emit_output_buffer(e, joined(e->target, e->program, unit, count));
-        sfit_emit_use(e, &map->y, so_far, SFIT_WRITE);
-        sfit_emit_use(e, &map->x2, e->units[unit->inputs[count - 1]].value, SFIT_READ);
-        sfit_emit_end(e);
+    for (int32_t count = 1; count < unit->input_count; count++) {
+        const int32_t buffers[3] = {
+            so_far, e->units[unit->inputs[count]].value,
+            sfit_emit_output_buffer(e, joined(e->target, e->program, unit, count + 1))};
+        join(e, index, count, buffers);
+        so_far = buffers[2];
     }
     e->units[index].value = so_far;
+}
+
+static void add_pair(sfit_emitter *e, int32_t unit, int32_t count, const int32_t buffers[3]) {
+    (void)unit;
+    (void)count;
+    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_ADD)->map;
+    sfit_emit_use(e, &map->x, buffers[0], SFIT_READ);
+    sfit_emit_use(e, &map->y, buffers[2], SFIT_WRITE);
+    sfit_emit_use(e, &map->x2, buffers[1], SFIT_READ);
+    sfit_emit_end(e);
+}
+
+static void add_forward(sfit_emitter *e, int32_t unit) {
+    join_inputs(e, unit, add_pair);
 }
 
 static bool is_read_once(const sfit_unit *unit, int32_t input) {
@@ -74,20 +96,45 @@ static void add_backward(sfit_emitter *e, int32_t index) {
     }
 }
 
+/* Begins the op that puts input `count` in its place or, going backward, cuts its gradient out. */
+static sfit_place_args *begin_place(sfit_emitter *e, int32_t index, int32_t count, bool backward) {
+    const sfit_unit *unit = sfit_unit_at(e, index);
+    const int32_t axis = sfit_layer_of(e, index)->along.axis;
+    sfit_place_args *place = &sfit_emit_tiled(e, SFIT_OP_PLACE)->place;
+    int32_t start = 0;
+    for (int32_t at = 0; at < count; at++) {
+        sfit_frame frame = value_of(e->program, unit, at).frame;
+        start += *extent_along(&frame, axis);
+    }
+    place->origin[backward ? 0 : 1][axis] = backward ? -start : start;
+    return place;
+}
+
+static void concat_pair(sfit_emitter *e, int32_t unit, int32_t count, const int32_t buffers[3]) {
+    sfit_place_args *place = begin_place(e, unit, count, false);
+    sfit_emit_use(e, &place->x, buffers[0], SFIT_READ);
+    sfit_emit_use(e, &place->y, buffers[2], SFIT_WRITE);
+    sfit_emit_use(e, &place->x2, buffers[1], SFIT_READ);
+    sfit_emit_end(e);
+}
+
+static void concat_forward(sfit_emitter *e, int32_t unit) {
+    join_inputs(e, unit, concat_pair);
+}
+
 static void concat_backward(sfit_emitter *e, int32_t index) {
     const sfit_unit *unit = sfit_unit_at(e, index);
-    int32_t first_channel = 0;
     for (int32_t at = 0; at < unit->input_count; at++) {
-        const sfit_value_type input = value_of(e->program, unit, at);
-        if (input.needs_gradient) {
-            sfit_map_backward(e, SFIT_OP_SLICE, index, unit->inputs[at])->offset.first_channel =
-                first_channel;
+        if (value_of(e->program, unit, at).needs_gradient) {
+            sfit_place_args *place = begin_place(e, index, at, true);
+            sfit_emit_use(e, &place->x, e->units[index].gradient, SFIT_READ);
+            sfit_emit_gradient_term(e, &place->y, unit->inputs[at]);
             sfit_emit_end(e);
         }
-        first_channel += input.frame.channels;
     }
 }
 
-const sfit_unit_type sfit_add_unit = {.lower = lower, .forward = forward, .backward = add_backward};
+const sfit_unit_type sfit_add_unit = {
+    .lower = lower, .forward = add_forward, .backward = add_backward};
 const sfit_unit_type sfit_concat_unit = {
-    .lower = lower, .forward = forward, .backward = concat_backward};
+    .lower = lower, .forward = concat_forward, .backward = concat_backward};

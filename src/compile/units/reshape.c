@@ -1,11 +1,19 @@
 /* The same elements under another shape. It also serves to turn spikes into reals. */
 #include "compile/units/unit.h"
 
+int32_t sfit_reshaped(sfit_lowering *l, int32_t input, sfit_frame frame) {
+    const sfit_frame from = l->program->units.at[input].value.frame;
+    if (from.height == frame.height && from.width == frame.width) {
+        return input;
+    }
+    sfit_unit unit = sfit_unit_after(l, &sfit_reshape_unit, input);
+    unit.name = l->layers[l->next_layer].name;
+    unit.value.frame = frame;
+    return sfit_push_unit(l, unit);
+}
+
 static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
-    const sfit_unit unit = sfit_unit_for(l, layer);
-    const sfit_frame from = l->program->units.at[unit.inputs[0]].value.frame;
-    const bool moves = from.height != layer->output.height || from.width != layer->output.width;
-    return moves ? sfit_push_unit(l, unit) : unit.inputs[0];
+    return sfit_reshaped(l, sfit_unit_for(l, layer).inputs[0], layer->output);
 }
 
 static void forward(sfit_emitter *e, int32_t unit) {
