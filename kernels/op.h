@@ -20,8 +20,10 @@
 
 #include "kernels/equations/neuron.h"
 #include "kernels/equations/optimizer.h"
+#include "kernels/ops/axes.h"
 #include "kernels/ops/frame_norm.h"
 #include "kernels/ops/map.h"
+#include "kernels/ops/matmul.h"
 #include "kernels/ops/mix.h"
 #include "kernels/tensor.h"
 
@@ -67,6 +69,12 @@ typedef enum sfit_op_kind {
 
     SFIT_OP_POOL, /* sfit_pool_args */
     SFIT_OP_POOL_BACKWARD,
+
+    SFIT_OP_PLACE,   /* sfit_place_args */
+    SFIT_OP_PERMUTE, /* sfit_permute_args */
+    SFIT_OP_REDUCE,  /* sfit_reduce_args */
+    SFIT_OP_REDUCE_BACKWARD,
+    SFIT_OP_MATMUL, /* sfit_matmul_args */
 
     SFIT_OP_CONV, /* sfit_conv_args */
     SFIT_OP_CONV_INPUT_GRADIENT,
@@ -326,6 +334,10 @@ typedef struct sfit_op {
         sfit_mix_args mix;
         sfit_upsample_args upsample;
         sfit_pool_args pool;
+        sfit_place_args place;
+        sfit_permute_args permute;
+        sfit_reduce_args reduce;
+        sfit_matmul_args matmul;
         sfit_conv_args conv;
         sfit_norm_args norm;
         sfit_cell_args cell;

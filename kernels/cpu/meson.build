@@ -20,11 +20,13 @@ cpu_kernel_libraries = []
 foreach isa, isa_args : cpu_variants
   cpu_kernel_libraries += static_library(
     'cpu_' + isa,
+    'axes.c',
     'cell.c',
     'frame_norm.c',
     'layout.c',
     'loss.c',
     'map.c',
+    'matmul.c',
     'mix.c',
     'norm.c',
     'patch.c',

@@ -26,6 +26,8 @@ typedef void sfit_join(const sfit_op *op, int32_t parts);
 sfit_kernel VARIANT(zero), VARIANT(import), VARIANT(export), VARIANT(map), VARIANT(reshape);
 sfit_kernel VARIANT(mask), VARIANT(bias_gradient), VARIANT(rate), VARIANT(upsample);
 sfit_kernel VARIANT(pool), VARIANT(pool_backward);
+sfit_kernel VARIANT(place), VARIANT(permute), VARIANT(reduce), VARIANT(reduce_backward);
+sfit_kernel VARIANT(matmul);
 sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
 sfit_kernel VARIANT(frame_norm), VARIANT(mix);
 sfit_kernel VARIANT(cell);

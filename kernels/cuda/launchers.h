@@ -31,6 +31,11 @@ sfit_cuda_launcher sfit_cuda_upsample;
 sfit_cuda_launcher sfit_cuda_upsample_backward;
 sfit_cuda_launcher sfit_cuda_pool;
 sfit_cuda_launcher sfit_cuda_pool_backward;
+sfit_cuda_launcher sfit_cuda_place;
+sfit_cuda_launcher sfit_cuda_permute;
+sfit_cuda_launcher sfit_cuda_reduce;
+sfit_cuda_launcher sfit_cuda_reduce_backward;
+sfit_cuda_launcher sfit_cuda_matmul;
 sfit_cuda_launcher sfit_cuda_norm_sums;
 sfit_cuda_launcher sfit_cuda_norm_channels; /* NORM_STATISTICS and NORM_GRADIENTS */
 sfit_cuda_launcher sfit_cuda_cell;

@@ -8,6 +8,7 @@
 #   cuda_runtime_deps    the static CUDA runtime, and what it needs
 #   cuda_kernels_dep     the compiled kernels with those
 cuda_kernel_names = [
+  'axes',
   'cell_backward',
   'cell_forward',
   'convolution',
@@ -15,6 +16,7 @@ cuda_kernel_names = [
   'layers',
   'loss',
   'map',
+  'matmul',
   'mix',
   'norm',
   'pool',

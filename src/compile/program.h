@@ -23,8 +23,9 @@ typedef struct sfit_unit {
     int32_t first_layer, end_layer;        /* whose parameters it owns */
     sfit_value_type value;
     bool ends_block;
-    bool needs_all_steps; /* at once, so that it cannot run in a time loop */
-    int32_t entry;        /* which of the exports an output is */
+    bool needs_all_steps;        /* at once, so that it cannot run in a time loop */
+    sfit_multiplication product; /* of a matmul, which may not be its layer's */
+    int32_t entry;               /* which of the exports an output is */
 
     /* A fused unit's parts. Any other unit's layer is `layers[first_layer]`. */
     const sfit_layer *weighted, *norm, *neuron, *pool;

@@ -53,6 +53,23 @@ static double mix_traffic(const sfit_op *op) {
            bytes(&mix->state_out) + 2 * bytes(&mix->carry);
 }
 
+static double place_traffic(const sfit_op *op) {
+    return bytes(&op->place.x) + bytes(&op->place.x2) + output_bytes(op, &op->place.y);
+}
+
+static double permute_traffic(const sfit_op *op) {
+    return bytes(&op->permute.x) + output_bytes(op, &op->permute.y);
+}
+
+static double reduce_traffic(const sfit_op *op) {
+    const sfit_reduce_args *a = &op->reduce;
+    return bytes(&a->x) + bytes(&a->y) + bytes(&a->dy) + output_bytes(op, &a->dx);
+}
+
+static double matmul_traffic(const sfit_op *op) {
+    return bytes(&op->matmul.x[0]) + bytes(&op->matmul.x[1]) + output_bytes(op, &op->matmul.y);
+}
+
 static double conv_traffic(const sfit_op *op) {
     return bytes(&op->conv.x) + bytes(&op->conv.y) + bytes(&op->conv.weight);
 }
@@ -115,6 +132,11 @@ static const struct {
     [SFIT_OP_UPSAMPLE_BACKWARD] = {"upsample backward", upsample_traffic, false},
     [SFIT_OP_POOL] = {"pool", pool_traffic, false},
     [SFIT_OP_POOL_BACKWARD] = {"pool backward", pool_traffic, false},
+    [SFIT_OP_PLACE] = {"place", place_traffic, false},
+    [SFIT_OP_PERMUTE] = {"permute", permute_traffic, false},
+    [SFIT_OP_REDUCE] = {"reduce", reduce_traffic, false},
+    [SFIT_OP_REDUCE_BACKWARD] = {"reduce backward", reduce_traffic, false},
+    [SFIT_OP_MATMUL] = {"matmul", matmul_traffic, false},
     [SFIT_OP_CONV] = {"conv", conv_traffic, true},
     [SFIT_OP_CONV_INPUT_GRADIENT] = {"conv input gradient", conv_traffic, true},
     [SFIT_OP_CONV_WEIGHT_GRADIENT] = {"conv weight gradient", conv_traffic, true},

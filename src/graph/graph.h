@@ -21,6 +21,10 @@ typedef enum sfit_layer_kind {
     SFIT_LAYER_ADD,
     SFIT_LAYER_TRANSPOSED, /* a transposed convolution */
     SFIT_LAYER_CONCAT,
+    SFIT_LAYER_SLICE,
+    SFIT_LAYER_PERMUTE,
+    SFIT_LAYER_REDUCE,
+    SFIT_LAYER_MATMUL,
     SFIT_LAYER_UPSAMPLE,
     SFIT_LAYER_PAD,
     SFIT_LAYER_ACTIVATION,
@@ -83,6 +87,18 @@ typedef struct sfit_layer {
             sfit_window window;
             int32_t gaps[2]; /* dilation less 1 */
         } conv;
+        struct {
+            int32_t axis;  /* 0 to 2: channels, height or width, whatever the frame's rank */
+            int32_t start; /* of a slice */
+        } along;
+        struct {
+            sfit_permutation forward, backward;
+        } permute;
+        struct {
+            sfit_reduction how;
+            sfit_frame kept; /* the output with all of the input's axes */
+        } reduce;
+        sfit_multiplication matmul;
         sfit_resampling upsample;
         int32_t pad_before[2]; /* rows above and columns to the left; negative ones crop */
         struct {
@@ -222,6 +238,17 @@ static inline bool sfit_layer_is_trained(const sfit_layer *layer) {
 
 static inline int64_t sfit_frame_elements(sfit_frame frame) {
     return (int64_t)frame.channels * frame.height * frame.width;
+}
+
+typedef struct sfit_matrix {
+    int32_t rows, columns;
+} sfit_matrix;
+
+/* One head of a frame, as a matmul layer sees it. */
+static inline sfit_matrix sfit_matrix_of(sfit_frame frame, int32_t heads, bool transposed) {
+    const int32_t sides[2] = {frame.channels / heads, frame.height * frame.width};
+    const sfit_matrix matrix = {sides[transposed], sides[!transposed]};
+    return matrix;
 }
 
 /* Whether a norm takes its statistics from the batch while the net trains. */

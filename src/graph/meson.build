@@ -4,6 +4,7 @@ iconv_dep = dependency('iconv')
 graph_library = static_library(
   'graph',
   'audit.c',
+  'axis_layers.c',
   'builder.c',
   'compare.c',
   'fields.c',

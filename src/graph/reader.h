@@ -57,8 +57,11 @@ sfit_read_layer sfit_read_conv1d;
 sfit_read_layer sfit_read_max_pool1d, sfit_read_avg_pool1d;
 sfit_read_layer sfit_read_max_pool, sfit_read_avg_pool, sfit_read_global_pool;
 sfit_read_layer sfit_read_flatten, sfit_read_unflatten, sfit_read_upsample, sfit_read_pad;
-sfit_read_layer sfit_read_dropout, sfit_read_add, sfit_read_concat;
+sfit_read_layer sfit_read_dropout, sfit_read_add;
 sfit_read_layer sfit_read_relu, sfit_read_leaky_relu, sfit_read_sigmoid;
+/* axis_layers.c */
+sfit_read_layer sfit_read_slice, sfit_read_concat, sfit_read_permute, sfit_read_reduce;
+sfit_read_layer sfit_read_matmul;
 /* frame_layers.c */
 sfit_read_layer sfit_read_group_norm, sfit_read_layer_norm, sfit_read_mix;
 /* neurons.c */
@@ -88,6 +91,10 @@ sfit_status sfit_require_image(const sfit_layer_reader *reader);
 /* `extents` are a height and a width; if one is below 1, the message blames `key`. */
 sfit_status sfit_set_output(sfit_layer_reader *reader, int32_t channels, const int64_t extents[2],
                             const char *key);
+/* `shape` must have as many elements as the input. */
+sfit_status sfit_set_reshaped_output(sfit_layer_reader *reader, sfit_shape shape);
+/* That they have one shape, but for the extent along `free_axis`, which may be -1 for none. */
+sfit_status sfit_check_inputs_agree(const sfit_layer_reader *reader, int32_t free_axis);
 /* Sets the output to `channels` at each place where the window fits. */
 sfit_status sfit_slide(sfit_layer_reader *reader, const sfit_window *window, const int32_t gaps[2],
                        int32_t channels);

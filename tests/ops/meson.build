@@ -2,6 +2,7 @@
 # Their references do real arithmetic, so unlike other tests they are optimised.
 op_cases_library = static_library(
   'op_cases',
+  'axis_cases.cpp',
   'cell_cases.cpp',
   'frame_cases.cpp',
   'loss_cases.cpp',

@@ -19,10 +19,10 @@ struct Outcome {
     std::map<sfit_op_kind, std::vector<size_t>> hashes; // of the memory after each that passed
 };
 
-// "map", "plain", "pool", "conv", "linear", "norm", "cell", "loss", "update" and "common", whose
-// cells take a GPU's fast kernels in 16 bits. `run` also knows "large", whose tensors take tens of
-// MiB, "blocks", whose layers cross the edges of the CPU's blocks and panels, and "wide", whose
-// common cells have a million neurons.
+// "map", "plain", "axes", "matmul", "pool", "conv", "linear", "norm", "cell", "loss", "update" and
+// "common", whose cells take a GPU's fast kernels in 16 bits. `run` also knows "large", whose
+// tensors take tens of MiB, "blocks", whose layers cross the edges of the CPU's blocks and panels,
+// and "wide", whose common cells have a million neurons.
 std::vector<std::string> groups();
 
 // Opens the back end, runs a group's cases in the precision of `config`, and closes it again.

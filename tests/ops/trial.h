@@ -132,6 +132,8 @@ Trial &add_map(Maker &make, sfit_op_kind kind, const sfit_tensor &y);
 
 void map_cases(Maker &make);
 void plain_cases(Maker &make);
+void axis_cases(Maker &make);
+void matmul_cases(Maker &make);
 void frame_cases(Maker &make);
 void pool_cases(Maker &make);
 void conv_cases(Maker &make);

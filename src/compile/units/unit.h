@@ -38,6 +38,7 @@ struct sfit_unit_type {
 
 extern const sfit_unit_type sfit_fused_unit, sfit_pool_unit, sfit_add_unit, sfit_concat_unit,
     sfit_upsample_unit, sfit_pad_unit, sfit_activation_unit, sfit_dropout_unit, sfit_reshape_unit;
+extern const sfit_unit_type sfit_slice_unit, sfit_permute_unit, sfit_reduce_unit, sfit_matmul_unit;
 extern const sfit_unit_type sfit_frame_norm_unit, sfit_mix_unit;
 /* The compiler's own: between hoisted values, time loops and the rest, and at the step's ends. */
 extern const sfit_unit_type sfit_repeat_unit, sfit_enter_unit, sfit_leave_unit;
@@ -55,6 +56,9 @@ bool sfit_can_mark_winners(const sfit_layer *layer);
 /* Begins one of a pool's ops. The second makes a buffer for the winners of the output `pooled`. */
 sfit_pool_args *sfit_begin_pool(sfit_emitter *e, sfit_op_kind kind, const sfit_layer *pool);
 int32_t sfit_emit_winners(sfit_emitter *e, sfit_value_type pooled);
+
+/* The unit that has the elements of `input` under another shape: itself, a view of it or a copy. */
+int32_t sfit_reshaped(sfit_lowering *l, int32_t input, sfit_frame frame);
 
 /* What a pool makes of a value, alone or inside a cell. */
 sfit_value_type sfit_pooled(const sfit_target *target, sfit_value_type value,

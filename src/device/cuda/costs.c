@@ -20,6 +20,7 @@
 #define BANDWIDTH_SHARE 0.75
 #define FP32_SHARE 0.7
 #define TENSOR_SHARE 0.5
+#define MATMUL_SHARE 0.3 /* of what the libraries reach in fp32 */
 
 #define BIAS_GRADIENT_LAUNCHES 2 /* the stripes' sums, and their total */
 
@@ -140,13 +141,19 @@ static sfit_op_cost product_cost(const speeds *card, const sfit_op *op) {
     };
 }
 
+static double arithmetic_seconds(const speeds *card, const sfit_op *op) {
+    const double work = op->kind == SFIT_OP_MATMUL ? sfit_matmul_work(&op->matmul) : 0;
+    return work * card->plain_multiply_add_seconds / MATMUL_SHARE;
+}
+
 static sfit_op_cost kernel_cost(const speeds *card, const sfit_op *op) {
     const double launches = (double)sfit_cuda_kernel_launches(op);
     const double bytes = sfit_op_bytes_moved(op);
     const bool for_bias = op->kind == SFIT_OP_BIAS || op->kind == SFIT_OP_BIAS_GRADIENT;
     return (sfit_op_cost){
         .scratch_bytes = sfit_cuda_kernel_scratch(op),
-        .seconds = launches * KERNEL_SECONDS + bytes * card->byte_seconds,
+        .seconds =
+            launches * KERNEL_SECONDS + bytes * card->byte_seconds + arithmetic_seconds(card, op),
         .launches = launches,
         .moved_bytes = bytes,
         .extra_bytes = for_bias ? bytes : 0,
