@@ -58,6 +58,10 @@ void VARIANT(loss)(const sfit_op *op, sfit_cpu_part part) {
     for (int64_t sample = samples.begin; sample < samples.end; sample++) {
         sfit_loss_classify(op, sample);
     }
+    const sfit_range rows = sfit_share(op->loss.x.samples * sfit_pixels(&op->loss.x), 1, part);
+    for (int64_t row = rows.begin; op->loss.predictions.data && row < rows.end; row++) {
+        sfit_loss_predict(op, row);
+    }
     sum_stripes(op, part);
 }
 

@@ -48,7 +48,9 @@ void VARIANT(control)(const sfit_op *op, sfit_cpu_part part) {
 /* The moments pass through locals, which shows the compiler which of them are absent. */
 SPECIALIZED void update_range(const sfit_update_args *a, sfit_range range, int moments,
                               bool nesterov) {
-    sfit_update_rule rule = ((const sfit_control *)a->control.data)->rule;
+    const sfit_control *control = a->control.data;
+    sfit_update_rule rule =
+        a->grouped ? sfit_group_rule(control, &a->optimizer, a->lr_factor) : control->rule;
     rule.nesterov = nesterov;
     const float *restrict gradient = a->gradient.data;
     float *restrict weight = a->weight.data;

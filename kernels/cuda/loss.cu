@@ -50,6 +50,14 @@ struct join_task {
     }
 };
 
+struct predict_task {
+    sfit_op op;
+
+    SFIT_DEVICE_FUNCTION void operator()(int64_t row) const {
+        sfit_loss_predict(&op, row);
+    }
+};
+
 struct gradient_task {
     sfit_op op;
 
@@ -75,6 +83,9 @@ cudaError_t sfit_cuda_loss_gather(const sfit_op *op, cudaStream_t stream) {
 
 cudaError_t sfit_cuda_loss(const sfit_op *op, cudaStream_t stream) {
     const int64_t samples = op->loss.x.samples;
+    if (op->kind == SFIT_OP_LOSS && op->loss.predictions.data) {
+        SFIT_LAUNCH_TRY(launch_each(samples * sfit_pixels(&op->loss.x), stream, predict_task{*op}));
+    }
     SFIT_LAUNCH_TRY(launch_blocks(stripes_kernel, samples * sfit_loss_stripes(op), stream, *op));
     return launch_each(samples, stream, join_task{*op});
 }

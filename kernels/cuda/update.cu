@@ -54,7 +54,9 @@ struct update_task {
         if (control->skip) {
             return;
         }
-        const sfit_update_rule rule = control->rule;
+        const sfit_update_rule rule =
+            update.grouped ? sfit_group_rule(control, &update.optimizer, update.lr_factor)
+                           : control->rule;
         const int moments = sfit_optimizer_moments(&update.optimizer);
         const int64_t first = index * A::width;
         const int count = channels_from<A>(first, elements);

@@ -55,14 +55,34 @@ SFIT_LOSS_FUNCTION void sfit_loss_fold(const sfit_op *op, int64_t sample, int64_
 #define SFIT_LOSS_REDUCED INT64_C(-1)
 
 typedef struct sfit_loss_term {
-    int32_t begin, end; /* channels */
+    int32_t begin, end; /* classes */
     int64_t pixel, pixels;
     int64_t row;           /* of x, or of `reduced` */
     const double *reduced; /* the pixel's; NULL where the values are x's */
     const float *targets;  /* the pixel's first, if they are dense */
+    const float *weights;
     int32_t label;
     double time_weight, kept, spread; /* a smoothed target is kept * target + spread */
 } sfit_loss_term;
+
+/* Sets how a term's one-hot or dense targets become those that the loss compares with. */
+SFIT_LOSS_FUNCTION void sfit_loss_set_levels(const sfit_op *op, int64_t sample,
+                                             sfit_loss_term *term) {
+    const sfit_loss_args *a = &op->loss;
+    const sfit_loss_variant *v = &a->variant;
+    if (v->has_levels) {
+        const double steps = (double)sfit_loss_length(op, sample);
+        const double population = (double)sfit_loss_population(op);
+        term->spread = v->counts ? floor(steps * v->off * population) : v->off;
+        term->kept = (v->counts ? floor(steps * v->on * population) : v->on) - term->spread;
+    } else if (v->ignores && a->labels.data && term->label == v->ignore_index) {
+        term->kept = term->spread = 0.0;
+    } else {
+        const double smoothing = (double)a->label_smoothing;
+        term->kept = 1.0 - smoothing;
+        term->spread = smoothing > 0.0 ? smoothing / sfit_loss_classes(op) : 0.0;
+    }
+}
 
 /* Term `index` of a frame, at step `t` of the window or at SFIT_LOSS_REDUCED. */
 SFIT_LOSS_FUNCTION sfit_loss_term sfit_loss_term_at(const sfit_op *op, int64_t sample, int64_t t,
@@ -75,31 +95,49 @@ SFIT_LOSS_FUNCTION sfit_loss_term sfit_loss_term_at(const sfit_op *op, int64_t s
     sfit_loss_term term;
     term.pixels = sfit_pixels(shape);
     term.pixel = across == 1 ? index : index / across;
-    term.begin = (int32_t)(index - term.pixel * across) * sfit_loss_term_channels(op);
+    term.begin = (int32_t)(index - term.pixel * across) * sfit_loss_term_classes(op);
     term.end =
-        term.begin + (int32_t)sfit_min(sfit_loss_term_channels(op), shape->channels - term.begin);
+        (int32_t)sfit_min((int64_t)term.begin + sfit_loss_term_classes(op), sfit_loss_classes(op));
     term.row = (reduced ? sample : sample * shape->steps + t) * term.pixels + term.pixel;
     term.reduced = reduced ? (const double *)a->reduced.data + term.row * shape->channels : NULL;
     const int64_t plane = (sample * a->targets.steps + step) * shape->channels;
     term.targets =
         a->targets.data ? (const float *)a->targets.data + plane * term.pixels + term.pixel : NULL;
-    term.label = a->labels.data ? ((const int32_t *)a->labels.data)[sample] : -1;
+    const int32_t *labels = (const int32_t *)a->labels.data;
+    term.label = labels ? labels[sample * term.pixels + term.pixel] : -1;
+    term.weights = (const float *)a->weights.data;
     term.time_weight = reduced ? sfit_loss_time_weight(op, sample) : 1.0;
-    term.kept = 1.0 - (double)a->label_smoothing;
-    term.spread = a->label_smoothing > 0.0F ? (double)a->label_smoothing / shape->channels : 0.0;
+    sfit_loss_set_levels(op, sample, &term);
     return term;
 }
 
-SFIT_LOSS_FUNCTION double sfit_loss_value(const sfit_op *op, const sfit_loss_term *term,
-                                          int32_t channel) {
+SFIT_LOSS_FUNCTION double sfit_loss_channel(const sfit_op *op, const sfit_loss_term *term,
+                                            int32_t channel) {
     return term->reduced ? term->reduced[channel] * term->time_weight
                          : (double)read_value(&op->loss.x, term->row, channel);
 }
 
-SFIT_LOSS_FUNCTION double sfit_loss_target(const sfit_loss_term *term, int32_t channel) {
-    const double one_hot = channel == term->label ? 1.0 : 0.0;
-    const double target = term->targets ? (double)term->targets[channel * term->pixels] : one_hot;
-    return term->kept * target + term->spread;
+/* These two are of class `c`. */
+SFIT_LOSS_FUNCTION double sfit_loss_value(const sfit_op *op, const sfit_loss_term *term,
+                                          int32_t c) {
+    const int32_t population = sfit_loss_population(op);
+    double value = sfit_loss_channel(op, term, c * population);
+    for (int32_t member = 1; member < population; member++) {
+        value += sfit_loss_channel(op, term, c * population + member);
+    }
+    return value;
+}
+
+SFIT_LOSS_FUNCTION double sfit_loss_target(const sfit_loss_term *term, int32_t c) {
+    const double one_hot = c == term->label ? 1.0 : 0.0;
+    const double given = term->targets ? (double)term->targets[c * term->pixels] : one_hot;
+    const double target = term->kept * given + term->spread;
+    return term->weights ? target * (double)term->weights[c] : target;
+}
+
+/* What TET multiplies each class's (value - pull_to)^2 by. */
+SFIT_LOSS_FUNCTION double sfit_loss_pull(const sfit_op *op) {
+    return op->loss.variant.pull * op->loss.mean_weight / sfit_loss_classes(op);
 }
 
 typedef struct sfit_softmax {
@@ -110,10 +148,10 @@ typedef struct sfit_softmax {
     int32_t predicted;
 } sfit_softmax;
 
-/* Over all the channels of a term's pixel, in one pass. */
+/* Over all the classes of a term's pixel, in one pass. */
 SFIT_LOSS_FUNCTION sfit_softmax sfit_loss_softmax(const sfit_op *op, const sfit_loss_term *term) {
     sfit_softmax s = {-(double)INFINITY, 0.0, 0.0, 0.0, 0};
-    for (int32_t c = 0; c < sfit_loss_shape(op)->channels; c++) {
+    for (int32_t c = 0; c < sfit_loss_classes(op); c++) {
         const double logit = sfit_loss_value(op, term, c);
         const double target = sfit_loss_target(term, c);
         if (logit > s.largest) {
@@ -131,7 +169,13 @@ SFIT_LOSS_FUNCTION sfit_softmax sfit_loss_softmax(const sfit_op *op, const sfit_
 SFIT_LOSS_FUNCTION double sfit_loss_of_term(const sfit_op *op, const sfit_loss_term *term) {
     if (op->loss.type == SFIT_CROSS_ENTROPY) {
         const sfit_softmax s = sfit_loss_softmax(op, term);
-        return s.mass * (s.largest + log(s.sum)) - s.expected;
+        const sfit_loss_variant *v = &op->loss.variant;
+        double loss = (1.0 - v->pull) * (s.mass * (s.largest + log(s.sum)) - s.expected);
+        for (int32_t c = term->begin; v->pull > 0.0 && c < term->end; c++) {
+            const double distance = sfit_loss_value(op, term, c) - v->pull_to;
+            loss += sfit_loss_pull(op) * distance * distance;
+        }
+        return loss;
     }
     double sum = 0.0;
     for (int32_t c = term->begin; c < term->end; c++) {
@@ -141,10 +185,11 @@ SFIT_LOSS_FUNCTION double sfit_loss_of_term(const sfit_op *op, const sfit_loss_t
     return sum;
 }
 
-/* What the sum of a frame's terms is divided by. */
-SFIT_LOSS_FUNCTION double sfit_loss_frame_divisor(const sfit_op *op) {
-    const sfit_tensor *shape = sfit_loss_shape(op);
-    return (double)sfit_pixels(shape) * (op->loss.type == SFIT_MSE ? shape->channels : 1);
+/* What the sum of the terms of a sample's frame is divided by. */
+SFIT_LOSS_FUNCTION double sfit_loss_frame_divisor(const sfit_op *op, int64_t sample) {
+    const int64_t classes = op->loss.type == SFIT_MSE ? sfit_loss_classes(op) : 1;
+    const int64_t steps = op->loss.variant.counts ? sfit_max(sfit_loss_length(op, sample), 1) : 1;
+    return (double)(sfit_pixels(sfit_loss_shape(op)) * classes) * (double)steps;
 }
 
 /* ---- LOSS_GATHER and LOSS ------------------------------------------------------------------ */
@@ -187,7 +232,7 @@ SFIT_LOSS_FUNCTION void sfit_loss_join(const sfit_op *op, int64_t sample) {
     for (int64_t stripe = 0; stripe < stripes; stripe++) {
         sum += ((const double *)op->scratch.data)[sample * stripes + stripe];
     }
-    sum /= sfit_loss_frame_divisor(op);
+    sum /= sfit_loss_frame_divisor(op, sample);
     if (op->kind == SFIT_OP_LOSS) {
         const bool gathered = op->loss.over_time == SFIT_OVER_EACH && sfit_loss_has_targets(op);
         *loss = gathered ? *loss * sfit_loss_time_weight(op, sample) : sum;
@@ -196,17 +241,42 @@ SFIT_LOSS_FUNCTION void sfit_loss_join(const sfit_op *op, int64_t sample) {
     }
 }
 
-/* LOSS: a sample's `score` and `predicted`. */
+SFIT_LOSS_FUNCTION int64_t sfit_loss_place(const sfit_op *op, const sfit_loss_term *term) {
+    const double own = sfit_loss_value(op, term, term->label);
+    int64_t place = 0;
+    for (int32_t c = 0; c < sfit_loss_classes(op); c++) {
+        const double value = sfit_loss_value(op, term, c);
+        place += value > own || (value == own && c < term->label) ? 1 : 0;
+    }
+    return place;
+}
+
+/* LOSS: all of a sample's result but the loss. */
 SFIT_LOSS_FUNCTION void sfit_loss_classify(const sfit_op *op, int64_t sample) {
     sfit_sample_result *result = (sfit_sample_result *)op->loss.results.data + sample;
     result->score = 0.0F;
     result->predicted = 0;
+    result->place = 0;
     if (sfit_pixels(&op->loss.x) == 1 && op->loss.reduced.data) {
         const sfit_loss_term term = sfit_loss_term_at(op, sample, SFIT_LOSS_REDUCED, 0);
         const sfit_softmax softmax = sfit_loss_softmax(op, &term);
         result->score = (float)(1.0 / softmax.sum);
         result->predicted = softmax.predicted;
+        if (term.label >= 0 && term.label < sfit_loss_classes(op)) {
+            result->place = sfit_loss_place(op, &term);
+        }
     }
+}
+
+/* LOSS: one element of `predictions`. */
+SFIT_LOSS_FUNCTION void sfit_loss_predict(const sfit_op *op, int64_t row) {
+    const int32_t channels = op->loss.x.channels;
+    const double *values = (const double *)op->loss.reduced.data + row * channels;
+    int32_t best = 0;
+    for (int32_t c = 1; c < channels; c++) {
+        best = values[c] > values[best] ? c : best;
+    }
+    ((int32_t *)op->loss.predictions.data)[row] = best;
 }
 
 /* ---- LOSS_BACKWARD ------------------------------------------------------------------------- */
@@ -215,7 +285,7 @@ SFIT_LOSS_FUNCTION void sfit_loss_classify(const sfit_op *op, int64_t sample) {
 SFIT_LOSS_FUNCTION double sfit_loss_gradient_factor(const sfit_op *op, int64_t sample) {
     const double scale = (double)((const sfit_control *)op->loss.control.data)->loss_scale;
     return sfit_loss_time_weight(op, sample) * scale /
-           (sfit_loss_divisor(op) * sfit_loss_frame_divisor(op));
+           (sfit_loss_divisor(op) * sfit_loss_frame_divisor(op, sample));
 }
 
 /* Whether an element's gradient goes to a step of the whole of time. */
@@ -230,6 +300,20 @@ SFIT_LOSS_FUNCTION bool sfit_loss_reaches(const sfit_loss_args *a, int64_t eleme
     return a->over_time != SFIT_OVER_LAST || step == length - 1;
 }
 
+/* The derivative of a term by the value of class `c`. MSE needs no softmax. */
+SFIT_LOSS_FUNCTION double sfit_loss_slope(const sfit_op *op, const sfit_loss_term *term,
+                                          const sfit_softmax *s, int32_t c) {
+    const sfit_loss_variant *v = &op->loss.variant;
+    const double value = sfit_loss_value(op, term, c);
+    const double target = sfit_loss_target(term, c);
+    if (op->loss.type == SFIT_MSE) {
+        return 2.0 * (value - target);
+    }
+    const double slope = s->mass * exp(value - s->largest) / s->sum - target;
+    return v->pull > 0.0 ? (1.0 - v->pull) * slope + 2.0 * sfit_loss_pull(op) * (value - v->pull_to)
+                         : slope;
+}
+
 /* One term's part of dx, for `steps` of the window from `first` on. EACH takes one at a time. */
 SFIT_LOSS_FUNCTION void sfit_loss_backward(const sfit_op *op, int64_t sample, int64_t index,
                                            int64_t first, int64_t steps, double factor) {
@@ -241,17 +325,17 @@ SFIT_LOSS_FUNCTION void sfit_loss_backward(const sfit_op *op, int64_t sample, in
     const sfit_softmax unused = {0.0, 1.0, 0.0, 0.0, 0};
     const sfit_softmax s = mse ? unused : sfit_loss_softmax(op, &term);
     const int64_t channels = a->dx.channels;
+    const int64_t population = sfit_loss_population(op);
     for (int32_t c = term.begin; c < term.end; c++) {
-        const double value = sfit_loss_value(op, &term, c);
-        const double target = sfit_loss_target(&term, c);
-        const double slope =
-            mse ? 2.0 * (value - target) : s.mass * exp(value - s.largest) / s.sum - target;
-        for (int64_t t = first; t < first + steps; t++) {
-            const int64_t row = (sample * a->dx.steps + t) * term.pixels + term.pixel;
-            const bool reached =
-                sfit_loss_reaches(a, term.row * channels + c, op->at.first_step + t, length);
-            write_value(&a->dx, row * channels + c, reached ? (float)(slope * factor) : 0.0F,
-                        op->accumulate);
+        const float gradient = (float)(sfit_loss_slope(op, &term, &s, c) * factor);
+        for (int64_t channel = c * population; channel < (c + 1) * population; channel++) {
+            for (int64_t t = first; t < first + steps; t++) {
+                const int64_t row = (sample * a->dx.steps + t) * term.pixels + term.pixel;
+                const bool reached = sfit_loss_reaches(a, term.row * channels + channel,
+                                                       op->at.first_step + t, length);
+                write_value(&a->dx, row * channels + channel, reached ? gradient : 0.0F,
+                            op->accumulate);
+            }
         }
     }
 }

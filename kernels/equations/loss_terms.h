@@ -16,16 +16,24 @@ SFIT_INLINE const sfit_tensor *sfit_loss_shape(const sfit_op *op) {
     return op->kind == SFIT_OP_LOSS_BACKWARD ? &op->loss.dx : &op->loss.x;
 }
 
-/* A term covers neighbouring channels of one pixel: all of them for a softmax. */
-SFIT_INLINE int32_t sfit_loss_term_channels(const sfit_op *op) {
-    return op->loss.type == SFIT_MSE ? (int32_t)SFIT_LOSS_MSE_CHANNELS
-                                     : sfit_loss_shape(op)->channels;
+SFIT_INLINE int32_t sfit_loss_population(const sfit_op *op) {
+    return op->loss.variant.population > 1 ? op->loss.variant.population : 1;
+}
+
+/* A class is a channel, or a population of them. */
+SFIT_INLINE int32_t sfit_loss_classes(const sfit_op *op) {
+    const int32_t channels = sfit_loss_shape(op)->channels;
+    return op->loss.variant.population > 1 ? channels / op->loss.variant.population : channels;
+}
+
+/* A term covers neighbouring classes of one pixel: all of them for a softmax. */
+SFIT_INLINE int32_t sfit_loss_term_classes(const sfit_op *op) {
+    return op->loss.type == SFIT_MSE ? (int32_t)SFIT_LOSS_MSE_CHANNELS : sfit_loss_classes(op);
 }
 
 SFIT_INLINE int64_t sfit_loss_pixel_terms(const sfit_op *op) {
-    return op->loss.type == SFIT_MSE
-               ? sfit_ceil_div(sfit_loss_shape(op)->channels, SFIT_LOSS_MSE_CHANNELS)
-               : 1;
+    return op->loss.type == SFIT_MSE ? sfit_ceil_div(sfit_loss_classes(op), SFIT_LOSS_MSE_CHANNELS)
+                                     : 1;
 }
 
 SFIT_INLINE int64_t sfit_loss_frame_terms(const sfit_op *op) {

@@ -50,6 +50,7 @@ typedef struct sfit_control {
     int32_t skip;        /* this step's gradients overflowed: leave the weights alone */
     sfit_update_rule rule;
     int32_t not_finite; /* an update has left a NaN or an infinity in a weight; never cleared */
+    double lr;          /* that the rule was made with */
 } sfit_control;
 
 /* As torch.amp.GradScaler. */
@@ -94,6 +95,18 @@ SFIT_INLINE void sfit_control_advance(sfit_control *c, const sfit_optimizer *o, 
     }
     const double clip = o->clip_norm > 0.0 ? fmin(1.0, o->clip_norm / (norm + 1e-6)) : 1.0;
     c->rule = sfit_optimizer_rule(o, ++c->updates, clip / scale);
+    c->lr = o->lr;
+}
+
+/* The step's rule, for tensors that have `lr_factor` times its rate, and the decay in `o`. */
+SFIT_INLINE sfit_update_rule sfit_group_rule(const sfit_control *c, const sfit_optimizer *o,
+                                             double lr_factor) {
+    const bool decoupled = o->type == SFIT_ADAMW;
+    sfit_update_rule rule = c->rule;
+    rule.step_size = (float)((double)rule.step_size * lr_factor);
+    rule.l2 = decoupled ? 0.0F : (float)o->weight_decay;
+    rule.shrink = decoupled ? (float)(1.0 - c->lr * lr_factor * o->weight_decay) : 1.0F;
+    return rule;
 }
 
 SFIT_INLINE bool sfit_is_finite(float weight) {

@@ -130,35 +130,76 @@ static void observe_gradient(sfit_emitter *e, int32_t parcel) {
     }
 }
 
-static void update(sfit_emitter *e, int32_t parcel) {
-    if (e->status != SFIT_OK) {
-        return;
-    }
+static bool spreads_updates(const sfit_target *target) {
+    return target->zero_stage == 1 || target->zero_stage == 2;
+}
+
+static const sfit_model_tensor_spec *tensor_of(const sfit_emitter *e, const sfit_piece *piece) {
+    return &e->target->model->tensors[piece->tensor];
+}
+
+/* Updates elements [begin, end) of a parcel, as the group of `tensor` says. The operands are bound
+ * to all that the rank holds, and narrowed when the op runs; their widths here are for the costs.
+ */
+static void update_part(sfit_emitter *e, int32_t parcel, const sfit_model_tensor_spec *tensor,
+                        int64_t begin, int64_t end) {
     const sfit_target *target = e->target;
     const sfit_parcel_buffers buffers = e->out->parcels.at[parcel];
-    const bool spreads = target->zero_stage == 1 || target->zero_stage == 2;
-    if (!sfit_step_is_split(target)) {
-        observe_gradient(e, parcel);
-    }
     sfit_update_args *args = begin_optimizer(e, SFIT_OP_UPDATE, parcel);
+    args->grouped = tensor->lr_factor != 1 || tensor->weight_decay != args->optimizer.weight_decay;
+    args->lr_factor = tensor->lr_factor;
+    args->optimizer.weight_decay = tensor->weight_decay;
     e->call.parcel = parcel;
-    if (spreads) {
+    e->call.update_begin = begin;
+    e->call.update_end = end;
+    if (spreads_updates(target)) {
         sfit_emit_use_own_shard(e, &args->weight, parcel, buffers.values);
     } else {
         sfit_emit_use(e, &args->weight, buffers.values, SFIT_MODIFY);
     }
-    for (int at = 0; at < SFIT_MOST_MOMENTS; at++) {
+    const int32_t grains = (int32_t)sfit_min(args->weight.width, (end - begin) / SFIT_PARCEL_GRAIN);
+    args->weight.width = args->gradient.width = grains;
+    for (int at = 0; at < SFIT_MOST_MOMENTS && buffers.moments[at] != SFIT_NONE; at++) {
         sfit_emit_use(e, &args->moment[at], buffers.moments[at], SFIT_MODIFY);
+        args->moment[at].width = grains;
         if (target->offload) {
             e->scheduled.seconds += 2 * (double)sfit_tensor_bytes(&args->moment[at]) /
                                     target->costs->pinned_bytes_per_second;
         }
     }
     sfit_emit_end(e);
+}
+
+/* One op for each run of tensors that the optimizer treats alike. */
+static void update_parts(sfit_emitter *e, int32_t parcel) {
+    const sfit_parcel *p = sfit_parcel_at(e->target, parcel);
+    int64_t begin = 0;
+    for (int32_t at = 1; at <= p->piece_count; at++) {
+        const sfit_model_tensor_spec *last = tensor_of(e, &p->pieces[at - 1]);
+        const sfit_model_tensor_spec *next =
+            at < p->piece_count ? tensor_of(e, &p->pieces[at]) : NULL;
+        if (!next || next->lr_factor != last->lr_factor ||
+            next->weight_decay != last->weight_decay) {
+            const int64_t end = next ? p->pieces[at].offset : p->elements;
+            update_part(e, parcel, last, begin, end);
+            begin = end;
+        }
+    }
+}
+
+static void update(sfit_emitter *e, int32_t parcel) {
+    if (e->status != SFIT_OK) {
+        return;
+    }
+    if (!sfit_step_is_split(e->target)) {
+        observe_gradient(e, parcel);
+    }
+    update_parts(e, parcel);
     e->parcels[parcel].total = SFIT_NONE;
-    if (spreads) {
+    if (spreads_updates(e->target)) {
+        const int32_t values = e->out->parcels.at[parcel].values;
         sfit_emit_wait(e, &e->spreading);
-        e->spreading = sfit_emit_start(e, SFIT_ALL_GATHER, parcel, buffers.values, buffers.values);
+        e->spreading = sfit_emit_start(e, SFIT_ALL_GATHER, parcel, values, values);
     }
 }
 
@@ -268,7 +309,7 @@ static void sum_squares(sfit_emitter *e) {
 void sfit_emit_before_step(sfit_emitter *e) {
     const bool split = sfit_step_is_split(e->target);
     e->label = "optimizer";
-    if (split ? e->target->firing_rates : e->training) {
+    if (e->target->firing_rates || (e->training && !split)) {
         e->occasion = SFIT_ON_OBSERVING;
         sfit_emit_zero(e, e->out->observations);
         e->occasion = SFIT_ALWAYS;

@@ -22,6 +22,7 @@ data_library = static_library(
   'formats/image/webp.c',
   'formats/npy.c',
   'formats/npy_unpack.c',
+  'formats/outputs.c',
   'formats/safetensors_read.c',
   'formats/safetensors_write.c',
   'formats/zip.c',

@@ -76,6 +76,10 @@ sfit_status sfit_safetensors_begin(const sfit_hooks *hooks, const char *path,
 /* The tensors' data in the order listed and in their dtypes, in pieces of any size. */
 sfit_status sfit_safetensors_append(sfit_safetensors_writer *writer, const void *data, size_t bytes,
                                     sfit_error *error);
+/* Replaces the list of tensors with one whose header is no longer, and drops the metadata. */
+sfit_status sfit_safetensors_revise(sfit_safetensors_writer *writer,
+                                    const sfit_stored_tensor *tensors, size_t count,
+                                    sfit_error *error);
 /* Fails unless all the data has been given. */
 sfit_status sfit_safetensors_commit(sfit_safetensors_writer *writer, sfit_error *error);
 /* Likewise, and moves the file that it replaces to `previous`, unless that is NULL. */

@@ -23,6 +23,24 @@ static bool has_one_step(const place *at) {
     return at->timesteps == 1;
 }
 
+static bool is_overruled(const place *at) {
+    sfit_fields fields = sfit_fields_of((json_t *)at->object, NULL);
+    return sfit_field_choice(&fields, "over_time", sfit_over_time_names) !=
+           (int)at->model->loss.over_time;
+}
+
+static bool has_no_decay(const place *at) {
+    bool none = at->model->optimizer.weight_decay == 0;
+    for (size_t i = 0; i < at->model->tensor_count; i++) {
+        none &= at->model->tensors[i].weight_decay == 0;
+    }
+    return none;
+}
+
+static bool is_frozen_by_halves(const place *at) {
+    return sfit_takes_batch_statistics(at->layer) && !json_object_get(at->object, "statistics");
+}
+
 static bool spans_all_steps(const place *at) {
     return at->model->truncate >= at->timesteps;
 }
@@ -108,6 +126,9 @@ static const rule rules[] = {
     {"", "outputs", NULL, always,
      "is for a program that brings its own loss; the model's loss reads the last layer"},
     {"loss", "over_time", "\"mean\"", has_one_step, "has no effect with one timestep"},
+    {"loss", "over_time", NULL, is_overruled,
+     "has no effect, since this type of loss has its own way over time"},
+    {"optimizer", "no_decay", "false", has_no_decay, "has no effect without a weight_decay"},
     {"optimizer", "dampening", "0", has_no_momentum, "has no effect without momentum"},
     {"optimizer", "foreach", "false", always, PYTORCHS},
     {"optimizer", "fused", "false", always, PYTORCHS},
@@ -117,6 +138,9 @@ static const rule rules[] = {
     {"augment", "flip", "false", has_one_column, "has no effect on an input one pixel wide"},
     {LAYERS, "frozen", "false", has_no_parameters,
      "has no effect, since the layer has no parameters; it does not freeze the layers before it"},
+    {LAYERS, "frozen", "false", is_frozen_by_halves,
+     "holds the norm's weight and bias, but its statistics still follow the batches; to keep them "
+     "too, add \"statistics\": \"running\""},
     {LAYERS, "inplace", "false", always, PYTORCHS},
     {LAYERS, "dilation", "1", has_no_gaps, "has no effect along an axis with a kernel_size of 1"},
     {LAYERS, "momentum", "0.1", keeps_statistics,

@@ -84,7 +84,7 @@ sfit_status sfit_read_augmentation(sfit_model *model, json_t *section, sfit_erro
                                     : sfit_field_number(&fields, "flip", SFIT_ZERO_TO_ONE, 0);
     a->shift =
         sfit_field_int(&fields, "shift", 0, (int32_t)sfit_max(input.height, input.width) - 1, 0);
-    if (input.flat && json_object_size(section) > 0) {
+    if (sfit_frame_rank(input) < 3 && json_object_size(section) > 0) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "needs an input of shape [channels, height, width], not %s",
                          sfit_frame_format(input).text);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
 namespace op_cases {
 namespace {
@@ -141,7 +142,7 @@ Trial &add_loss(Maker &make, sfit_op_kind kind, const Loss &l, const Gathered &g
     if (l.over_time == SFIT_OVER_MAX) {
         trial.place_raw(a.when, Type::I32, count, g.when);
     }
-    std::vector<sfit_sample_result> results(l.shape.samples, {NAN, NAN, -1});
+    std::vector<sfit_sample_result> results(l.shape.samples, {NAN, NAN, -1, -1});
     for (size_t i = 0; l.each() && i < g.loss.size(); i++) {
         results[i].loss = g.loss[i];
     }
@@ -177,16 +178,26 @@ void gather_case(Maker &make, const Loss &l, int32_t first, const sfit_tensor &w
                    l.each() ? after.loss : Values(after.loss.size(), ANYTHING));
 }
 
+double place_among(const Values &values, int64_t label) {
+    std::vector<int64_t> order(values.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int64_t a, int64_t b) { return values[a] > values[b]; });
+    return static_cast<double>(std::find(order.begin(), order.end(), label) - order.begin());
+}
+
 void finish_case(Maker &make, const Loss &l, const Gathered &all, bool has_targets) {
     Trial &trial = add_loss(make, SFIT_OP_LOSS, l, all, has_targets);
     trial.describe(trial.op.loss.x, l.shape);
-    Values losses, scores, classes;
+    Values losses, scores, classes, places;
     for (int64_t sample = 0; sample < l.shape.samples; sample++) {
         const Values frame = reduced_frame(l, all, sample);
         const double loss = l.each() ? all.loss[sample] * l.time_factor(sample)
                                      : judge_frame(l, sample, 0, frame).loss;
         const bool classifies = sfit_pixels(&l.shape) == 1;
         const auto best = std::max_element(frame.begin(), frame.end()) - frame.begin();
+        const bool is_placed = classifies && has_targets && !l.labels.empty();
+        places.push_back(is_placed ? place_among(frame, std::lround(l.labels[sample])) : 0);
         losses.push_back(has_targets ? loss : 0);
         scores.push_back(classifies ? softmax(frame.data(), l.shape.channels)[best] : 0);
         classes.push_back(classifies ? static_cast<double>(best) : 0);
@@ -194,6 +205,9 @@ void finish_case(Maker &make, const Loss &l, const Gathered &all, bool has_targe
     expect_results(trial, offsetof(sfit_sample_result, loss), Type::F64, losses);
     expect_results(trial, offsetof(sfit_sample_result, score), Type::F32, scores);
     expect_results(trial, offsetof(sfit_sample_result, predicted), Type::I32, classes);
+    expect_results(trial, offsetof(sfit_sample_result, place), Type::I32, places);
+    expect_results(trial, offsetof(sfit_sample_result, place) + 4, Type::I32,
+                   Values(places.size()));
 }
 
 // Of the sum of the samples' losses, for all of time.

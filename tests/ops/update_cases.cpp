@@ -125,7 +125,7 @@ void control_case(Maker &make, int turn) {
     a.dynamic_scale = turn % 4 > 0;
     a.correction = turn % 3 == 0 ? 0.5 : 0;
     const int32_t clean = grows ? SFIT_LOSS_SCALE_GROWTH_STEPS - 1 : 5;
-    const sfit_control control = {overflowed ? INFINITY : 256.0, 2, 8, clean, 0, {}, 0};
+    const sfit_control control = {overflowed ? INFINITY : 256.0, 2, 8, clean, 0, {}, 0, 0};
     trial.place_bytes(a.control, &control, sizeof control);
     const auto expect = [&](size_t field, Type type, const Values &values) {
         trial.expect_raw(a.control, type, values, type == Type::I32 ? 0 : 1e-6, field);
@@ -142,6 +142,7 @@ void control_case(Maker &make, int turn) {
     const sfit_update_rule r = sfit_optimizer_rule(&a.optimizer, 3, (1 + a.correction) * clip / 8);
     const double counted = a.dynamic_scale ? clean + 1 : clean;
     expect(offsetof(sfit_control, updates), Type::I32, {3});
+    expect(offsetof(sfit_control, lr), Type::F64, {a.optimizer.lr});
     expect(offsetof(sfit_control, loss_scale), Type::F32, {grows ? 16.0 : 8.0});
     expect(offsetof(sfit_control, clean_steps), Type::I32, {grows ? 0 : counted});
     expect(offsetof(sfit_control, rule), Type::F32,

@@ -1,4 +1,4 @@
-/* Writing safetensors files: a known list of tensors, or one tensor that grows. */
+/* Writing safetensors files. */
 #include "data/safetensors.h"
 
 #include <jansson.h>
@@ -160,6 +160,12 @@ sfit_status sfit_safetensors_append(sfit_safetensors_writer *writer, const void 
     return status;
 }
 
+sfit_status sfit_safetensors_revise(sfit_safetensors_writer *writer,
+                                    const sfit_stored_tensor *tensors, size_t count,
+                                    sfit_error *error) {
+    return write_header(writer, tensors, count, NULL, error);
+}
+
 uint32_t sfit_safetensors_header_crc(const sfit_safetensors_writer *writer) {
     return writer->header_crc;
 }
@@ -183,60 +189,5 @@ void sfit_safetensors_end(sfit_safetensors_writer *writer) {
     if (writer) {
         sfit_replacement_end(&writer->replacement);
         sfit_release(writer);
-    }
-}
-
-/* ---- Outputs. The file begins as one with the most samples possible, whose header is the
- * longest, and gets its true header at the end. ---------------------------------------------- */
-
-struct sfit_outputs {
-    sfit_safetensors_writer *writer;
-    sfit_stored_tensor tensor;
-    uint64_t sample_bytes;
-};
-
-sfit_status sfit_outputs_begin(const sfit_hooks *hooks, const char *path, int64_t timesteps,
-                               const sfit_shape *shape, sfit_outputs **outputs, sfit_error *error) {
-    *outputs = NULL;
-    sfit_stored_tensor tensor = {.name = "outputs", .shape = {2, {1, timesteps}}};
-    bool valid = timesteps > 0 && shape->rank >= 0 && shape->rank <= SFIT_MAX_RANK;
-    for (int32_t axis = 0; valid && axis < shape->rank; axis++) {
-        tensor.shape.dims[tensor.shape.rank++] = shape->dims[axis];
-        valid = shape->dims[axis] > 0;
-    }
-    const uint64_t sample_bytes = sfit_mul(sfit_stored_elements(&tensor.shape), sizeof(float));
-    if (!valid || sample_bytes == 0 || sample_bytes > INT64_MAX) {
-        return SFIT_FAIL(error, SFIT_INVALID, "cannot write %s: the outputs' shape is not valid",
-                         path);
-    }
-    tensor.shape.dims[0] = (int64_t)(INT64_MAX / sample_bytes);
-    sfit_safetensors_writer *writer = NULL;
-    SFIT_TRY(sfit_safetensors_begin(hooks, path, &tensor, 1, NULL, &writer, error));
-    *outputs = sfit_allocate(hooks, 1, sizeof **outputs);
-    if (!*outputs) {
-        sfit_safetensors_end(writer);
-        return SFIT_FAIL_MEMORY(error);
-    }
-    **outputs = (sfit_outputs){writer, tensor, sample_bytes};
-    return SFIT_OK;
-}
-
-sfit_status sfit_outputs_append(sfit_outputs *outputs, const float *values, int64_t samples,
-                                sfit_error *error) {
-    return sfit_safetensors_append(outputs->writer, values,
-                                   sfit_mul((uint64_t)samples, outputs->sample_bytes), error);
-}
-
-sfit_status sfit_outputs_commit(sfit_outputs *outputs, sfit_error *error) {
-    outputs->tensor.shape.dims[0] =
-        (int64_t)(outputs->writer->written_bytes / outputs->sample_bytes);
-    SFIT_TRY(write_header(outputs->writer, &outputs->tensor, 1, NULL, error));
-    return sfit_safetensors_commit(outputs->writer, error);
-}
-
-void sfit_outputs_destroy(sfit_outputs *outputs) {
-    if (outputs) {
-        sfit_safetensors_end(outputs->writer);
-        sfit_release(outputs);
     }
 }

@@ -212,6 +212,15 @@ void sfit_dataset_destroy(sfit_dataset *dataset) {
     }
 }
 
+static uint64_t saving_bytes(const sfit_dataset *self) {
+    const sfit_names *classes = &self->classes.names;
+    return classes->count * SAVED_CLASS_BYTES + classes->letter_count * SAVED_LETTER_BYTES;
+}
+
+static uint64_t beyond_allowance(uint64_t bytes) {
+    return bytes > SFIT_DATASET_ALLOWANCE ? bytes - SFIT_DATASET_ALLOWANCE : 0;
+}
+
 /* It is asked before the plan is made, so it counts what may yet be done with the data set. */
 static uint64_t bytes_needed(const sfit_dataset *self) {
     const sfit_names *classes = &self->classes.names;
@@ -227,12 +236,12 @@ static uint64_t bytes_needed(const sfit_dataset *self) {
         bytes *= 2; /* to find training's split, it is listed again with labels */
     }
     const uint64_t skips = (uint64_t)sfit_dataset_size(self) / 8; /* a loader's record of them */
-    return bytes + header + skips + sfit_selection_bytes(sfit_dataset_size(self)) +
-           classes->count * SAVED_CLASS_BYTES + classes->letter_count * SAVED_LETTER_BYTES;
+    return bytes + header + skips + sfit_selection_bytes(sfit_dataset_size(self));
 }
 
 void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info) {
     const uint64_t bytes = bytes_needed(dataset);
+    const uint64_t with_saving = beyond_allowance(bytes + saving_bytes(dataset));
     const sfit_dataset_info ours = {
         .kind = sfit_first_source(dataset)->kind->name,
         .train_samples = dataset->train_samples,
@@ -240,8 +249,8 @@ void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info)
         .labelled = dataset->labelled,
         .class_count = dataset->classes.names.count,
         .classes = dataset->classes.list,
-        .extra_bytes = (bytes > SFIT_DATASET_ALLOWANCE ? bytes - SFIT_DATASET_ALLOWANCE : 0) +
-                       sfit_dataset_pool_bytes(dataset),
+        .extra_bytes = with_saving + sfit_dataset_pool_bytes(dataset),
+        .saving_bytes = with_saving - beyond_allowance(bytes),
         .has_targets = dataset->targets != SFIT_NO_TARGETS,
         .rules = dataset->spec.rules,
     };

@@ -120,7 +120,7 @@ static const char *remedy_for(const sfit_sample_spec *spec, const sfit_stored_sh
                    : "; for a model that takes them in turn, set its input's \"encoding\" to "
                      "\"sequence\"";
     }
-    if (!spec->input.flat && arrange(spec, shape, has_rows, true, &found)) {
+    if (sfit_frame_rank(spec->input) == 3 && arrange(spec, shape, has_rows, true, &found)) {
         return "; to resize them as F.interpolate does, add --set input.resize=bilinear";
     }
     return "";

@@ -38,10 +38,11 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
         .takes_step_targets = sfit_takes_step_targets(model),
         .augmentation = model->augmentation,
     };
-    spec.outputs = sfit_min(sfit_frame_elements(spec.output), MAX_CLASSES);
+    spec.outputs = sfit_min(
+        spec.output.flat ? sfit_class_count(model) : sfit_frame_elements(spec.output), MAX_CLASSES);
     spec.elements = elements_of(frame, spec.is_sequence ? spec.timesteps : 1);
-    spec.takes_images =
-        !spec.is_sequence && !frame.flat && (frame.channels == 1 || frame.channels == 3);
+    spec.takes_images = !spec.is_sequence && sfit_frame_rank(frame) == 3 &&
+                        (frame.channels == 1 || frame.channels == 3);
     if (spec.takes_images) {
         spec.image = image_target_of(&model->input);
     }
