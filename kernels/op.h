@@ -20,6 +20,7 @@
 
 #include "kernels/equations/neuron.h"
 #include "kernels/equations/optimizer.h"
+#include "kernels/ops/activity.h"
 #include "kernels/ops/axes.h"
 #include "kernels/ops/frame_norm.h"
 #include "kernels/ops/map.h"
@@ -94,6 +95,8 @@ typedef enum sfit_op_kind {
     SFIT_OP_LOSS_GATHER, /* sfit_loss_args */
     SFIT_OP_LOSS,
     SFIT_OP_LOSS_BACKWARD,
+    SFIT_OP_PENALTY,  /* sfit_penalty_args */
+    SFIT_OP_ACTIVITY, /* sfit_activity_args */
 
     SFIT_OP_SQUARES, /* sfit_update_args */
     SFIT_OP_CONTROL,
@@ -260,26 +263,47 @@ typedef enum sfit_loss_type {
     SFIT_MSE            /* averaged over a frame's elements */
 } sfit_loss_type;
 
-/* `score` and `predicted` are 0 unless a frame is one pixel. */
+/* All but `loss` are 0 unless a frame is one pixel. */
 typedef struct sfit_sample_result {
     double loss;
     float score;       /* the predicted class's softmax probability */
     int32_t predicted; /* the largest reduced value (the mean for EACH); lowest index on a tie */
+    int64_t place;     /* with labels: how many classes would be predicted before the label */
 } sfit_sample_result;
 
-/* A loss, with time seen a window at a time. It is against `labels` as one-hot targets (frames of
- * one pixel only) or against `targets`, which label smoothing applies to as well; with neither it
- * is 0. Steps past a sample's length count for nothing and get a gradient of 0, whatever x and
- * the targets hold there.
+/* What sets a loss apart from the plain one of its type. All zeros: nothing. */
+typedef struct sfit_loss_variant {
+    /* A class's value is the sum of this many neighbouring channels; 0 counts as 1. Labels only. */
+    int32_t population;
+    bool ignores; /* CROSS_ENTROPY: a pixel whose label is `ignore_index` adds nothing to it */
+    int32_t ignore_index;
+    /* MSE: with `has_levels` the label's class has the target `on`, and the others `off`. With
+     * `counts` too these are rates: a target is floor(the sample's steps * rate * population), and
+     * the sample's loss is divided by its steps. */
+    bool has_levels, counts;
+    double on, off;
+    /* CROSS_ENTROPY, as in TET: it is multiplied by 1 - `pull`, and `pull` * the op's `mean_weight`
+     * * the mean of (value - `pull_to`)^2 is added. */
+    double pull, pull_to;
+} sfit_loss_variant;
+
+/* A loss, with time seen a window at a time. It is against `labels` as one-hot targets or
+ * against `targets`, which label smoothing applies to as well; with neither it is 0. Steps past a
+ * sample's length count for nothing and get a gradient of 0, whatever x and the targets hold there.
+ * Class weights multiply the smoothed targets, and neither they nor ignored pixels change a
+ * divisor.
  *
  * LOSS_GATHER:   folds x (any) into `reduced` and `when` and, for EACH, into the results' loss.
  *                It starts them afresh when at.first_step is 0.
- * LOSS:          after the last window: finishes the results. Of x only the shape is given.
+ * LOSS:          after the last window: finishes the results and `predictions`. Of x only the
+ *                shape is given.
  * LOSS_BACKWARD: dx = the gradient for this window's steps, times control's loss scale, over
  *                sfit_loss_divisor. EACH is given x, and neither `reduced` nor `when`. */
 typedef struct sfit_loss_args {
     sfit_tensor x, dx;
-    sfit_tensor labels; /* raw, optional: int32 [samples] */
+    sfit_tensor labels;      /* raw, optional: int32 [samples][pixels] */
+    sfit_tensor predictions; /* likewise: each pixel's predicted class */
+    sfit_tensor weights;     /* raw, optional: float [classes]; for CROSS_ENTROPY */
     /* Optional: fp32 [samples][targets.steps][C][H][W], with one step or, for EACH, at.timesteps.
      */
     sfit_tensor targets;
@@ -291,17 +315,21 @@ typedef struct sfit_loss_args {
     sfit_loss_type type;
     sfit_over_time over_time;
     float label_smoothing;
+    sfit_loss_variant variant;
+    double mean_weight;
 } sfit_loss_args;
 
 /* SQUARES: control's `squares` += those of the gradient's elements.
  * CONTROL: sfit_control_advance, with `optimizer.lr` as it is for this step.
  * UPDATE:  control's rule on every element of `weight`, unless control says to skip. `gradient`
- *          says how many there are. It sets control's `not_finite` if a new weight is not. */
+ *          says how many there are. It sets control's `not_finite` if a new weight is not. With
+ *          `grouped` the rule has `lr_factor` times the step's rate, and `optimizer`'s decay. */
 typedef struct sfit_update_args {
     sfit_tensor weight, gradient, moment[3]; /* fp32, one shape; see sfit_optimizer_moments */
     sfit_tensor control;                     /* raw: sfit_control */
     sfit_optimizer optimizer;
-    bool dynamic_scale;
+    bool dynamic_scale, grouped;
+    double lr_factor;
     double correction; /* CONTROL: the gradient is 1 + this times what was summed */
 } sfit_update_args;
 
@@ -342,6 +370,8 @@ typedef struct sfit_op {
         sfit_norm_args norm;
         sfit_cell_args cell;
         sfit_loss_args loss;
+        sfit_penalty_args penalty;
+        sfit_activity_args activity;
         sfit_update_args update;
     };
 } sfit_op;

@@ -168,7 +168,8 @@ typedef struct sfit_model_info {
     bool targets_input; /* the loss is against the input, so data needs no labels or targets */
     int64_t truncate;   /* steps in a window of truncated BPTT; 0 for full BPTT */
     int64_t frozen_parameters;
-    size_t outputs; /* of sfit_net_forward; at least 1 */
+    size_t outputs;  /* of sfit_net_forward; at least 1 */
+    int64_t classes; /* that the loss tells apart: the output's channels, or their populations */
 } sfit_model_info;
 
 typedef struct sfit_layer_info {
@@ -399,6 +400,9 @@ typedef struct sfit_plan_options {
     bool device_arrays;
     /* The caller has a CUDA context anyway, so the budget covers only what the net adds to it. */
     bool shared_context;
+    /* Batches bring `masks` in place of labels or targets. A loss's "ignore_index" implies it. */
+    bool masks;
+    bool activity; /* with `inference`: count spikes and operations, for sfit_figures_layer */
 } sfit_plan_options;
 
 /* Needs no device. If nothing fits it still succeeds: the plan is then the smallest one, with
@@ -695,7 +699,11 @@ typedef struct sfit_batch {
      * `accumulate` above 1. */
     bool more_follow;
     bool observe; /* fill in the result's `firing_rates` and `gradient_norms` */
+    /* For a plan with `masks`: [samples, height, width], each pixel's class or "ignore_index". */
+    const int32_t *masks;
 } sfit_batch;
+
+typedef struct sfit_figures sfit_figures;
 
 typedef struct sfit_result {
     size_t struct_size;
@@ -712,6 +720,13 @@ typedef struct sfit_result {
      */
     double *firing_rates, *gradient_norms;
     bool weights_not_finite; /* out: an update has made a weight NaN or infinite, on any rank */
+    /* In: NULL, or where to put more. */
+    int32_t *masks;        /* [samples, height, width], as predicted; needs a plan with `masks` */
+    sfit_figures *figures; /* the batch is added to them */
+    /* Out. To average many batches, divide all their `correct` by all their `answers`, and weigh
+     * each one's `loss` by its `weight`. */
+    int64_t answers; /* the labels, or the masks' pixels that are not ignored */
+    double weight;   /* `samples`, but for class weights and ignored pixels */
 } sfit_result;
 
 /* One step: forward, loss, backward and the optimizer's update. */
@@ -764,10 +779,11 @@ typedef struct sfit_backward {
     float *input_gradient;                /* NULL, or room of the inputs' shape */
     /* With SFIT_STEP_GRADIENTS: where each tensor's gradient goes; NULL for those not wanted. */
     float *const *gradients;
-    void *cuda_stream;   /* as in sfit_forward */
-    bool accumulate;     /* add to `gradients`, and do not overwrite them */
-    bool more_follow;    /* with SFIT_STEP_SPLIT: as in sfit_batch */
-    bool update_skipped; /* out: as in sfit_result */
+    void *cuda_stream;          /* as in sfit_forward */
+    bool accumulate;            /* add to `gradients`, and do not overwrite them */
+    bool more_follow;           /* with SFIT_STEP_SPLIT: as in sfit_batch */
+    bool update_skipped;        /* out: as in sfit_result */
+    int64_t weights_not_finite; /* likewise, 0 or 1 */
 } sfit_backward;
 
 /* `ticket` may be NULL. With `device_arrays` this only queues the work, as a kernel launch does. */
@@ -838,6 +854,55 @@ typedef struct sfit_split {
 /* sfit_net_save records the split with the weights, and sfit_net_load sets it from the file. */
 SFIT_API void sfit_net_set_split(sfit_net *net, sfit_split split);
 SFIT_API sfit_split sfit_net_split(const sfit_net *net);
+
+/* ---- Figures: what a paper's table says of a net on many batches --------------------------- */
+
+typedef struct sfit_figures_options {
+    size_t struct_size;
+    bool confusion; /* keep the confusion matrix, which takes 8 * classes * classes bytes */
+} sfit_figures_options;
+
+/* The host memory that figures take; UINT64_MAX if that overflows. `options` may be NULL. */
+SFIT_API uint64_t sfit_figures_bytes(const sfit_model *model, const sfit_figures_options *options);
+/* Give them to the net as each batch's sfit_result.figures, and then finish them. */
+SFIT_API sfit_status sfit_figures_create(sfit_net *net, const sfit_figures_options *options,
+                                         sfit_figures **figures, sfit_error *error);
+SFIT_API void sfit_figures_destroy(sfit_figures *figures);
+
+/* A figure that the batches do not give is NaN. The arrays belong to the figures. */
+typedef struct sfit_figures_info {
+    size_t struct_size;
+    int64_t samples, classes;
+    double loss;
+    double accuracy;      /* of the labels, or of the masks' pixels */
+    double top5_accuracy; /* of the labels */
+    double mean_iou;      /* of the masks: over the classes that are in them or were predicted */
+    /* [classes]: the share of a class's labels or pixels that were predicted, and its intersection
+     * over union. */
+    const double *class_accuracy, *class_iou;
+    const uint64_t *confusion; /* NULL, or [true class, predicted class] */
+    /* With a plan made with `activity`: the sums of the layers' operations, and their energy at
+     * 0.9 pJ for a synaptic operation and 4.6 pJ for a multiply-accumulate. */
+    double synops, macs, energy_joules;
+} sfit_figures_info;
+
+/* Adds up the ranks' counts, so all ranks call it together. No batch can be added afterwards. */
+SFIT_API sfit_status sfit_figures_finish(sfit_figures *figures, sfit_figures_info *info,
+                                         sfit_error *error);
+
+/* An operation is an input that is not 0 meeting a weight; padding meets none. They are `synops` if
+ * the layer saw no inputs but 0, 1 and -1, and otherwise `macs`. */
+typedef struct sfit_activity_info {
+    size_t struct_size;
+    bool has_weights;
+    double synops, macs, energy_joules; /* means for a sample, over all its steps */
+    double firing_rate;                 /* of a layer that spikes; otherwise NaN */
+} sfit_activity_info;
+
+/* For finished figures of a plan with `activity`. Returns false otherwise, and past the last of the
+ * model's layers. */
+SFIT_API bool sfit_figures_layer(const sfit_figures *figures, size_t index,
+                                 sfit_activity_info *info);
 
 /* ---- Checkpoints: all that training needs to go on ----------------------------------------- */
 
@@ -931,6 +996,9 @@ typedef struct sfit_dataset_info {
     uint64_t extra_bytes;
     bool has_targets; /* dense ones, in place of labels */
     int64_t rules;    /* that it is read by */
+    /* Of `extra_bytes`, those that only saving the class names with weights takes. */
+    uint64_t saving_bytes;
+    bool has_masks; /* in place of labels: plan with `masks` */
 } sfit_dataset_info;
 
 SFIT_API void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info);
@@ -1040,6 +1108,10 @@ SFIT_API sfit_status sfit_outputs_create(const sfit_plan *plan, const char *path
                                          sfit_outputs **outputs, sfit_error *error);
 SFIT_API sfit_status sfit_outputs_append(sfit_outputs *outputs, const float *values,
                                          int64_t samples, sfit_error *error);
+/* Says which sample the next row is; call it for every row or for none. The file then also has the
+ * tensors `indices`, int64 [N], and `names`, uint8: the names' bytes, with a 0 between two. */
+SFIT_API sfit_status sfit_outputs_identify(sfit_outputs *outputs, int64_t index, const char *name,
+                                           sfit_error *error);
 SFIT_API sfit_status sfit_outputs_commit(sfit_outputs *outputs, sfit_error *error);
 SFIT_API void sfit_outputs_destroy(sfit_outputs *outputs);
 

@@ -20,6 +20,7 @@ cpu_kernel_libraries = []
 foreach isa, isa_args : cpu_variants
   cpu_kernel_libraries += static_library(
     'cpu_' + isa,
+    'activity.c',
     'axes.c',
     'cell.c',
     'frame_norm.c',

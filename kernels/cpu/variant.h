@@ -32,6 +32,7 @@ sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
 sfit_kernel VARIANT(frame_norm), VARIANT(mix);
 sfit_kernel VARIANT(cell);
 sfit_kernel VARIANT(loss_gather), VARIANT(loss), VARIANT(loss_backward);
+sfit_kernel VARIANT(penalty), VARIANT(activity);
 sfit_kernel VARIANT(squares), VARIANT(control), VARIANT(update);
 sfit_join VARIANT(join_bias_gradient), VARIANT(join_loss), VARIANT(join_squares);
 sfit_join VARIANT(join_frame_norm), VARIANT(join_mix);

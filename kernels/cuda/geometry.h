@@ -277,9 +277,10 @@ SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
     case SFIT_OP_NORM_SUMS:
     case SFIT_OP_CELL_SUMS:
     case SFIT_OP_BIAS_GRADIENT:
-    case SFIT_OP_LOSS:
     case SFIT_OP_SQUARES:
         return 2;
+    case SFIT_OP_LOSS:
+        return op->loss.predictions.channels ? 3 : 2;
     default:
         return 1;
     }

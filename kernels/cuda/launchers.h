@@ -48,6 +48,8 @@ sfit_cuda_launcher sfit_cuda_general_cell_backward;
 sfit_cuda_launcher sfit_cuda_loss_gather;
 sfit_cuda_launcher sfit_cuda_loss;
 sfit_cuda_launcher sfit_cuda_loss_backward;
+sfit_cuda_launcher sfit_cuda_penalty;
+sfit_cuda_launcher sfit_cuda_activity;
 sfit_cuda_launcher sfit_cuda_squares;
 sfit_cuda_launcher sfit_cuda_control;
 sfit_cuda_launcher sfit_cuda_update;

@@ -8,6 +8,7 @@
 #   cuda_runtime_deps    the static CUDA runtime, and what it needs
 #   cuda_kernels_dep     the compiled kernels with those
 cuda_kernel_names = [
+  'activity',
   'axes',
   'cell_backward',
   'cell_forward',

@@ -24,6 +24,8 @@ void sfit_emit_find_last_uses(sfit_emitter *e);
 
 /* ---- units/loss.c and units/ports.c: where the forward pass ends --------------------------- */
 
+/* Declares the persistent buffers that only some losses have. */
+void sfit_emit_loss_buffers(sfit_emitter *e);
 /* Finishes the loss that the unit has gathered. */
 void sfit_emit_loss(sfit_emitter *e, int32_t unit);
 /* Whether a unit's cell counts its spikes. */
@@ -48,6 +50,7 @@ sfit_flight sfit_emit_start(sfit_emitter *e, sfit_exchange_kind kind, int32_t pa
 void sfit_emit_wait(sfit_emitter *e, sfit_flight *flight);
 /* Sums a buffer over the ranks as doubles: all of it, or with `first_only` its first. */
 void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only);
+void sfit_emit_sum_floats_over_ranks(sfit_emitter *e, int32_t buffer);
 /* Binds this rank's part of a buffer that holds a whole parcel. */
 void sfit_emit_use_own_shard(sfit_emitter *e, sfit_tensor *operand, int32_t parcel, int32_t whole);
 

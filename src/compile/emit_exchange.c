@@ -49,17 +49,25 @@ void sfit_emit_wait(sfit_emitter *e, sfit_flight *flight) {
     flight->ticket = SFIT_NONE;
 }
 
-void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only) {
+static void sum_over_ranks(sfit_emitter *e, int32_t buffer, bool doubles, bool first_only) {
     if (e->target->ranks == 1) {
         return;
     }
     sfit_flight flight = {next_ticket(e), SFIT_NONE, buffer, SFIT_NONE};
     sfit_exchange_call *call = begin_exchange(e, SFIT_ALL_REDUCE, flight.ticket);
-    call->what.doubles = true;
+    call->what.doubles = doubles;
     sfit_emit_use(e, &call->whole, buffer, SFIT_MODIFY);
     if (first_only) {
         call->whole = sfit_raw_shape(1, 1, sizeof(double) / sizeof(float), 1);
     }
     sfit_emit_end_off_device(e);
     sfit_emit_wait(e, &flight);
+}
+
+void sfit_emit_sum_over_ranks(sfit_emitter *e, int32_t buffer, bool first_only) {
+    sum_over_ranks(e, buffer, true, first_only);
+}
+
+void sfit_emit_sum_floats_over_ranks(sfit_emitter *e, int32_t buffer) {
+    sum_over_ranks(e, buffer, false, false);
 }

@@ -37,6 +37,7 @@ typedef enum sfit_occasion {
 typedef struct sfit_observation {
     double squares; /* of this rank's part of its gradient */
     uint64_t fired;
+    sfit_traffic traffic; /* of its weights */
 } sfit_observation;
 
 typedef enum sfit_call_kind {
@@ -68,12 +69,13 @@ typedef struct sfit_call {
     sfit_occasion occasion;
 
     /* The rest is for ops. */
-    int32_t neuron_layer; /* whose spikes a cell counts */
-    int32_t parcel;       /* that an update changes */
-    bool sums_batches;    /* writes in a step's first batch, and adds in the others */
-    bool delivers;        /* adds to the caller's gradient, unless it is the first to write it */
+    int32_t neuron_layer; /* whose spikes a cell counts, or whose operations are counted */
+    int32_t parcel;       /* that an update changes, in this range of its elements: */
+    int64_t update_begin, update_end;
+    bool sums_batches; /* writes in a step's first batch, and adds in the others */
+    bool delivers;     /* adds to the caller's gradient, unless it is the first to write it */
     /* What `op.port.gain` is also multiplied by: a power of the loss scale, and one over the steps
-     * of all this rank's samples. */
+     * of all this rank's samples or, in a whole step, of every rank's. */
     int8_t loss_scale_power;
     bool per_sample_step;
     double launches, moved_bytes, extra_bytes; /* of one call: see sfit_plan_info */
@@ -143,6 +145,7 @@ typedef struct sfit_executable {
      * the plan has no use for them. */
     SFIT_LIST(sfit_parcel_buffers) parcels;
     int32_t control, inputs, labels, targets, lengths, alive, results, observations;
+    int32_t predictions, class_weights;
     int32_t outputs, output_gradients; /* the first of one for each export */
     int32_t input_gradient, rates, rate_gradients, tensors, tensor_gradients;
     uint64_t pinned_bytes;

@@ -20,6 +20,7 @@ compile_library = static_library(
   'plan_variants.c',
   'workshop.c',
   'units/activation.c',
+  'units/activity.c',
   'units/axes.c',
   'units/dropout.c',
   'units/frame_norm.c',

@@ -39,6 +39,8 @@ typedef struct sfit_target {
     sfit_room room;
     sfit_step step;
     bool own_loss, streaming, input_gradient, firing_rates; /* as in sfit_plan_options */
+    /* These too. A whole step has `firing_rates` for its activity, or for the loss's penalty. */
+    bool masks, activity;
     bool arrays_in_place; /* ops use the caller's float arrays where they lie */
 } sfit_target;
 
@@ -94,6 +96,17 @@ static inline bool sfit_accumulates(const sfit_target *target) {
 static inline bool sfit_updates_wait(const sfit_target *target) {
     return sfit_optimizes(target) && (target->model->optimizer.clip_norm > 0 ||
                                       target->real == SFIT_F16 || sfit_accumulates(target));
+}
+
+/* Whether a training step adds the model's penalty on firing rates to its loss. */
+static inline bool sfit_penalizes(const sfit_target *target) {
+    return target->model->penalized && target->trains && !sfit_loss_is_callers(target);
+}
+
+/* In one sample's labels: one, or a mask's pixels. */
+static inline int64_t sfit_label_count(const sfit_target *target) {
+    const sfit_frame output = target->model->layers[target->model->layer_count - 1].output;
+    return target->masks ? (int64_t)output.height * output.width : 1;
 }
 
 static inline bool sfit_takes_lengths(const sfit_target *target) {

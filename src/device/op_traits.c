@@ -89,6 +89,10 @@ static double loss_traffic(const sfit_op *op) {
     return bytes(&op->loss.x) + bytes(&op->loss.dx);
 }
 
+static double activity_traffic(const sfit_op *op) {
+    return bytes(&op->activity.x);
+}
+
 static double update_traffic(const sfit_op *op) {
     const sfit_update_args *update = &op->update;
     const int rewritten = 1 + sfit_optimizer_moments(&update->optimizer);
@@ -152,6 +156,8 @@ static const struct {
     [SFIT_OP_LOSS_GATHER] = {"loss gather", loss_traffic, false},
     [SFIT_OP_LOSS] = {"loss", negligible_traffic, false},
     [SFIT_OP_LOSS_BACKWARD] = {"loss backward", loss_traffic, false},
+    [SFIT_OP_PENALTY] = {"rate penalty", negligible_traffic, false},
+    [SFIT_OP_ACTIVITY] = {"count operations", activity_traffic, false},
     [SFIT_OP_SQUARES] = {"gradient norm", update_traffic, false},
     [SFIT_OP_CONTROL] = {"control", negligible_traffic, false},
     [SFIT_OP_UPDATE] = {"update", update_traffic, false},

@@ -67,6 +67,7 @@ typedef struct sfit_model_tensor_spec {
     int64_t elements;
     bool trained; /* false for running statistics and in a frozen layer */
     float centre, spread;
+    double lr_factor, weight_decay; /* its own, which the optimizer's groups may have changed */
 } sfit_model_tensor_spec;
 
 typedef struct sfit_layer {
@@ -149,6 +150,9 @@ typedef struct sfit_loss_spec {
     bool on_membrane;   /* the last layer is then a neuron */
     sfit_over_time over_time;
     float label_smoothing;
+    sfit_loss_variant variant;
+    bool needs_labels;   /* one for each sample; dense targets and masks will not do */
+    bool counts_samples; /* as snnTorch: divides by the samples, not by their classes' weights */
 } sfit_loss_spec;
 
 /* What a caller's own loss can read. */
@@ -196,6 +200,9 @@ struct sfit_model {
     sfit_output_spec *outputs;
     size_t output_count;
     sfit_loss_spec loss;
+    float *class_weights; /* NULL, or one for each class */
+    sfit_penalty penalty;
+    bool *penalized; /* NULL, or for each layer: whether `penalty` is on its firing rate */
     sfit_optimizer optimizer;
     sfit_rate_schedule schedule;
     sfit_augmentation augmentation;
@@ -207,7 +214,23 @@ struct sfit_model {
  * seen, which a classifier of still images should not pay for. */
 static inline bool sfit_takes_step_targets(const sfit_model *model) {
     return model->loss.over_time == SFIT_OVER_EACH && !model->loss.targets_input &&
+           !model->loss.needs_labels &&
            (model->loss.type == SFIT_MSE || model->input.encoding == SFIT_ENCODING_SEQUENCE);
+}
+
+static inline int32_t sfit_class_count(const sfit_model *model) {
+    return model->layers[model->layer_count - 1].output.channels /
+           (int32_t)sfit_max(model->loss.variant.population, 1);
+}
+
+static inline bool sfit_is_ignored(const sfit_model *model, int32_t label) {
+    return model->loss.variant.ignores && label == model->loss.variant.ignore_index;
+}
+
+/* Whether the loss can be against a class for each pixel of the output. */
+static inline bool sfit_takes_masks(const sfit_model *model) {
+    return model->loss.type == SFIT_CROSS_ENTROPY && !model->loss.targets_input &&
+           !model->layers[model->layer_count - 1].output.flat;
 }
 
 static inline sfit_frame sfit_frame_of(const sfit_model *model, int32_t layer) {

@@ -143,6 +143,8 @@ void sfit_model_destroy(sfit_model *model) {
     sfit_release(model->layers);
     sfit_release(model->tensors);
     sfit_release(model->outputs);
+    sfit_release(model->class_weights);
+    sfit_release(model->penalized);
     sfit_release(model->input.mean);
     sfit_release(model->input.std);
     sfit_release(model->json);
@@ -183,6 +185,7 @@ void sfit_model_describe(const sfit_model *model, sfit_model_info *info) {
         .targets_input = model->loss.targets_input,
         .truncate = model->truncate,
         .outputs = model->output_count,
+        .classes = sfit_class_count(model),
     };
     for (size_t i = 0; i < model->layer_count; i++) {
         ours.parameters += trained_elements(model, &model->layers[i]);

@@ -22,6 +22,9 @@ sfit_status sfit_read_optimizer(sfit_model *model, json_t *section, sfit_error *
 sfit_status sfit_read_schedule(sfit_model *model, json_t *section, sfit_error *error);
 sfit_status sfit_read_augmentation(sfit_model *model, json_t *section, sfit_error *error);
 
+/* By sfit_over_time, and then NULL. */
+extern const char *const sfit_over_time_names[];
+
 /* `source` is the name or the index of a layer before `reader`, or "input". */
 sfit_status sfit_find_source(const sfit_model *model, int32_t reader, const json_t *source,
                              int32_t *index, sfit_error *error);

@@ -34,7 +34,8 @@ sfit_status sfit_net_agree_on_plan(const sfit_net *net, sfit_error *error) {
     const sfit_plan *plan = net->plan;
     const sfit_target *target = &plan->target;
     const int64_t settings[] = {plan->info.batch, target->timesteps, target->real,
-                                plan->device,     target->trains,    target->step};
+                                plan->device,     target->trains,    target->step,
+                                target->masks,    target->activity};
     const int64_t schedule[] = {
         target->zero_stage, plan->info.chunk_steps, plan->info.checkpoints,
         (int64_t)exchanges_checksum(exchanges_checksum(0, &plan->step), &plan->validation)};

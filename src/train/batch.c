@@ -4,24 +4,6 @@
 
 #include <string.h>
 
-static sfit_status check_labels(const sfit_model *model, const sfit_batch *batch,
-                                sfit_error *error) {
-    const sfit_frame output = model->layers[model->layer_count - 1].output;
-    if (sfit_frame_elements(output) != output.channels) {
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "labels need one output for each class, but the model's is an image; give "
-                         "targets, or end with flatten, global_avg_pool or linear");
-    }
-    for (int64_t sample = 0; sample < batch->samples; sample++) {
-        if (batch->labels[sample] < 0 || batch->labels[sample] >= output.channels) {
-            return SFIT_FAIL(error, SFIT_INVALID,
-                             "sample %lld of the batch has label %d, but the model has %d outputs",
-                             (long long)sample, batch->labels[sample], output.channels);
-        }
-    }
-    return SFIT_OK;
-}
-
 static sfit_status check_targets(const sfit_target *target, const sfit_run *run,
                                  sfit_error *error) {
     const sfit_model *model = target->model;
@@ -29,16 +11,18 @@ static sfit_status check_targets(const sfit_target *target, const sfit_run *run,
     if (batch->labels && batch->targets) {
         return SFIT_FAIL(error, SFIT_INVALID, "a batch may have labels or targets, but not both");
     }
-    if (run->training && !batch->labels && !batch->targets && !model->loss.targets_input &&
-        !sfit_loss_is_callers(target)) {
-        return SFIT_FAIL(error, SFIT_INVALID, "training needs labels or targets");
+    SFIT_TRY(sfit_check_labels(target, batch, error));
+    if (run->training && !batch->labels && !batch->masks && !batch->targets &&
+        !model->loss.targets_input && !sfit_loss_is_callers(target)) {
+        return SFIT_FAIL(error, SFIT_INVALID, "training needs %s",
+                         target->masks ? "masks" : "labels or targets");
     }
     if (batch->targets && batch->targets_per_step && !sfit_takes_step_targets(model)) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "targets for each step need a loss with \"over_time\": \"each\", and mse "
                          "or an input that is a sequence");
     }
-    return batch->labels ? check_labels(model, batch, error) : SFIT_OK;
+    return SFIT_OK;
 }
 
 static sfit_status check_lengths(const sfit_target *target, const sfit_batch *batch,
@@ -107,11 +91,13 @@ static sfit_status check_norms(const sfit_net *net, int64_t samples, sfit_error 
 /* Drops what does not apply, so that all that is left counts. */
 static void simplify(const sfit_target *target, sfit_run *run) {
     if (target->model->loss.targets_input) {
-        run->batch.labels = NULL;
+        run->batch.labels = run->batch.masks = NULL;
         run->batch.targets = NULL;
     }
     run->batch.more_follow &= run->training;
     run->batch.observe &= run->training || sfit_step_is_split(target);
+    run->counts =
+        run->batch.observe || target->activity || (run->training && sfit_penalizes(target));
 }
 
 /* Once any sample is short, every rank needs to know how many reach each step. */
@@ -151,19 +137,22 @@ sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error
         SAMPLES,
         RAGGED,
         CANCELLED,
-        KIND
+        KIND,
+        WEIGHT
     };
     const sfit_target *target = &net->plan->target;
     simplify(target, run);
     SFIT_TRY(
         sfit_world_settle(net->world, check_batch(target, run, error), "checking a batch", error));
-    const int64_t own[SFIT_RANK_WORDS] = {
-        [SAMPLES] = run->batch.samples,
-        [RAGGED] = run->batch.samples && run->batch.lengths,
-        [CANCELLED] = sfit_net_take_cancellation(net),
-        [KIND] = run->training + 2 * run->batch.more_follow +
-                 4 * (run->batch.observe && !sfit_step_is_split(target))};
-
+    run->batch.labels = target->masks ? run->batch.masks : run->batch.labels;
+    const double own_weight = sfit_weigh_labels(target, &run->batch);
+    int64_t own[SFIT_RANK_WORDS] = {[SAMPLES] = run->batch.samples,
+                                    [RAGGED] = run->batch.samples && run->batch.lengths,
+                                    [CANCELLED] = sfit_net_take_cancellation(net),
+                                    [KIND] =
+                                        run->training + 2 * run->batch.more_follow +
+                                        4 * (run->batch.observe && !sfit_step_is_split(target))};
+    memcpy(&own[WEIGHT], &own_weight, sizeof own_weight);
     SFIT_TRY(
         sfit_world_gather(net->world, own, sizeof own, net->rank_words, "counting a batch", error));
     bool ragged = false;
@@ -179,6 +168,9 @@ sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error
                              rank);
         }
         run->samples_before += rank < sfit_world_rank(net->world) ? theirs[SAMPLES] : 0;
+        double weight = 0;
+        memcpy(&weight, &theirs[WEIGHT], sizeof weight);
+        run->weight += weight;
         run->all_samples += theirs[SAMPLES];
         run->most_samples = sfit_max(run->most_samples, theirs[SAMPLES]);
         ragged |= theirs[RAGGED] != 0;
@@ -207,13 +199,16 @@ sfit_status sfit_net_upload(sfit_net *net, const sfit_run *run, sfit_error *erro
         {buffers->targets, batch->targets, batch->samples, !batch->targets_per_step},
         {buffers->lengths, batch->lengths, batch->samples, false},
         {buffers->alive, batch->lengths && run->training ? net->alive : NULL, 1, false},
+        {buffers->class_weights, net->plan->target.model->class_weights, 1, false},
     };
     sfit_transfer uploads[sizeof parts / sizeof *parts];
     size_t count = 0;
     for (size_t at = 0; at < sizeof parts / sizeof *parts; at++) {
         const int32_t buffer = parts[at].buffer;
         /* A buffer that stands for the caller's has no bytes. */
-        const size_t bytes = parts[at].from ? sfit_net_bytes(net, buffer, parts[at].units) : 0;
+        const size_t bytes = parts[at].from && buffer != SFIT_NONE
+                                 ? sfit_net_bytes(net, buffer, parts[at].units)
+                                 : 0;
         if (bytes > 0) {
             const int32_t steps =
                 parts[at].first_step_only ? buffers->notes.at[buffer].shape.steps : 1;

@@ -68,7 +68,7 @@ static bool is_due(const sfit_run *run, const sfit_call *call) {
         [SFIT_ON_UPDATE] = !batch->more_follow,
         [SFIT_ON_LENGTHS] = batch->lengths != NULL,
         [SFIT_ON_EMPTY_RANK] = batch->samples == 0,
-        [SFIT_ON_OBSERVING] = batch->observe,
+        [SFIT_ON_OBSERVING] = run->counts,
         [SFIT_ON_OBSERVED_UPDATE] = batch->observe && !batch->more_follow,
     };
     return due[call->occasion];
@@ -101,9 +101,10 @@ static bool adds(const execution *x, const sfit_call *call, const sfit_cursor *c
     return call->op.accumulate && (!call->sums_batches || x->net->pending_samples > 0);
 }
 
-static float gain_of(const sfit_run *run, const sfit_call *call) {
+static float gain_of(const sfit_target *target, const sfit_run *run, const sfit_call *call) {
     const double scale = run->loss_scale > 0 ? pow(run->loss_scale, call->loss_scale_power) : 1;
-    const double steps = call->per_sample_step ? fmax(run->own_sample_steps, 1) : 1;
+    const double counted = sfit_step_is_split(target) ? run->own_sample_steps : run->sample_steps;
+    const double steps = call->per_sample_step ? fmax(counted, 1) : 1;
     return (float)(call->op.port.gain * scale / steps);
 }
 
@@ -116,8 +117,17 @@ static void complete_op(const execution *x, sfit_call *call, const sfit_cursor *
         op->update.optimizer.lr = x->net->learning_rate;
         op->update.correction = sfit_gradient_correction(x->net, x->run);
     }
+    /* All of a batch's loss will be divided by its weight, which these two terms make up for. The
+     * first is set only where it matters, since an op that varies cannot be replayed in a graph. */
+    if (op->kind >= SFIT_OP_LOSS_GATHER && op->kind <= SFIT_OP_LOSS_BACKWARD &&
+        op->loss.variant.pull > 0) {
+        op->loss.mean_weight = x->run->weight / (double)x->run->all_samples;
+    }
+    if (op->kind == SFIT_OP_PENALTY) {
+        op->penalty.share = x->run->weight / (double)loss_batch(x);
+    }
     if (call->loss_scale_power || call->per_sample_step) {
-        op->port.gain = gain_of(x->run, call);
+        op->port.gain = gain_of(&x->net->plan->target, x->run, call);
     }
 }
 

@@ -6,6 +6,7 @@
 #include "base/versioned.h"
 
 #include <float.h>
+#include <string.h>
 
 static uint64_t one_copy(const sfit_executable *executable, int32_t buffer) {
     if (buffer == SFIT_NONE) {
@@ -55,13 +56,16 @@ static sfit_status check_options(const sfit_plan *plan, const sfit_net_options *
 }
 
 static bool allocate_outcome(sfit_outcome *outcome, const sfit_target *target) {
-    outcome->labels =
-        sfit_allocate(&target->model->hooks, (size_t)target->batch, sizeof *outcome->labels);
+    const size_t labels = (size_t)(target->batch * sfit_label_count(target));
+    outcome->labels = sfit_allocate(&target->model->hooks, labels, sizeof(int32_t));
+    outcome->predictions =
+        target->masks ? sfit_allocate(&target->model->hooks, labels, sizeof(int32_t)) : NULL;
     outcome->results =
         sfit_allocate(&target->model->hooks, (size_t)target->batch, sizeof *outcome->results);
     outcome->observations = sfit_allocate(&target->model->hooks, target->model->layer_count,
                                           sizeof *outcome->observations);
-    return outcome->labels && outcome->results && outcome->observations;
+    return outcome->labels && outcome->results && outcome->observations &&
+           (outcome->predictions || !target->masks);
 }
 
 static bool allocate_lengths(sfit_net *net, const sfit_target *target) {
@@ -97,6 +101,9 @@ static bool allocate_for_tensors(sfit_net *net) {
     reached->layers = reached->batch_tensors + tensors;
     reached->outputs = reached->layers + model->layer_count;
     const sfit_output_spec read = sfit_loss_output(model);
+    if (sfit_penalizes(&net->plan->target)) {
+        memcpy(reached->layers, model->penalized, model->layer_count);
+    }
     sfit_reach_from(model, &read, 1, NULL, reached->layers, reached->tensors);
     return net->tensors && net->channels_last;
 }
@@ -157,9 +164,10 @@ static sfit_status allocate(sfit_net *net, sfit_error *error) {
         .budget = net->plan->shares_context ? 0 : net->plan->budget,
         .upload_bytes = one_copy(step, step->inputs) + one_copy(step, step->labels) +
                         one_copy(step, step->targets) + one_copy(step, step->lengths) +
-                        one_copy(step, step->alive),
+                        one_copy(step, step->alive) + one_copy(step, step->class_weights),
         .download_bytes = one_copy(step, step->results) + one_copy(step, step->control) +
-                          one_copy(step, step->outputs) + one_copy(step, step->observations),
+                          one_copy(step, step->outputs) + one_copy(step, step->observations) +
+                          one_copy(step, step->predictions),
         .callers_arena = net->options.arena,
     };
     void *memory = NULL;
@@ -229,6 +237,7 @@ void sfit_net_destroy(sfit_net *net) {
     }
     for (int slot = 0; slot < SFIT_MAX_QUEUE_DEPTH; slot++) {
         sfit_release(net->outcomes[slot].labels);
+        sfit_release(net->outcomes[slot].predictions);
         sfit_release(net->outcomes[slot].results);
         sfit_release(net->outcomes[slot].observations);
     }

@@ -10,14 +10,21 @@
 /* What a step leaves on the host. */
 typedef struct sfit_outcome {
     int64_t samples; /* this rank's */
-    bool labelled, updated, observed;
-    double sample_steps; /* in the whole batch */
-    double correction;   /* as in sfit_update_args */
+    bool labelled, updated, observed, penalized;
+    double sample_steps, weight; /* of the whole batch */
+    double own_sample_steps;
+    double correction; /* as in sfit_update_args */
     sfit_observation *observations;
-    int32_t *labels;
+    int32_t *labels;      /* or masks */
+    int32_t *predictions; /* NULL without masks */
     sfit_sample_result *results;
     sfit_control control;
 } sfit_outcome;
+
+/* What was predicted for element `at` of `labels`. */
+static inline int32_t sfit_predicted_at(const sfit_outcome *outcome, int64_t at) {
+    return outcome->predictions ? outcome->predictions[at] : outcome->results[at].predicted;
+}
 
 /* The caller's arrays beside the batch's, by sfit_port. Any may be NULL. */
 typedef struct sfit_arrays {
@@ -41,7 +48,9 @@ typedef struct sfit_run {
     sfit_stretch stretch;
     int32_t slot;
     bool training;
-    sfit_batch batch; /* has lengths if any rank's has */
+    sfit_batch batch; /* has lengths if any rank's has, and its masks as `labels` */
+    bool counts;      /* spikes and operations: to observe, to penalise or for `activity` */
+    double weight;    /* of the whole batch: what its samples' losses are divided by */
     sfit_arrays arrays;
     bool keeps_statistics, adds_to_gradients;
     float loss_scale; /* that the caller's gradients are multiplied by; 0 counts as 1 */
@@ -58,7 +67,7 @@ typedef struct sfit_reach {
     bool *batch_tensors, *layers, *outputs; /* in the last batch */
 } sfit_reach;
 
-#define SFIT_RANK_WORDS 4
+#define SFIT_RANK_WORDS 5
 
 struct sfit_net {
     const sfit_plan *plan;
@@ -75,6 +84,7 @@ struct sfit_net {
     uint64_t seed;
     int64_t training_steps;
     int64_t pending_samples; /* in the batches of a step that has not had its last */
+    double pending_weight;
     /* For sequences: every rank's lengths, and sfit_norm_args's `alive`. */
     int32_t *own_lengths, *all_lengths;
     double *alive;
@@ -148,12 +158,14 @@ sfit_status sfit_net_finish_run(sfit_net *net, int32_t slot, sfit_result *result
 
 /* ---- executor.c ---------------------------------------------------------------------------- */
 
-/* The gradients of a step's batches are each divided by the planned batch, and put right here. */
+/* A batch's gradient is divided by its samples or, if a step has several, by the planned batch.
+ * This turns their sum into the mean by the whole step's weight, which is known only at its end. */
 static inline double sfit_gradient_correction(const sfit_net *net, const sfit_run *run) {
-    const double samples = (double)(net->pending_samples + run->all_samples);
     const sfit_target *target = &net->plan->target;
-    const bool averages = sfit_accumulates(target) && !sfit_step_is_split(target);
-    return averages ? (double)net->plan->info.batch / samples - 1 : 0;
+    const double weight = target->own_loss ? (double)(net->pending_samples + run->all_samples)
+                                           : net->pending_weight + run->weight;
+    const int64_t divisor = sfit_accumulates(target) ? net->plan->info.batch : run->all_samples;
+    return weight > 0 && !sfit_step_is_split(target) ? (double)divisor / weight - 1 : 0;
 }
 
 sfit_status sfit_net_prepare(sfit_net *net, const sfit_executable *executable, sfit_error *error);
@@ -175,6 +187,14 @@ bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_cur
 sfit_status sfit_net_place_batch(sfit_net *net, sfit_run *run, sfit_error *error);
 /* Begins a step on the device with the batch. */
 sfit_status sfit_net_upload(sfit_net *net, const sfit_run *run, sfit_error *error);
+
+/* ---- labels.c ------------------------------------------------------------------------------ */
+
+/* Of a batch that has samples: its labels or masks, and whether the loss takes its targets. */
+sfit_status sfit_check_labels(const sfit_target *target, const sfit_batch *batch,
+                              sfit_error *error);
+/* The samples' weight in the loss: 1 each, but for class weights and ignored pixels. */
+double sfit_weigh_labels(const sfit_target *target, const sfit_batch *batch);
 
 /* ---- own_loss.c ---------------------------------------------------------------------------- */
 

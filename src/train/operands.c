@@ -48,7 +48,7 @@ static bool is_absent(const sfit_run *run, int32_t buffer) {
     return (buffer == executable->labels && !run->batch.labels) ||
            ((buffer == executable->lengths || buffer == executable->alive) &&
             !run->batch.lengths) ||
-           (buffer == executable->observations && !run->batch.observe);
+           (buffer == executable->observations && !run->counts);
 }
 
 /* NULL for an operand that this call goes without. */
@@ -125,23 +125,38 @@ static void follow_layout(const binder *b, sfit_call *call, const sfit_binding *
     }
 }
 
-/* PyTorch does not decay a tensor that the loss does not depend on. Those are the last pieces of
- * their parcels, so the update stops short of them. Returns false if that leaves it nothing. */
-static bool update_reached(const sfit_net *net, int32_t index, sfit_update_args *update) {
-    const sfit_parcel *parcel = sfit_parcel_at(&net->plan->target, index);
-    int64_t end = parcel->elements;
+static void narrow(sfit_tensor *operand, int64_t first, int64_t count) {
+    if (operand->data) {
+        operand->data = (float *)operand->data + first;
+        operand->width = (int32_t)(count / SFIT_PARCEL_GRAIN);
+    }
+}
+
+/* Narrows an update to what this rank holds of its range. PyTorch does not decay a tensor that the
+ * loss does not depend on. Those are the last pieces of their parcels, so the update stops short of
+ * them too. Returns false if that leaves it nothing. */
+static bool narrow_update(const sfit_net *net, sfit_call *call) {
+    const sfit_target *target = &net->plan->target;
+    const sfit_parcel *parcel = sfit_parcel_at(target, call->parcel);
+    int64_t end = call->update_end;
     for (int32_t at = parcel->piece_count;
          at > 0 && !net->reached.tensors[parcel->pieces[at - 1].tensor]; at--) {
-        end = parcel->pieces[at - 1].offset;
+        end = sfit_min(end, parcel->pieces[at - 1].offset);
     }
-    const int64_t held = sfit_elements(&update->gradient);
-    const int64_t first = held < parcel->elements ? held * sfit_world_rank(net->world) : 0;
-    const int32_t grains = (int32_t)(sfit_min(end - first, held) / SFIT_PARCEL_GRAIN);
-    update->weight.width = update->gradient.width = grains;
+    const int64_t held = parcel->elements / (target->zero_stage >= 1 ? target->ranks : 1);
+    const int64_t start = held < parcel->elements ? held * sfit_world_rank(net->world) : 0;
+    const int64_t first = sfit_max(call->update_begin - start, 0);
+    const int64_t count = sfit_min(end - start, held) - first;
+    if (count <= 0) {
+        return false;
+    }
+    sfit_update_args *update = &call->op.update;
+    narrow(&update->weight, first, count);
+    narrow(&update->gradient, first, count);
     for (int at = 0; at < SFIT_MOST_MOMENTS; at++) {
-        update->moment[at].width = update->moment[at].data ? grains : 0;
+        narrow(&update->moment[at], first, count);
     }
-    return grains > 0;
+    return true;
 }
 
 bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_cursor *cursor,
@@ -154,6 +169,5 @@ bool sfit_bind_operands(const sfit_net *net, const sfit_run *run, const sfit_cur
         }
         follow_layout(&b, call, binding);
     }
-    return !sfit_call_is_op(call, SFIT_OP_UPDATE) ||
-           update_reached(net, call->parcel, &call->op.update);
+    return !sfit_call_is_op(call, SFIT_OP_UPDATE) || narrow_update(net, call);
 }

@@ -216,6 +216,7 @@ sfit_status sfit_net_backward(sfit_net *net, sfit_backward *backward, sfit_error
         SFIT_TRY(sfit_net_finish_run(net, run.slot, &result, error));
     }
     known.update_skipped = result.update_skipped;
+    known.weights_not_finite = result.weights_not_finite;
     sfit_versioned_write(backward, &known, sizeof known);
     return SFIT_OK;
 }

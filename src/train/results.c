@@ -1,29 +1,40 @@
 /* What a finished step reports, summed over the ranks. */
 #include "base/error.h"
+#include "kernels/equations/activity.h"
 #include "train/net.h"
 
 #include <string.h>
 
 typedef struct totals {
-    int64_t samples, correct;
+    int64_t samples, answers, correct;
     double loss;
     int64_t not_finite;
 } totals;
 
 _Static_assert(sizeof(totals) <= SFIT_RANK_WORDS * sizeof(int64_t), "they are gathered there");
 
-static totals own_totals(const sfit_outcome *outcome, const sfit_result *result) {
+static totals own_totals(const sfit_target *target, const sfit_outcome *outcome,
+                         const sfit_result *result) {
     totals own = {.samples = outcome->samples, .not_finite = outcome->control.not_finite};
     for (int64_t sample = 0; sample < outcome->samples; sample++) {
         const sfit_sample_result *one = &outcome->results[sample];
         own.loss += one->loss;
-        own.correct += outcome->labelled && one->predicted == outcome->labels[sample];
         if (result->classes) {
             result->classes[sample] = one->predicted;
         }
         if (result->scores) {
             result->scores[sample] = one->score;
         }
+    }
+    const int64_t labels = outcome->samples * sfit_label_count(target);
+    for (int64_t at = 0; outcome->labelled && at < labels; at++) {
+        if (!sfit_is_ignored(target->model, outcome->labels[at])) {
+            own.answers++;
+            own.correct += sfit_predicted_at(outcome, at) == outcome->labels[at];
+        }
+    }
+    if (result->masks) {
+        memcpy(result->masks, outcome->predictions, (size_t)labels * sizeof *result->masks);
     }
     return own;
 }
@@ -62,12 +73,22 @@ static double loss_scale_used(const sfit_net *net, const sfit_control *control) 
     return (double)control->loss_scale * (control->skip ? 2 : grew ? 0.5 : 1);
 }
 
-static sfit_status report_layers(sfit_net *net, const sfit_outcome *outcome,
-                                 const sfit_result *result, sfit_error *error) {
+static double penalty_of(const sfit_net *net, const sfit_outcome *outcome) {
+    const sfit_model *model = net->plan->target.model;
+    double sum = 0;
+    for (size_t layer = 0; layer < model->layer_count; layer++) {
+        const double chances =
+            (double)sfit_frame_elements(model->layers[layer].output) * outcome->sample_steps;
+        const double rate = (double)summed(net, layer).fired / chances;
+        sum += model->penalized[layer] ? sfit_penalty_at(&model->penalty, rate) : 0;
+    }
+    return sum;
+}
+
+static void report_layers(const sfit_net *net, const sfit_outcome *outcome,
+                          const sfit_result *result) {
     const size_t layers = net->plan->target.model->layer_count;
     const double factor = (1 + outcome->correction) / loss_scale_used(net, &outcome->control);
-    SFIT_TRY(sfit_world_gather(net->world, outcome->observations, layers * sizeof(sfit_observation),
-                               net->all_observations, "summing rates and norms", error));
     for (size_t layer = 0; result->gradient_norms && layer < layers; layer++) {
         result->gradient_norms[layer] = factor * sqrt(summed(net, layer).squares);
     }
@@ -75,24 +96,26 @@ static sfit_status report_layers(sfit_net *net, const sfit_outcome *outcome,
         memset(result->firing_rates, 0, layers * sizeof *result->firing_rates);
         find_firing_rates(net, outcome, result->firing_rates);
     }
-    return SFIT_OK;
 }
 
 sfit_status sfit_net_report(sfit_net *net, const sfit_outcome *outcome, sfit_result *result,
                             sfit_error *error) {
-    const totals own = own_totals(outcome, result);
+    const totals own = own_totals(&net->plan->target, outcome, result);
     SFIT_TRY(sfit_world_gather(net->world, &own, sizeof own, net->rank_words, "summing the loss",
                                error));
     totals all = {0};
     for (int32_t rank = 0; rank < net->plan->target.ranks; rank++) {
         totals one;
         memcpy(&one, (const char *)net->rank_words + (size_t)rank * sizeof one, sizeof one);
-        all = (totals){all.samples + one.samples, all.correct + one.correct, all.loss + one.loss,
+        all = (totals){all.samples + one.samples, all.answers + one.answers,
+                       all.correct + one.correct, all.loss + one.loss,
                        all.not_finite + one.not_finite};
     }
     result->samples = all.samples;
     result->correct = all.correct;
-    result->loss = all.samples ? all.loss / (double)all.samples : 0;
+    result->answers = all.answers;
+    result->weight = outcome->weight;
+    result->loss = outcome->weight > 0 ? all.loss / outcome->weight : 0;
     result->weights_not_finite = all.not_finite > 0;
     result->update_skipped = outcome->updated && outcome->control.skip;
     if (result->update_skipped) {
@@ -100,7 +123,16 @@ sfit_status sfit_net_report(sfit_net *net, const sfit_outcome *outcome, sfit_res
                  "a gradient overflowed, so the update was skipped and the loss scale is now %g",
                  (double)outcome->control.loss_scale);
     }
-    return outcome->observed ? report_layers(net, outcome, result, error) : SFIT_OK;
+    if (outcome->observed || outcome->penalized) {
+        const size_t bytes = net->plan->target.model->layer_count * sizeof(sfit_observation);
+        SFIT_TRY(sfit_world_gather(net->world, outcome->observations, bytes, net->all_observations,
+                                   "summing rates and norms", error));
+    }
+    result->loss += outcome->penalized ? penalty_of(net, outcome) : 0;
+    if (outcome->observed) {
+        report_layers(net, outcome, result);
+    }
+    return SFIT_OK;
 }
 
 sfit_status sfit_outputs_create(const sfit_plan *plan, const char *path, sfit_outputs **outputs,

@@ -1,7 +1,7 @@
 /* One step, of training or inference: the batch goes in, the results come out. */
 #include "base/error.h"
 #include "base/versioned.h"
-#include "train/net.h"
+#include "train/figures.h"
 
 #include <string.h>
 
@@ -26,7 +26,7 @@ static sfit_status download(sfit_net *net, const sfit_run *run, sfit_error *erro
     const sfit_executable *buffers = run->executable;
     const sfit_target *target = &net->plan->target;
     sfit_outcome *outcome = &net->outcomes[run->slot];
-    sfit_transfer downloads[4] = {fetch(net, &outcome->control, buffers->control, 1)};
+    sfit_transfer downloads[5] = {fetch(net, &outcome->control, buffers->control, 1)};
     size_t count = 1;
     if (sfit_step_is_split(target)) {
         count = run->stretch == SFIT_RUN_BACKWARD && sfit_optimizes(target);
@@ -38,7 +38,11 @@ static sfit_status download(sfit_net *net, const sfit_run *run, sfit_error *erro
     if (outcome->samples && run->arrays.outputs && !buffers->notes.at[buffers->outputs].in_place) {
         downloads[count++] = fetch(net, run->arrays.outputs[0], buffers->outputs, outcome->samples);
     }
-    if (outcome->observed) {
+    if (outcome->samples && target->masks) {
+        downloads[count++] =
+            fetch(net, outcome->predictions, buffers->predictions, outcome->samples);
+    }
+    if (run->counts) {
         downloads[count++] = fetch(net, outcome->observations, buffers->observations, 1);
     }
     return net->runtime->end(net->device, run->slot, downloads, count, error);
@@ -49,12 +53,16 @@ static void note_batch(sfit_net *net, const sfit_run *run) {
     const bool has_loss = !sfit_step_is_split(&net->plan->target);
     outcome->samples = has_loss ? run->batch.samples : 0;
     outcome->sample_steps = run->sample_steps;
+    outcome->own_sample_steps = run->own_sample_steps;
+    outcome->weight = run->weight;
+    outcome->penalized = run->training && sfit_penalizes(&net->plan->target);
     outcome->updated = run->training && !run->batch.more_follow;
     outcome->observed = has_loss && run->batch.observe;
     outcome->correction = sfit_gradient_correction(net, run);
     outcome->labelled = run->batch.labels != NULL;
     if (run->batch.labels) {
-        memcpy(outcome->labels, run->batch.labels, (size_t)outcome->samples * sizeof(int32_t));
+        memcpy(outcome->labels, run->batch.labels,
+               (size_t)(outcome->samples * sfit_label_count(&net->plan->target)) * sizeof(int32_t));
     }
 }
 
@@ -96,6 +104,7 @@ sfit_status sfit_net_queue_run(sfit_net *net, const sfit_run *run, sfit_error *e
 
 void sfit_net_count_batch(sfit_net *net, const sfit_run *run) {
     net->pending_samples = run->batch.more_follow ? net->pending_samples + run->all_samples : 0;
+    net->pending_weight = run->batch.more_follow ? net->pending_weight + run->weight : 0;
     net->training_steps += !run->batch.more_follow;
 }
 
@@ -139,6 +148,13 @@ sfit_status sfit_net_submit(sfit_net *net, const sfit_batch *batch, sfit_error *
     return submit_training(net, batch, NULL, error);
 }
 
+static sfit_status check_wishes(const sfit_net *net, const sfit_result *result, sfit_error *error) {
+    if (result->masks && !net->plan->target.masks) {
+        return SFIT_FAIL(error, SFIT_INVALID, "predicted masks need a plan made with `masks`");
+    }
+    return sfit_figures_check(result->figures, net, error);
+}
+
 sfit_status sfit_net_collect(sfit_net *net, sfit_result *result, sfit_error *error) {
     SFIT_TRY(sfit_net_require_sound(net, error));
     if (net->submitted == net->collected) {
@@ -146,7 +162,12 @@ sfit_status sfit_net_collect(sfit_net *net, sfit_result *result, sfit_error *err
     }
     sfit_result known;
     sfit_versioned_read(&known, sizeof known, result);
-    SFIT_TRY(sfit_net_finish_run(net, slot_of(net, net->collected++), &known, error));
+    SFIT_TRY(check_wishes(net, &known, error));
+    const int32_t slot = slot_of(net, net->collected++);
+    SFIT_TRY(sfit_net_finish_run(net, slot, &known, error));
+    if (known.figures) {
+        sfit_figures_add(known.figures, &net->outcomes[slot], &known);
+    }
     if (result) {
         sfit_versioned_write(result, &known, sizeof known);
     }
@@ -161,7 +182,7 @@ static sfit_status wanted_outputs(const sfit_net *net, const sfit_result *result
     if (known.outputs && !net->plan->target.outputs) {
         return SFIT_FAIL(error, SFIT_INVALID, "outputs need a plan made with `outputs`");
     }
-    return SFIT_OK;
+    return check_wishes(net, &known, error);
 }
 
 sfit_status sfit_net_train(sfit_net *net, const sfit_batch *batch, sfit_result *result,

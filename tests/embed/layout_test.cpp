@@ -42,6 +42,12 @@ TEST(Layout, LaterFieldsLieBeyondTheReleasedSizes) {
     EXPECT_GE(offsetof(sfit_checkpoint_info, model), 32U);
     EXPECT_GE(offsetof(sfit_dataset_options, rules), 24U);
     EXPECT_GE(offsetof(sfit_dataset_info, rules), 72U);
+    EXPECT_GE(offsetof(sfit_model_info, classes), 176U);
+    EXPECT_GE(offsetof(sfit_plan_options, masks), 104U);
+    EXPECT_GE(offsetof(sfit_batch, masks), 72U);
+    EXPECT_GE(offsetof(sfit_result, masks), 88U);
+    EXPECT_GE(offsetof(sfit_backward, weights_not_finite), 64U);
+    EXPECT_GE(offsetof(sfit_dataset_info, saving_bytes), 80U);
 }
 
 TEST(Layout, OtherStructsKeepTheirSize) {

@@ -61,6 +61,8 @@ static sfit_status options_for(const sfit_job *job, const sfit_plan_options *use
     options->outputs = use->outputs;
     options->output_layer = use->output_layer;
     options->firing_rates = use->firing_rates;
+    options->masks = use->masks;
+    options->activity = use->activity;
     return SFIT_OK;
 }
 

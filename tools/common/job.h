@@ -66,9 +66,9 @@ uint64_t sfit_job_process_bytes(void *job, const sfit_plan_options *options);
 /* fit.c: holding the whole process to the budget. All ranks make these calls together. */
 
 /* Plans the job, which may lower its default threads. Of `use`, only what says what the net is for
- * is read: `inference`, `outputs`, `output_layer` and `firing_rates`. A job that is to run is
- * planned again if the process holds more memory than was foreseen. `*plan` is NULL or an earlier
- * plan, which is replaced. Not fitting is no failure. */
+ * is read: `inference`, `outputs`, `output_layer`, `firing_rates`, `masks` and `activity`. A job
+ * that is to run is planned again if the process holds more memory than was foreseen. `*plan` is
+ * NULL or an earlier plan, which is replaced. Not fitting is no failure. */
 sfit_status sfit_job_plan(sfit_job *job, sfit_plan_options use, sfit_plan **plan,
                           sfit_error *error);
 /* SFIT_DOES_NOT_FIT, with the smallest budget that does, unless the job's plan fits. */

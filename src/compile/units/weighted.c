@@ -2,6 +2,7 @@
  *
  * A transposed convolution is a convolution run backward: its forward pass is that one's input
  * gradient, and its input gradient that one's forward pass. */
+#include "compile/units/activity.h"
 #include "compile/units/fused.h"
 #include "device/op_traits.h"
 
@@ -190,6 +191,7 @@ static void backward(const weighted *w) {
 
 void sfit_weighted_forward(sfit_emitter *e, int32_t unit, int32_t z) {
     const weighted w = weighted_at(e, unit, z);
+    sfit_emit_weighted_activity(e, w.layer, e->units[w.input].value);
     for_each_parcel(&w, is_transposed(&w) ? transposed_forward : forward);
 }
 
