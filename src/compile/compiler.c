@@ -45,7 +45,7 @@ static bool has_windows(const sfit_compiler *c) {
     const sfit_model *model = c->target->model;
     return c->training && model->truncate > 0 && model->truncate < c->target->timesteps &&
            model->loss.over_time == SFIT_OVER_EACH && !sfit_loss_is_callers(c->target) &&
-           sfit_program_is_one_loop(&c->program);
+           !model->penalty.has_target && sfit_program_is_one_loop(&c->program);
 }
 
 static bool takes_windows(const sfit_compiler *c, const sfit_choice *choice) {

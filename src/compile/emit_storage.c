@@ -87,7 +87,7 @@ static void declare_extras(sfit_emitter *e, int32_t depth) {
     const sfit_model *model = target->model;
     sfit_executable *out = e->out;
     out->targets = out->lengths = out->alive = out->observations = SFIT_NONE;
-    if (!model->loss.targets_input && !sfit_step_is_split(target)) {
+    if (!model->loss.targets_input && !sfit_step_is_split(target) && !target->masks) {
         const int32_t targets =
             frames_buffer(e, sfit_takes_step_targets(model) ? target->timesteps : 1,
                           model->layers[model->layer_count - 1].output, depth, "targets");
@@ -101,7 +101,7 @@ static void declare_extras(sfit_emitter *e, int32_t depth) {
         out->alive = whole_buffer(e, sfit_raw_shape(1, 1, words, target->timesteps + 1), depth,
                                   "samples at each step");
     }
-    if (sfit_step_is_split(target) ? target->firing_rates : target->trains) {
+    if (target->firing_rates || (target->trains && !sfit_step_is_split(target))) {
         const int32_t words = sizeof(sfit_observation) / sizeof(float);
         out->observations = whole_buffer(
             e, sfit_raw_shape(1, 1, words, (int64_t)model->layer_count), 1, "rates and norms");
@@ -143,9 +143,10 @@ static void declare_results(sfit_emitter *e, int64_t input_steps) {
             frames_buffer(e, input_steps, target->model->input.frame, 1, "inputs' gradient");
         out->input_gradient = as_port(e, gradient, SFIT_PORT_INPUT_GRADIENT, 0);
     }
-    out->rates = plain_port(e, target->firing_rates, layers, SFIT_PORT_RATES, "firing rates");
-    out->rate_gradients = plain_port(e, target->firing_rates && target->trains, layers,
-                                     SFIT_PORT_RATE_GRADIENTS, "firing rates' gradients");
+    const bool rates = target->firing_rates && sfit_step_is_split(target);
+    out->rates = plain_port(e, rates, layers, SFIT_PORT_RATES, "firing rates");
+    out->rate_gradients = plain_port(e, rates && target->trains, layers, SFIT_PORT_RATE_GRADIENTS,
+                                     "firing rates' gradients");
     out->tensors = plain_port(e, callers, 1, SFIT_PORT_TENSORS, "tensors");
     out->tensor_gradients =
         plain_port(e, callers, 1, SFIT_PORT_TENSOR_GRADIENTS, "tensors' gradients");
@@ -160,11 +161,13 @@ static void declare_batch(sfit_emitter *e) {
     const int32_t result_words = sizeof(sfit_sample_result) / sizeof(float);
     e->out->inputs = as_port(e, frames_buffer(e, input_steps, model->input.frame, depth, "inputs"),
                              SFIT_PORT_INPUTS, 0);
-    e->out->labels = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, 1), depth, "labels");
+    e->out->labels = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, sfit_label_count(target)),
+                                  depth, "labels");
     e->out->results =
         batch_buffer(e, sfit_raw_shape(target->batch, 1, result_words, 1), 1, "results");
     declare_results(e, input_steps);
     declare_extras(e, depth);
+    sfit_emit_loss_buffers(e);
 }
 
 void sfit_emit_persistent_buffers(sfit_emitter *e) {

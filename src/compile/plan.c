@@ -31,7 +31,11 @@ double sfit_forward_passes(double work, double one_pass_work) {
 
 static uint64_t host_reserve_bytes(const sfit_plan *plan) {
     const sfit_cost_model *costs = plan->target.costs;
-    return sfit_add(plan->process_bytes,
+    /* A net keeps each queued batch's masks, and those that were predicted. */
+    const uint64_t pixels = plan->target.masks ? (uint64_t)sfit_label_count(&plan->target) : 0;
+    const uint64_t masks =
+        sfit_mul(pixels * 2 * sizeof(int32_t), (uint64_t)(plan->target.batch * costs->queue_depth));
+    return sfit_add(sfit_add(plan->process_bytes, masks),
                     costs->host_bytes + (plan->target.ranks > 1 ? costs->link_host_bytes : 0));
 }
 

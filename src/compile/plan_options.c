@@ -31,6 +31,10 @@ static sfit_status check_purpose(const sfit_plan_options *options, sfit_error *e
         return SFIT_FAIL(error, SFIT_INVALID,
                          "a `loss` callback works in host memory; for `device_arrays` use `step`");
     }
+    if (options->activity && (!options->inference || options->streaming || options->step)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "`activity` needs `inference`, without `streaming` or `step`");
+    }
     if (options->streaming && options->timesteps > 1) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "`streaming` takes one timestep at a time; leave out `timesteps`");
@@ -163,6 +167,13 @@ sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
         .arrays_in_place = plan->backend->costs->on_host || options->device_arrays ||
                            options->step == SFIT_STEP_GRADIENTS,
     };
+    plan->target.masks = !options->step && (options->masks || model->loss.variant.ignores);
+    plan->target.activity = options->activity;
+    plan->target.firing_rates |= options->activity || sfit_penalizes(&plan->target);
+    if (options->masks && !sfit_takes_masks(model)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "`masks` need the loss cross_entropy or tet, on an output with pixels");
+    }
     plan->shares_context = options->shared_context;
     if (options->output_layer) {
         plan->target.output.membrane = false;

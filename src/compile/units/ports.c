@@ -1,5 +1,6 @@
 /* What passes between a step and its caller: inputs, outputs and firing rates on the way forward,
  * and their gradients on the way back. */
+#include "compile/units/activity.h"
 #include "compile/units/unit.h"
 
 static void input_forward(sfit_emitter *e, int32_t unit) {
@@ -57,7 +58,7 @@ const sfit_unit_type sfit_input_unit = {.forward = input_forward, .backward = in
 const sfit_unit_type sfit_output_unit = {.forward = output_forward, .backward = output_backward};
 
 bool sfit_counts_spikes(const sfit_emitter *e, const sfit_unit *unit) {
-    const bool wanted = sfit_step_is_split(e->target) ? e->target->firing_rates : e->training;
+    const bool wanted = e->target->firing_rates || (e->training && !sfit_step_is_split(e->target));
     return wanted && unit->neuron && unit->neuron->spikes && !unit->twin;
 }
 
@@ -82,10 +83,7 @@ static void use_rate(sfit_emitter *e, sfit_tensor *operand, const sfit_unit *uni
     sfit_emit_use_part(e, operand, sfit_raw_shape(1, 1, 1, 1), binding);
 }
 
-void sfit_emit_firing_rates(sfit_emitter *e) {
-    if (!e->target->firing_rates) {
-        return;
-    }
+static void find_rates(sfit_emitter *e) {
     e->label = "output";
     sfit_emit_zero(e, e->out->rates);
     for (int32_t at = 0; at < e->program->units.count; at++) {
@@ -100,14 +98,23 @@ void sfit_emit_firing_rates(sfit_emitter *e) {
     }
 }
 
+void sfit_emit_firing_rates(sfit_emitter *e) {
+    if (sfit_needs_rates(e->target, e->training)) {
+        find_rates(e);
+    }
+    sfit_emit_penalty(e);
+}
+
 int32_t sfit_emit_rate_gradient(sfit_emitter *e, int32_t unit) {
-    if (!e->target->firing_rates || !sfit_counts_spikes(e, sfit_unit_at(e, unit))) {
+    const bool split = sfit_step_is_split(e->target);
+    if (!e->target->firing_rates || !sfit_counts_spikes(e, sfit_unit_at(e, unit)) ||
+        (!split && !e->target->model->penalized[layer_of_neuron(e, sfit_unit_at(e, unit))])) {
         return SFIT_NONE;
     }
     sfit_port_args *port = begin_rate(e, SFIT_OP_IMPORT, sfit_unit_at(e, unit));
     sfit_buffer_note note = sfit_note(sfit_raw_shape(1, 1, 1, 1), SFIT_MEMORY_GRADIENTS, e->label,
                                       "firing rate's gradient");
-    note.port = SFIT_PORT_RATE_GRADIENTS;
+    note.port = split ? SFIT_PORT_RATE_GRADIENTS : SFIT_PORT_NONE;
     const int32_t buffer = sfit_emit_buffer(e, note, (sfit_buffer){0});
     use_rate(e, &port->map.x, sfit_unit_at(e, unit), e->out->rate_gradients, SFIT_READ);
     sfit_emit_use(e, &port->map.y, buffer, SFIT_WRITE);
