@@ -213,6 +213,8 @@ int64_t sfit_cpu_work(const sfit_op *op) {
     case SFIT_OP_CELL_SUMS:
     case SFIT_OP_CELL_BACKWARD:
         return sfit_elements(&op->cell.y) * cell_window(op);
+    case SFIT_OP_ACTIVITY:
+        return sfit_tensor_bytes(&op->activity.x) / (int64_t)sizeof(float);
     default:
         return sfit_map_work(op);
     }
