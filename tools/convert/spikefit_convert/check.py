@@ -172,9 +172,7 @@ class Checker:
             output = run.tracer.standins.actual(run.results)
             mean = output.reshape(layout.outer, len(inputs), -1, targets[0].numel()).mean((0, 2))
         else:
-            parts = [
-                (frames.rows, part.reshape(len(frames.rows), -1)) for frames, part in side.output
-            ]
+            parts = [(frames.rows, frames.gathered(part)) for frames, part in side.output]
             mean = torch.zeros_like(targets.flatten(1))
             for rows, part in parts:
                 samples = torch.tensor([row.sample for row in rows])

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from . import neurons
 from .agreement import Agreement
 from .check import MODEL, WEIGHTS, Checker
+from .frames import When
 from .graph import ConversionError, Fields, layers_of, tensors_of
 from .network import Network, network_of, require_frames, require_supported, trace
 from .parts import naming_parts
 from .program import find_program, scratch_in
-from .provenance import When
 from .runner import Runner, takes_state
 from .standins import NeedsValues
 from .weights import keys_without_a_place, save_weights, unwrapped
@@ -78,7 +78,8 @@ def _threads(count: int | None) -> Iterator[None]:
 
 def _require_plain(module: nn.Module) -> None:
     for key, value in module.state_dict().items():
-        if value.device.type != "cpu" or (value.dim() and value.dtype != torch.float32):
+        is_real = value.dim() and value.is_floating_point()
+        if value.device.type != "cpu" or (is_real and value.dtype != torch.float32):
             raise ConversionError(
                 f'"{key}" is {value.dtype} on {value.device}; convert module.cpu().float()'
             )
@@ -178,7 +179,7 @@ def _over_time(network: Network) -> str | None:
 
 
 def _require_whole_layers_frozen(network: Network) -> None:
-    for node in network.nodes:
+    for node in (node for node in network.nodes if "parameters" not in node.fields):
         parameters = [
             tensor for tensor in node.tensors.values() if isinstance(tensor, nn.Parameter)
         ]
@@ -187,6 +188,15 @@ def _require_whole_layers_frozen(network: Network) -> None:
                 f'only some of the parameters of "{node.name}" are frozen; a model file freezes '
                 "all of a layer or none"
             )
+
+
+def _require_no_noise(network: Network) -> None:
+    has_formulas = any(node.term for node in network.nodes)
+    if network.run.effects.drew and has_formulas and not network.needs_values:
+        raise ConversionError(
+            "forward draws random numbers of its own, which would become constants of the model; "
+            "only dropout can be drawn anew"
+        )
 
 
 def _model_file(network: Network, input_section: Fields, settings: Fields) -> Fields:
@@ -270,6 +280,7 @@ def convert(
     neurons.reset_all(module)
     with _threads(threads):
         network, inputs, encoding = _lay_out_time(runner, inputs, timesteps, encoding)
+    _require_no_noise(network)
     input_section = {"shape": list(network.input.shape), "encoding": encoding}
     model = _model_file(network, input_section, settings or {})
     tensors = tensors_of(network.nodes)

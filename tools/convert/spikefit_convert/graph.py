@@ -9,6 +9,9 @@ import torch
 Shape = tuple[int, ...]
 Fields = dict[str, Any]
 
+SHAREABLE = {"conv1d", "conv2d", "conv_transpose2d", "linear"}  # layers that take "weights_of"
+RESHAPING = {"flatten", "unflatten", "reshape"}
+
 
 class ConversionError(Exception):
     """The module cannot be converted as it is, or the result does not agree with it."""
@@ -29,6 +32,7 @@ class Node:
     fields: Fields = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)  # of tensors that are not "<name>.<role>"
+    term: Any = None  # what an elementwise layer computes from its inputs
     calls: list[int] = field(default_factory=list)  # how many steps each call took at once
     hoisted: bool = False  # its input is the same at every step
     steps_shown: int = 0  # for which a call returned its output as a tensor
@@ -68,7 +72,10 @@ class Graph:
         work = (node.type, node.name, node.inputs, repr(node.fields))
         if work in self._by_work:
             return self._by_work[work]
-        if owns_name:
+        is_shared = (
+            node.type in SHAREABLE and self._by_name.get(node.name, self.input).type == node.type
+        )
+        if owns_name and not is_shared:
             self._require_free(node.name)
         else:
             node.name = self._free_name(node.name)
@@ -81,7 +88,8 @@ class Graph:
             raise Inexpressible(f'a layer cannot be called "{name}"; rename or wrap the module')
         if name in self._by_name:
             raise Inexpressible(
-                "it is used on two different inputs; a layer cannot be shared or recurrent"
+                "it is used on two different inputs; a neuron or a norm cannot be shared or "
+                "recurrent"
             )
 
     def _free_name(self, wanted: str) -> str:
@@ -91,13 +99,18 @@ class Graph:
             name = f"{wanted}_{number}"
         return name
 
+    def bare(self, node: Node) -> Node:
+        """The layer whose elements these are, before any reshape."""
+        return node.inputs[0] if node.type in RESHAPING else node
+
     def reshaped(self, node: Node, shape: Shape) -> Node:
+        node = self.bare(node)
         if node.shape == shape:
             return node
         if len(shape) == 1:
             return self.add(Node("flatten", f"{node.name}.flatten", shape, (node,)))
-        fields = {"shape": list(shape)}
-        return self.add(Node("unflatten", f"{node.name}.unflatten", shape, (node,), fields))
+        kind = "unflatten" if (len(node.shape), len(shape)) == (1, 3) else "reshape"
+        return self.add(Node(kind, f"{node.name}.{kind}", shape, (node,), {"shape": list(shape)}))
 
     def leading_to(self, results: list[Node]) -> list[Node]:
         needed = {result.layer for result in results}

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .graph import ConversionError, Graph, Inexpressible, Shape
-from .provenance import Frames, Ledger, Origins, constants
+from .origins import Origins, constants
+from .provenance import Frames, Ledger
 from .standins import StandIns
 from .values import tensors_in
 
@@ -40,7 +41,6 @@ class Knowledge(TorchFunctionMode):
         self.follows = True  # if not, the input is not marked, and only `functions` is of use
         self.functions: list[tuple[str, int]] = []  # each without data, and its result's rank
         self._ledger = Ledger(self.graph)
-        self._keys = {id(value): key for key, value in root.state_dict(keep_vars=True).items()}
         self._known = WeakIdKeyDictionary()  # a tensor's origins or refusal, and its version
         self._stack = [root]
         self._paused = False
@@ -80,7 +80,7 @@ class Knowledge(TorchFunctionMode):
         reasons = self._inherited(tensors)
         if not reasons:
             try:
-                return [self._ledger.frames(self._get(tensor)) for tensor in tensors]
+                return [self._ledger.result(self._get(tensor)) for tensor in tensors]
             except Inexpressible as problem:
                 reasons = (f"the output: {problem}",)
         raise cannot_express(reasons)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import neurons
+from . import neurons, simplify
+from .formulas import Parameter, leaves_of
 from .graph import ConversionError, Node, Shape, layers_of, tensors_of
 from .results import Result, result_of
 from .runner import Run, Runner
@@ -70,11 +71,11 @@ class Network:
 def require_frames(shape: Shape, time_axis: int | None) -> None:
     if time_axis not in (None, 0, 1):
         raise ConversionError(f"time_axis must be None, 0 or 1, not {time_axis!r}")
-    if len(shape) - (1 if time_axis is None else 2) not in (1, 3) or 0 in shape:
+    if len(shape) - (1 if time_axis is None else 2) not in (1, 2, 3) or 0 in shape:
         raise ConversionError(
             f"with time_axis={time_axis}, an input of shape {list(shape)} has no frames "
-            "of [features] or [channels, height, width]; it needs an axis for the samples, and "
-            "time_axis if it has one for the steps"
+            "of [features], [channels, length] or [channels, height, width]; it needs an axis for "
+            "the samples, and time_axis if it has one for the steps"
         )
 
 
@@ -103,8 +104,20 @@ def _settle_norm(node: Node, timesteps: int) -> None:
 def _settle_dropout(node: Node, timesteps: int) -> None:
     if sum(node.calls) > timesteps:
         raise ConversionError(f'"{node.name}" drops from one value twice; use two modules')
-    is_once = node.hoisted and sum(node.calls) == 1
+    is_once = sum(node.calls) == 1 and (node.hoisted or timesteps > 1)
+    if 0 in node.calls and not is_once:
+        raise ConversionError(f'"{node.name}" needs a mask for each step, or one for all steps')
     node.fields["mask"] = "per_sequence" if is_once else "per_step"
+
+
+def _require_every_step(node: Node, timesteps: int) -> None:
+    """An axis of a stored tensor that the frame does not account for was taken for the steps."""
+    for own in leaves_of(node.term, Parameter):
+        if own.steps not in (1, timesteps):
+            raise ConversionError(
+                f'"{node.name}" uses only a part of "{own.key}": it has {own.steps} parts, and '
+                f"there are {timesteps} steps"
+            )
 
 
 def _read_results(run: Run) -> tuple[list[Result], Any]:
@@ -142,6 +155,10 @@ def network_of(runner: Runner, inputs: Tensor) -> Network:
             _settle_norm(node, timesteps)
         elif node.type == "dropout" and "mask" not in node.fields:
             _settle_dropout(node, timesteps)
+        elif node.term:
+            _require_every_step(node, timesteps)
+    nodes = simplify.merged(nodes, [result.node for result in results])
+    simplify.share_weights(nodes)
     tensors_of(nodes)  # refuses shared ones
     notes = list(dict.fromkeys(tracer.notes))
     return Network(runner, run, nodes, timesteps, results, structure, notes)

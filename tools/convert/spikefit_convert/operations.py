@@ -1,111 +1,101 @@
-"""PyTorch's functions as layers. Each rule takes a `Site` and then the function's own arguments."""
+"""PyTorch's layers with weights, its norms and its windows."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .graph import Fields, Graph, Inexpressible, Node, Shape, frozen_field
-from .provenance import Frames, Row, When, common_rows
+from .contractions import reduced
+from .frames import Frames
+from .graph import Fields, Inexpressible, Node, Shape
+from .layouts import arranged, with_channels
+from .origins import Factor, dense
+from .sites import Site, require, rule
 
-# These commute with a mean over time, so they may follow one.
-AFFINE = {"linear", "conv2d", "conv_transpose2d", "avg_pool2d", "global_avg_pool", "add"}
-
-
-@dataclass
-class Site:
-    """One call of a function, and what a rule may ask about it."""
-
-    graph: Graph
-    name: str  # for a layer that has no weights to be named after
-    samples: int
-    result: Tensor
-    keys: dict[int, str]  # of the module's parameters and buffers, by id
-    read: Callable[[Tensor, int | None], Frames]
-    is_traced: Callable[[Any], bool]
-    made: Node | None = None  # the last layer that the call added to
-
-    def layer(self, kind: str, source: Frames, fields: Fields, **tensors: Any) -> Frames:
-        shape = tuple(self.result.shape[len(source.leading) :])
-        node = Node(kind, self.name, shape if len(shape) == 3 else (math.prod(shape),))
-        node.inputs, node.fields = (source.node,), fields
-        node.tensors = {key: tensor for key, tensor in tensors.items() if tensor is not None}
-        if node.tensors:
-            node.name = self._owner(node.tensors)
-            node.fields |= frozen_field(
-                [node.tensors[key] for key in ("weight", "bias") if key in node.tensors]
-            )
-        return self.add(node, source)
-
-    def add(self, node: Node, source: Frames) -> Frames:
-        for when in {row.when for row in source.rows}:
-            if not when.is_plain and not (when.is_mean and node.type in AFFINE):
-                raise Inexpressible(
-                    "its input was scaled, or reduced over time; only linear layers may follow a "
-                    "mean over time, and a constant factor has no layer"
-                )
-        node = self.made = self.graph.add(node, owns_name=bool(node.tensors))
-        node.calls.append(len(source.rows) // self.samples)
-        node.hoisted = not source.rows[0].when.steps
-        return source.of(node)
-
-    def _owner(self, tensors: dict[str, Tensor]) -> str:
-        owner = self.keys.get(id(tensors["weight"]), "").rpartition(".")[0]
-        for role, tensor in tensors.items():
-            if self.keys.get(id(tensor)) != f"{owner}.{role}".lstrip("."):
-                raise Inexpressible(
-                    f'its {role} is not its own module\'s "{role}", but computed or borrowed'
-                )
-        return owner
+NONLINEAR = {"max_pool1d", "max_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d"}
 
 
-Rule = Callable[..., Frames]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
-
-
-def _pair(value: Any) -> list[Any]:
+def _each(value: Any, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, tuple | list) else [value]
-    return values * (2 // len(values))
+    return values * (rank // len(values))
 
 
-def _sizes(**given: tuple[Any, Any]) -> Fields:
+def _sizes(rank: int, **given: tuple[Any, Any]) -> Fields:
     """Of each (value, default): one number if that will do, and nothing for the default."""
-    pairs = {key: _pair(value) for key, (value, default) in given.items()}
-    short = {key: pair[0] if pair[0] == pair[1] else pair for key, pair in pairs.items()}
+    lists = {key: _each(value, rank) for key, (value, default) in given.items()}
+    short = {key: own[0] if own[0] == own[-1] else own for key, own in lists.items()}
     return {key: value for key, value in short.items() if value != given[key][1]}
 
 
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise Inexpressible(f"there is no layer for {what}")
+def _rank(site: Site) -> int:
+    """Of a function whose name ends in "1d" or "2d"."""
+    return 1 if "1d" in site.call.name else 2
+
+
+def _require_within_frames(source: Frames, axes: range) -> None:
+    if source.has_rows_along(axes):
+        raise Inexpressible("it works across samples or steps")
+
+
+def _image(site: Site, input: Tensor, rank: int, *, mixes_channels: bool = False) -> Frames:
+    """As a frame whose positions are the last `rank` axes."""
+    source = site.read(input, input.dim() - rank - 1)
+    _require_within_frames(source, range(-rank - mixes_channels, 0))
+    positions = [source.within([axis]) for axis in range(-rank, 0)]
+    channels = source.within(range(input.dim() - rank))
+    if mixes_channels and channels != source.within([-rank - 1]):
+        raise Inexpressible("it takes parts of one frame as separate samples")
+    return arranged(site.graph, source, [channels, *positions])
+
+
+def _resizing(site: Site, source: Frames, node: Node, end: Shape) -> Frames:
+    """Adds a layer that gives the tensor's last axes new sizes. The axes before them stay."""
+    first = len(source.shape) - len(end)
+    before, after = math.prod(source.shape[first:]), math.prod(end)
+    factors = tuple(
+        factor._replace(stride=factor.stride // before * after) if factor.in_frame else factor
+        for factor in source.factors
+        if factor.axis < first
+    )
+    node.inputs = (source.node,)
+    node.shape = (*source.node.shape[: -len(end)], *end)
+    result = replace(
+        source, factors=factors + dense(end, 1, first), shape=source.shape[:first] + end
+    )
+    return site.add(node, result, is_affine=node.type not in NONLINEAR)
+
+
+def _window(site: Site, kind: str, source: Frames, fields: Fields) -> Frames:
+    end = tuple(site.result.shape[1 - len(source.node.shape) :])
+    return _resizing(site, source, Node(kind, site.name, (), fields=fields), end)
+
+
+def _padded(site: Site, source: Frames, sides: list[int], name: str) -> Frames:
+    """`sides` are as `F.pad` takes them. A signal is padded as an image of one row."""
+    shape = source.node.shape
+    if len(shape) == 2:
+        source = source.of(site.graph.reshaped(source.node, (shape[0], 1, shape[1])))
+    end = (shape[1] + sum(sides[2:]), shape[-1] + sum(sides[:2]))[3 - len(shape) :]
+    node = Node("zero_pad2d", name, (), fields={"padding": [*sides, 0, 0][:4]})
+    result = _resizing(site, source, node, end)
+    return result.of(site.graph.reshaped(result.node, (shape[0], *end)))
 
 
 # ---- Layers with weights -----------------------------------------------------------------------
 
 
-def _filters(channels: int, weight: Tensor, bias: Any, groups: int, sizes: Fields) -> Fields:
-    fields = {"out_channels": channels} | _sizes(kernel_size=(weight.shape[2:], None)) | sizes
-    return fields | ({"groups": groups} if groups != 1 else {}) | {"bias": bias is not None}
+def _filtered(site: Site, source: Frames, fields: Fields, groups: int, **tensors: Any) -> Frames:
+    rank = _rank(site)
+    end = tuple(site.result.shape[-rank - 1 :])
+    size = _sizes(rank, kernel_size=(tensors["weight"].shape[2:], None))
+    fields = {"out_channels": end[0]} | size | fields | ({"groups": groups} if groups != 1 else {})
+    fields["bias"] = tensors["bias"] is not None
+    node = site.owning(Node(site.call.name, site.name, (), fields=fields), **tensors)
+    return _resizing(site, source, node, end)
 
 
-def _padded(site: Site, source: Frames, sides: list[int], name: str) -> Frames:
-    channels, height, width = source.node.shape
-    shape = (channels, height + sum(sides[2:]), width + sum(sides[:2]))
-    return site.add(Node("zero_pad2d", name, shape, (source.node,), {"padding": sides}), source)
-
-
-@rule("conv2d")
+@rule("conv1d", "conv2d")
 def _conv(
     site: Site,
     input: Tensor,
@@ -116,16 +106,18 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Frames:
-    source = site.read(input, 3)
+    rank = _rank(site)
+    source = _image(site, input, rank, mixes_channels=True)
     if padding == "same":
-        spans = [gap * (n - 1) for gap, n in zip(_pair(dilation), weight.shape[2:], strict=True)]
+        gaps = zip(_each(dilation, rank), weight.shape[2:], strict=True)
+        spans = [gap * (size - 1) for gap, size in gaps]
         padding = [span // 2 for span in spans]
         if any(span % 2 for span in spans):
-            source = _padded(site, source, [0, spans[1] % 2, 0, spans[0] % 2], f"{site.name}.pad")
+            sides = [side for span in reversed(spans) for side in (0, span % 2)]
+            source = _padded(site, source, sides, f"{site.name}.pad")
     padding = 0 if padding == "valid" else padding
-    sizes = _sizes(stride=(stride, 1), padding=(padding, 0), dilation=(dilation, 1))
-    fields = _filters(weight.shape[0], weight, bias, groups, sizes)
-    return site.layer("conv2d", source, fields, weight=weight, bias=bias)
+    sizes = _sizes(rank, stride=(stride, 1), padding=(padding, 0), dilation=(dilation, 1))
+    return _filtered(site, source, sizes, groups, weight=weight, bias=bias)
 
 
 @rule("conv_transpose2d")
@@ -140,20 +132,50 @@ def _transposed(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Frames:
-    sizes = _sizes(stride=(stride, 1), padding=(padding, 0), dilation=(dilation, 1))
-    sizes |= _sizes(output_padding=(output_padding, 0))
-    fields = _filters(weight.shape[1] * groups, weight, bias, groups, sizes)
-    return site.layer("conv_transpose2d", site.read(input, 3), fields, weight=weight, bias=bias)
+    sizes = _sizes(2, stride=(stride, 1), padding=(padding, 0), dilation=(dilation, 1))
+    sizes |= _sizes(2, output_padding=(output_padding, 0))
+    source = _image(site, input, 2, mixes_channels=True)
+    return _filtered(site, source, sizes, groups, weight=weight, bias=bias)
 
 
 @rule("linear")
 def _linear(site: Site, input: Tensor, weight: Tensor, bias: Any = None) -> Frames:
+    source = site.read(input, input.dim() - 1)
+    _require_within_frames(source, range(-1, 0))
+    channels = source.within([-1])
+    positions = source.beside(channels)
+    if positions:
+        source = with_channels(site.graph, source, channels, positions)
+    else:
+        source = arranged(site.graph, source, [channels])
     fields = {"out_features": weight.shape[0], "bias": bias is not None}
-    return site.layer("linear", site.read(input, 1), fields, weight=weight, bias=bias)
+    fields |= {"per_position": True} if len(source.node.shape) == 3 else {}
+    shape = (weight.shape[0], *source.node.shape[1:])
+    node = site.owning(
+        Node("linear", site.name, shape, (source.node,), fields), weight=weight, bias=bias
+    )
+    features = [Factor(shape[0], source.size(positions), input.dim() - 1)] * (shape[0] > 1)
+    result = replace(source, factors=(*source.without(channels).factors, *features))
+    return site.add(node, result, is_affine=True)
+
+
+# ---- Norms -------------------------------------------------------------------------------------
+
+
+def _by_channel(site: Site, input: Tensor) -> Frames:
+    source = site.read(input, 1)
+    _require_within_frames(source, range(1, 2))
+    channels = source.within([1])
+    return with_channels(site.graph, source, channels, source.beside(channels))
+
+
+def _normed(site: Site, source: Frames, fields: Fields, **tensors: Any) -> Frames:
+    node = Node(site.call.name, site.name, source.node.shape, (source.node,), fields)
+    return site.add(site.owning(node, **tensors), source)
 
 
 @rule("batch_norm")
-def _norm(
+def _batch_norm(
     site: Site,
     input: Tensor,
     running_mean: Any,
@@ -164,31 +186,74 @@ def _norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Frames:
-    _require(weight is not None and bias is not None, "a norm without affine parameters")
-    _require(running_mean is not None, "a norm without running statistics")
-    _require(input.dim() in (2, 4), f"a norm over {input.dim()} axes")
-    source = site.read(input, input.dim() - 1)
+    require(weight is not None and bias is not None, "a norm without affine parameters")
+    require(running_mean is not None, "a norm without running statistics")
+    source = _by_channel(site, input)
     samples = sorted(row.sample for row in source.rows)
     every = sorted([*range(site.samples)] * (len(samples) // site.samples))
-    _require(samples == every or not training, "statistics over a part of the batch")
+    require(samples == every or not training, "statistics over a part of the batch")
     tensors = {"running_mean": running_mean, "running_var": running_var}
     fields = {"eps": eps, "momentum": momentum} | ({} if training else {"statistics": "running"})
-    return site.layer("batch_norm", source, fields, weight=weight, bias=bias, **tensors)
+    return _normed(site, source, fields, weight=weight, bias=bias, **tensors)
+
+
+@rule("group_norm")
+def _group_norm(
+    site: Site,
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Frames:
+    require((weight is None) == (bias is None), "a group norm with only one of weight and bias")
+    source = _by_channel(site, input)
+    _require_within_frames(source, range(1, input.dim()))
+    require(not source.within([0]), "a group norm of parts of a frame")
+    fields = {"num_groups": num_groups, "eps": eps} | ({"affine": False} if weight is None else {})
+    return _normed(site, source, fields, weight=weight, bias=bias)
+
+
+@rule("layer_norm")
+def _layer_norm(
+    site: Site,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Frames:
+    require(weight is not None or bias is None, "a layer norm with a bias alone")
+    axes = range(-len(normalized_shape), 0)
+    source = site.read(input, input.dim() - len(axes))
+    _require_within_frames(source, axes)
+    groups = [source.within([axis]) for axis in axes]
+    others = source.beside(source.within(axes))
+    require(len(groups) + bool(others) <= 3, "a layer norm over so many axes")
+    if len(groups) == 1 and not (others and source.lies_as([others, *groups])):
+        over, source = "channels", with_channels(site.graph, source, groups[0], others)
+    else:
+        over = "positions" if others else "frame"
+        source = arranged(site.graph, source, [others, *groups] if others else groups)
+    fields: Fields = {"over": over, "eps": eps}
+    fields |= {"elementwise_affine": False} if weight is None else {"bias": bias is not None}
+    return _normed(site, source, fields, weight=weight, bias=bias)
 
 
 # ---- Windows -----------------------------------------------------------------------------------
 
 
 def _pool(site: Site, kind: str, input: Tensor, window: tuple[Any, Any, Any]) -> Frames:
-    source = site.read(input, 3)
-    size, stride, padding = _pair(window[0]), _pair(window[1] or window[0]), _pair(window[2])
-    floors = [(input.shape[at] + 2 * padding[at] - size[at]) // stride[at] + 1 for at in (-2, -1)]
-    _require(list(site.result.shape[-2:]) == floors, "ceil_mode")
-    fields = _sizes(kernel_size=(size, None), stride=(stride, None), padding=(padding, 0))
-    return site.layer(kind, source, fields)
+    rank = _rank(site)
+    size, stride, padding = (_each(n, rank) for n in (window[0], window[1] or window[0], window[2]))
+    axes = range(-rank, 0)
+    floors = [(input.shape[at] + 2 * padding[at] - size[at]) // stride[at] + 1 for at in axes]
+    require(list(site.result.shape[-rank:]) == floors, "ceil_mode")
+    fields = _sizes(rank, kernel_size=(size, None), stride=(stride, None), padding=(padding, 0))
+    return _window(site, f"{kind}_pool{rank}d", _image(site, input, rank), fields)
 
 
-@rule("max_pool2d")
+@rule("max_pool1d", "max_pool2d")
 def _max_pool(
     site: Site,
     input: Tensor,
@@ -199,11 +264,11 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Frames:
-    _require(_pair(dilation) == [1, 1], "dilated pooling")
-    return _pool(site, "max_pool2d", input, (kernel_size, stride, padding))
+    require(_each(dilation, 2) == [1, 1], "dilated pooling")
+    return _pool(site, "max", input, (kernel_size, stride, padding))
 
 
-@rule("avg_pool2d")
+@rule("avg_pool1d", "avg_pool2d")
 def _avg_pool(
     site: Site,
     input: Tensor,
@@ -214,46 +279,27 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: Any = None,
 ) -> Frames:
-    _require(count_include_pad or _pair(padding) == [0, 0], "count_include_pad=False")
-    _require(divisor_override is None, "divisor_override")
-    return _pool(site, "avg_pool2d", input, (kernel_size, stride, padding))
+    require(count_include_pad or _each(padding, 2) == [0, 0], "count_include_pad=False")
+    require(divisor_override is None, "divisor_override")
+    return _pool(site, "avg", input, (kernel_size, stride, padding))
 
 
-@rule("avg_pool1d")
-def _vote(site: Site, input: Tensor, kernel_size: Any, stride: Any = None) -> Frames:
-    source = site.read(input, 2)
-    image = site.graph.reshaped(source.node, (input.shape[-2], 1, input.shape[-1]))
-    size, step = _pair(kernel_size)[0], _pair(stride or kernel_size)[0]
-    shape = (input.shape[-2], 1, site.result.shape[-1])
-    fields = {"kernel_size": [1, size], "stride": [1, step]}
-    return site.add(Node("avg_pool2d", site.name, shape, (image,), fields), source)
-
-
-def _global_pool(site: Site, source: Frames) -> Frames:
-    node = Node("global_avg_pool", site.name, source.node.shape[:1], (source.node,))
-    return site.add(node, source)
-
-
-def _adaptive_pool(site: Site, kind: str, input: Tensor) -> Frames:
-    before, after = input.shape[-2:], site.result.shape[-2:]
-    if before == after:
-        return site.read(input, 3)
-    _require(before[0] % after[0] == before[1] % after[1] == 0, "uneven adaptive pooling")
-    return _pool(site, kind, input, ([before[0] // after[0], before[1] // after[1]], None, 0))
-
-
-@rule("adaptive_avg_pool2d")
-def _adaptive_avg_pool(site: Site, input: Tensor, output_size: Any) -> Frames:
-    if site.result.shape[-2:] == (1, 1):
-        return _global_pool(site, site.read(input, 3))
-    return _adaptive_pool(site, "avg_pool2d", input)
-
-
-@rule("adaptive_max_pool2d")
-def _adaptive_max_pool(
+@rule("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d")
+def _adaptive_pool(
     site: Site, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Frames:
-    return _adaptive_pool(site, "max_pool2d", input)
+    """As a plain pool where the windows are all alike."""
+    rank, kind = _rank(site), site.call.name.split("_")[1]
+    before, after = input.shape[-rank:], site.result.shape[-rank:]
+    if kind == "avg" and math.prod(after) == 1:
+        return reduced(site, input, range(-rank, 0), "mean")
+    if before == after:
+        return site.look(input)
+    sizes, rests = zip(*map(divmod, before, after), strict=True)
+    if not any(rests):
+        return _pool(site, kind, input, (sizes, None, 0))
+    fields = _sizes(rank, output_size=(after, None))
+    return _window(site, site.call.name, _image(site, input, rank), fields)
 
 
 @rule("interpolate")
@@ -267,140 +313,23 @@ def _upsample(
     recompute_scale_factor: Any = None,
     antialias: bool = False,
 ) -> Frames:
-    _require(mode in ("nearest", "bilinear"), f'the mode "{mode}"')
-    _require(not antialias, "antialiasing")
-    source = site.read(input, 3)
+    require(mode in ("nearest", "bilinear"), f'the mode "{mode}"')
+    require(not antialias, "antialiasing")
+    require(input.dim() == 4, "resizing anything but images")
     if scale_factor is None or recompute_scale_factor:
         scale_factor = []
         for before, after in zip(input.shape[-2:], site.result.shape[-2:], strict=True):
             scale = after / before
             scale_factor.append(scale if before * scale >= after else math.nextafter(scale, 1e9))
-    fields = _sizes(scale_factor=(scale_factor, None)) | {"mode": mode}
-    return site.layer(
-        "upsample", source, fields | ({"align_corners": True} if align_corners else {})
-    )
+    fields = _sizes(2, scale_factor=(scale_factor, None)) | {"mode": mode}
+    fields |= {"align_corners": True} if align_corners else {}
+    return _window(site, "upsample", _image(site, input, 2), fields)
 
 
 @rule("pad")
 def _pad(site: Site, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Frames:
-    _require(mode == "constant" and not value, f"{mode} padding, only for padding with zeros")
-    _require(not any(pad[4:]), "padding the channels")
-    return _padded(site, site.read(input, 3), [*pad, 0, 0][:4], site.name)
-
-
-# ---- Element by element ------------------------------------------------------------------------
-
-
-@rule("relu", "relu_")
-def _relu(site: Site, input: Tensor, inplace: bool = False) -> Frames:
-    return site.layer("relu", site.read(input, None), {})
-
-
-@rule("leaky_relu", "leaky_relu_")
-def _leaky_relu(
-    site: Site, input: Tensor, negative_slope: float = 0.01, inplace: bool = False
-) -> Frames:
-    return site.layer("leaky_relu", site.read(input, None), {"negative_slope": negative_slope})
-
-
-@rule("sigmoid", "sigmoid_")
-def _sigmoid(site: Site, input: Tensor) -> Frames:
-    return site.layer("sigmoid", site.read(input, None), {})
-
-
-@rule("dropout")
-def _dropout(
-    site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Frames:
-    source = site.read(input, None)
-    return site.layer("dropout", source, {"p": p}) if training and p > 0 else source
-
-
-def _summed(whens: list[When]) -> When:
-    steps = sorted(step for when in whens for step in when.steps)
-    is_sum = all(when.steps and not when.is_maximum for when in whens)
-    is_even = len({when.scale for when in whens}) == 1 and len(set(steps)) == len(steps)
-    _require(is_sum and is_even, "this combination of steps")
-    return When(tuple(steps), whens[0].scale)
-
-
-@rule("add", "add_", "__add__", "__radd__", "__iadd__")
-def _add(site: Site, input: Any, other: Any, alpha: float = 1) -> Frames:
-    _require(alpha == 1, "a constant factor")
-    terms = [term for term in (input, other) if site.is_traced(term)]
-    _require(all(term.shape == site.result.shape for term in terms), "a sum that broadcasts")
-    if len(terms) == 1:
-        constant = torch.as_tensor(other if terms[0] is input else input)
-        is_fixed = not (constant.requires_grad or constant.is_meta)
-        _require(is_fixed and not constant.any(), "adding a constant or noise")
-        return site.read(terms[0], None)
-    a, b = site.read(input, None), site.read(other, None)
-    _require(a.leading == b.leading, "a sum of different steps")
-    pairs = list(zip(a.rows, b.rows, strict=True))
-    if a.node is b.node and all(x.when != y.when and x.sample == y.sample for x, y in pairs):
-        return replace(a, rows=tuple(Row(_summed([x.when, y.when]), x.sample) for x, y in pairs))
-    node = Node("add", site.name, a.node.shape, (a.node, b.node))
-    return site.add(node, replace(a, rows=common_rows(a.rows, b.rows)))
-
-
-def _scaled(site: Site, value: Tensor, factor: Any, power: int) -> Frames:
-    """Only so that a sum over time can become a mean."""
-    _require(not site.is_traced(factor), "a product of two layers' outputs")
-    is_number = not isinstance(factor, Tensor) or (factor.dim() == 0 and not factor.requires_grad)
-    _require(is_number and factor != 0, "a product with a tensor or with zero")
-    source = site.read(value, None)
-    scale = float(factor) ** power
-    rows = [Row(replace(r.when, scale=r.when.scale * scale), r.sample) for r in source.rows]
-    return replace(source, rows=tuple(rows))
-
-
-@rule("mul", "mul_", "__mul__", "__rmul__", "__imul__")
-def _multiply(site: Site, input: Any, other: Any) -> Frames:
-    value, factor = (input, other) if site.is_traced(input) else (other, input)
-    return _scaled(site, value, factor, 1)
-
-
-@rule("div", "div_", "true_divide", "__truediv__", "__itruediv__")
-def _divide(site: Site, input: Any, other: Any) -> Frames:
-    return _scaled(site, input, other, -1)
-
-
-# ---- Reductions --------------------------------------------------------------------------------
-
-
-def _axes(input: Tensor, dim: Any) -> Shape:
-    _require(isinstance(dim, int | tuple | list), "this reduction")
-    return tuple(sorted(axis % input.dim() for axis in ([dim] if isinstance(dim, int) else dim)))
-
-
-def _over_time(site: Site, input: Tensor, dim: Any, finish: Callable[[When], When]) -> Frames:
-    source, axes = site.read(input, None), _axes(input, dim)
-    _require(len(axes) == 1 and axes[0] < len(source.leading), "this reduction within a frame")
-    order = torch.arange(len(source.rows), device="cpu").reshape(source.leading)
-    order = order.movedim(axes[0], -1)
-    rows = []
-    for group in order.reshape(-1, order.shape[-1]).tolist():
-        members = [source.rows[at] for at in group]
-        _require(len({row.sample for row in members}) == 1, "a reduction over samples")
-        rows.append(Row(finish(_summed([row.when for row in members])), members[0].sample))
-    return Frames(source.node, tuple(rows), tuple(order.shape[:-1]))
-
-
-@rule("sum")
-def _sum(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> Frames:
-    return _over_time(site, input, dim, lambda when: when)
-
-
-@rule("mean")
-def _mean(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> Frames:
-    source, axes = site.read(input, None), _axes(input, dim)
-    if len(source.node.shape) == 3 and axes == (input.dim() - 2, input.dim() - 1):
-        return _global_pool(site, source)
-    count = input.shape[axes[0]]
-    return _over_time(site, input, dim, lambda when: replace(when, scale=when.scale / count))
-
-
-@rule("max")
-def _max(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> Frames:
-    _require(all(row.when.is_plain for row in site.read(input, None).rows), "this maximum")
-    return _over_time(site, input, dim, lambda when: replace(when, is_maximum=True))
+    require(mode == "constant" and not value, f"{mode} padding, only for padding with zeros")
+    require(not any(pad[4:]), "padding the channels")
+    source = site.look(input)
+    is_image = len(source.shape) - len(source.leading) > 2 or any(pad[2:])
+    return _padded(site, _image(site, input, 1 + is_image), list(pad[:4]), site.name)

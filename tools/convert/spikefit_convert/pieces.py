@@ -17,18 +17,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import neurons
-from .graph import Fields, Node, tensors_of
+from .frames import Frames
+from .graph import RESHAPING, SHAREABLE, Fields, Node, tensors_of
+from .masks import DROPOUTS
 from .network import Network
-from .provenance import Frames
 from .runner import Run, Runner
 from .tracer import Tracer
+from .values import name_of
 
 # Rounding flips about one spike in a million, and the flip spreads. Pieces are joined, and given
 # more than two samples, only while they compute fewer values than this.
 FEW_VALUES = 1 << 21
 FEW_WEIGHTS = 1 << 24  # likewise, since a check holds three copies of their gradients
 LARGE_BYTES = 4 << 20
-FIRST_LAYERS = {"conv2d", "conv_transpose2d", "linear", "flatten", "dropout"}
+FIRST_LAYERS = {*SHAREABLE, *RESHAPING, "dropout"}
 
 
 def return_freed_memory() -> None:
@@ -86,11 +88,14 @@ def _segments(network: Network) -> Iterator[list[Node]]:
     """Between the layers whose output is all that later ones read."""
     nodes, start = network.nodes, 0
     last_read = {source: at for at, node in enumerate(nodes) for source in node.inputs}
+    last_use = {key: at for at, node in enumerate(nodes) for key in node.keyed}
     reach = last_read[network.input]
     for at, node in enumerate(nodes[:-1]):
+        reach = max([reach, *(last_use[key] for key in node.keyed)])  # sharers stay together
         can_swap = node.steps_shown == network.timesteps and node.type != "dropout"
         is_only_link = reach <= at < last_read.get(node, at)
-        if can_swap and is_only_link and nodes[at + 1].type in FIRST_LAYERS:
+        is_seam = nodes[at + 1].type in FIRST_LAYERS or node.type in ("add", "elementwise")
+        if can_swap and is_only_link and is_seam:
             yield nodes[start : at + 1]
             start = at + 1
         reach = max(reach, last_read.get(node, at))
@@ -115,14 +120,14 @@ class WithoutDropout(TorchFunctionMode):
     """The two sides draw different masks."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_dropout = func is torch.nn.functional.dropout
+        is_dropout = name_of(func) in DROPOUTS
         return args[0].clone() if is_dropout else func(*args, **(kwargs or {}))
 
 
 def _rows_of(steps: Tensor, frames: Frames, like: Tensor) -> Tensor:
     """From [samples, steps, ...frame], the frames that `like` holds."""
     rows = [steps[row.sample, sum(row.when.steps)] for row in frames.rows]
-    return torch.stack(rows).reshape(like.shape).float()
+    return frames.scattered(torch.stack(rows)).reshape(like.shape).float()
 
 
 @dataclass
@@ -181,7 +186,7 @@ class ModuleSide:
         if self.steps_seen[name] > self.network.timesteps:
             return theirs
         change = _rows_of(self.spikes[name], frames, theirs) - theirs.detach()
-        differs = change.reshape(-1, samples, math.prod(frames.node.shape)).any(0)
+        differs = frames.gathered(change).unflatten(0, (-1, samples)).any(0)
         self.flips[name] = differs | self.flips.get(name, False)
         return theirs + change if differs.any() else theirs
 

@@ -1,116 +1,49 @@
-"""Where each element of a tensor comes from: which layer, step, sample and place in the frame.
-
-A tensor's *origins* are an integer tensor of its shape. Whatever merely moves elements about (view,
-permute, stack, indexing) is applied to the origins too, so no such operation needs a rule of its
-own. They are read when arithmetic is done, and must then make up whole frames.
-
-Most tensors are whole frames in order. Their origins are kept as one number for each frame, and are
-spelled out only when a move reaches inside the frames.
-"""
+"""Numbers the frames of a trace, and reads a tensor's origins as one layer's frames."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
+from torch import Tensor
 
+from . import layouts
+from .formulas import elementwise, leaf
+from .frames import Frames, Row, When
 from .graph import Graph, Inexpressible, Node, Shape
+from .origins import (
+    ELEMENT_BITS,
+    FRAME,
+    Origins,
+    Strided,
+    along_axes,
+    compressed,
+    factors_of,
+    merged,
+    spelled_out,
+    tabulated,
+)
 
-CONSTANT = -1  # an origin is negative if its element does not come from the input
-ELEMENT_BITS = 32
-MOST_JOINED = 16
+__all__ = ["Frames", "Ledger", "Row", "When"]
 
-
-@dataclass(frozen=True)
-class When:
-    """`scale` times the sum, or the maximum, over `steps`. With none: the same at every step."""
-
-    steps: tuple[int, ...] = ()
-    scale: float = 1.0
-    is_maximum: bool = False
-
-    @property
-    def is_plain(self) -> bool:
-        return len(self.steps) <= 1 and self.scale == 1
-
-    @property
-    def is_mean(self) -> bool:
-        return not self.is_maximum and math.isclose(self.scale * len(self.steps), 1)
+MOST_PIECES = 64  # of a frame that is put together again
 
 
-@dataclass(frozen=True)
-class Row:
-    when: When
-    sample: int
+def _changes_along(grid: Tensor, axis: int) -> bool:
+    return bool((grid != grid.narrow(axis, 0, 1)).any())
 
 
-Rows = tuple[Row, ...]
-
-
-@dataclass(frozen=True)
-class Frames:
-    """A tensor seen as a row of one layer's frames."""
-
-    node: Node
-    rows: tuple[Row, ...]
-    leading: Shape  # the axes that count rows
-
-    def of(self, node: Node) -> "Frames":
-        return replace(self, node=node)
-
-
-@dataclass(frozen=True)
-class Whole:
-    """The origins of a tensor that holds these frames, one after the other."""
-
-    numbers: tuple[int, ...]
-    size: int  # of a frame
-    shape: Shape
-
-    @property
-    def frame(self) -> Shape:
-        """The last axes, if some of them make up a frame."""
-        ends = (self.shape[at:] for at in reversed(range(len(self.shape))))
-        return next((end for end in ends if math.prod(end) == self.size), ())
-
-
-Origins: TypeAlias = Whole | torch.Tensor
-
-
-def constants(like: torch.Tensor) -> Whole:
-    return Whole((CONSTANT,), like.numel(), tuple(like.shape))
-
-
-def spelled_out(origins: Origins) -> torch.Tensor:
-    if not isinstance(origins, Whole):
-        return origins
-    numbers = torch.tensor(origins.numbers, dtype=torch.int64, device="cpu")
-    elements = torch.arange(origins.size, device="cpu")
-    return ((numbers[:, None] << ELEMENT_BITS) + elements).reshape(origins.shape)
-
-
-def _steps_of(rows: set[Row]) -> set[When]:
-    return {row.when for row in rows} - {When()}
-
-
-def common_rows(left: tuple[Row, ...], right: tuple[Row, ...]) -> tuple[Row, ...]:
-    """The rows of two values that are joined. One that never changes goes with any step."""
-    rows = []
-    for a, b in zip(left, right, strict=True):
-        if a.sample != b.sample:
-            raise Inexpressible("it mixes samples")
-        if len(_steps_of({a, b})) > 1:
-            raise Inexpressible(
-                "it joins values from different steps, or scaled ones; delays, recurrence and "
-                "constant factors have no layer"
-            )
-        rows.append(b if a.when == When() else a)
-    return tuple(rows)
+def _even_runs(line: Tensor) -> list[int]:
+    """Where a line of origins ceases to advance evenly."""
+    values, starts = line.tolist(), [0]
+    for at in range(1, len(values)):
+        step, first = values[at] - values[at - 1], starts[-1]
+        if step < 0 or (at > first + 1 and step != values[first + 1] - values[first]):
+            starts.append(at)
+    return starts[1:]
 
 
 class Ledger:
-    """Numbers the frames of a trace."""
-
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._frames: dict[tuple[Node, Row], int] = {}
@@ -122,80 +55,127 @@ class Ledger:
             self._listed.append((node, row))
         return self._frames[node, row]
 
-    def origins(self, frames: Frames, shape: Shape) -> Whole:
+    def origins(self, frames: Frames, shape: Shape) -> Strided:
         numbers = tuple(self._number(frames.node, row) for row in frames.rows)
-        return Whole(numbers, math.prod(frames.node.shape), shape)
+        return Strided(numbers, 0, tabulated(frames.factors), shape)
 
-    def frames(self, origins: Origins, rank: int | None = None) -> Frames:
-        """Adds the reshapes and concats that `origins` imply. `rank` is a frame's, if known."""
-        dims = tuple(origins.shape)
-        if 0 in dims or (min(origins.numbers) if isinstance(origins, Whole) else origins.min()) < 0:
+    def read(self, origins: Origins, leading: int = 0) -> Frames:
+        """Adds the slices and concats that `origins` imply. Repeated values stay unwritten.
+
+        A repetition along the first `leading` axes is known to be one of whole frames.
+        """
+        is_strided = isinstance(origins, Strided)
+        if 0 in origins.shape or (min(origins.numbers) if is_strided else origins.min()) < 0:
             raise Inexpressible("some of its input is a constant")
-        axes = self._leading_axes(origins)
-        if rank is not None and len(dims) - rank < axes:
-            raise Inexpressible("it works across samples or steps")
-        axes = axes if rank is None else len(dims) - rank
-        size = math.prod(dims[axes:])
-        parts, rows = self._of_one_layer(origins, size) or self._split(
-            spelled_out(origins).reshape(-1, size)
+        if not is_strided or len({self._listed[n][0] for n in origins.numbers}) > 1:
+            return self._pieced(spelled_out(origins), leading)
+        factors = along_axes(origins.factors, origins.shape)
+        if factors is None:
+            return self.read(self._copied(origins), leading)
+        rows = tuple(self._listed[number][1] for number in origins.numbers)
+        frames = Frames(self._listed[origins.numbers[0]][0], rows, factors, origins.shape)
+        frames = self._sorted_repeats(frames, origins.numbers, leading)
+        return layouts.sliced(self._graph, frames, origins.offset)
+
+    def plain(self, frames: Frames) -> Frames:
+        """Makes a layer of the factor that the rows carry. A sum of steps becomes a mean."""
+        whens = {row.when for row in frames.rows}
+        if all(when.is_plain for when in whens) or any(when.is_maximum for when in whens):
+            return frames
+        factor, *others = (when.scale * max(len(when.steps), 1) for when in whens)
+        if not all(math.isclose(factor, other) for other in others):
+            raise Inexpressible(
+                "its steps were scaled by different numbers; use one tensor of them"
+            )
+        node = frames.node
+        if not math.isclose(factor, 1, rel_tol=1e-7):
+            node = self._graph.add(
+                elementwise(f"{node.name}.scale", node.shape, leaf(node) * factor)
+            )
+        rows = (
+            Row(When(row.when.steps, 1 / max(len(row.when.steps), 1)), row.sample)
+            for row in frames.rows
         )
-        shape = dims[axes:] if len(dims) - axes == 3 else (size,)
-        return Frames(self._joined(parts, shape), rows, dims[:axes])
+        return replace(frames, node=node, rows=tuple(rows))
 
-    def _leading_axes(self, origins: Origins) -> int:
-        """The fewest axes after which the sample no longer changes, nor the step."""
-        if isinstance(origins, Whole) and len(origins.numbers) == 1 and origins.shape[:1] != (1,):
-            return 0  # the only sample, with its axis squeezed away
-        for axes in range(1, len(origins.shape)):
-            if isinstance(origins, Whole):
-                first = origins.numbers[: -(-math.prod(origins.shape[axes:]) // origins.size)]
-            else:
-                first = (origins[(0,) * axes] >> ELEMENT_BITS).unique_consecutive().tolist()
-            rows = {self._listed[number][1] for number in first}
-            if len({row.sample for row in rows}) == 1 and len(_steps_of(rows)) <= 1:
-                return axes
-        return len(origins.shape)
+    def frames(self, origins: Origins) -> Frames:
+        """A neuron's input. A membrane cannot be reshaped, so (un)flattening comes first."""
+        frames = self.plain(layouts.spread(self._graph, self.read(origins)))
+        axes = range(len(frames.leading), len(frames.shape))
+        is_vector = len(frames.node.shape) == 1 and frames.node.type != "reduce"
+        is_reshaped = len(axes) == 1 or (len(axes) == 3 and is_vector)
+        is_free = frames.lies_as([frames.within(axes)])
+        return self.in_order(frames) if is_reshaped and is_free else frames
 
-    def _of_one_layer(self, origins: Origins, size: int) -> tuple[list[Node], Rows] | None:
-        if not isinstance(origins, Whole) or origins.size != size:
-            return None
-        nodes, rows = zip(*(self._listed[number] for number in origins.numbers), strict=True)
-        return ([nodes[0]], rows) if len(set(nodes)) == 1 else None
+    def in_order(self, frames: Frames) -> Frames:
+        """The same tensor as a frame that is its last axes."""
+        return layouts.in_order(self._graph, frames)
 
-    def _split(self, table: torch.Tensor) -> tuple[list[Node], tuple[Row, ...]]:
-        """Each row must be the same layers' frames, whole and in order."""
-        parts: list[Node] = []
-        rows: tuple[Row, ...] = ()
-        at = 0
-        while at < table.shape[1]:
-            found = [self._listed[first >> ELEMENT_BITS] for first in table[:, at].tolist()]
-            node, own = found[0][0], tuple(row for _, row in found)
-            size = math.prod(node.shape)
-            whole = self.origins(Frames(node, own, ()), (len(own), size))
-            if not torch.equal(table[:, at : at + size], spelled_out(whole)):
-                raise Inexpressible(
-                    f'the output of "{node.name}" was sliced, reordered, or mixed with other '
-                    "steps; a frame can only be reshaped, or joined along its channels"
-                )
-            rows = common_rows(rows, own) if parts else own
-            parts.append(node)
-            at += size
-        return parts, rows
+    def result(self, origins: Origins) -> Frames:
+        """In order, and flat unless the tensor holds an image or tokens."""
+        frames = self.read(origins)
+        scales = {row.when.scale * max(len(row.when.steps), 1) for row in frames.rows}
+        is_sum = all(row.when.scale == 1 for row in frames.rows)
+        if len(scales) == 1 and not is_sum and frames.node.type != "membrane":
+            frames = self.plain(frames)
+        frames = layouts.spread(self._graph, frames)
+        axes = range(len(frames.leading), len(frames.shape))
+        is_tokens = len(frames.node.shape) == 2 and 1 not in frames.shape[axes.start :]
+        return layouts.in_order(self._graph, frames, flat=len(axes) == 2 and not is_tokens)
 
-    def _joined(self, parts: list[Node], shape: Shape) -> Node:
-        graph = self._graph
-        if len(parts) == 1:
-            return graph.reshaped(parts[0], shape)
-        sizes = [math.prod(part.shape) for part in parts]
-        plane = shape[1:] if all(size % math.prod(shape[1:]) == 0 for size in sizes) else ()
-        nodes = [
-            graph.reshaped(part, (size // math.prod(plane), *plane))
-            for part, size in zip(parts, sizes, strict=True)
+    def _sorted_repeats(self, frames: Frames, numbers: tuple[int, ...], leading: int) -> Frames:
+        """A repetition is one of frames if it lies ahead of samples or steps, else one within."""
+        factors = list(frames.factors)
+        grid = frames.row_grid()
+        table = torch.tensor(numbers, device="cpu")[grid]
+        changing = [at for at in range(len(factors)) if _changes_along(table, at)]
+        inside = (at for at, factor in enumerate(factors) if factor.in_frame)
+        end = changing[-1] + 1 if changing else next(inside, 0)
+        for at, factor in enumerate(factors):
+            if not factor.in_frame:
+                is_row = at < end or factor.axis < leading
+                factors[at] = factor._replace(stride=FRAME if is_row else 0)
+                grid = grid if is_row else grid.narrow(at, 0, 1)
+        grid = grid.expand([factor.size if factor.counts_rows else 1 for factor in factors])
+        rows = tuple(frames.rows[at] for at in grid.flatten().tolist())
+        return replace(frames, rows=rows, factors=tuple(factors))
+
+    def _copied(self, origins: Strided) -> Origins:
+        """For a reshape that cuts across reordered axes, which PyTorch too makes by a copy."""
+        factors = merged(origins.factors)
+        frames = self.read(replace(origins, shape=tuple(factor.size for factor in factors)))
+        frames = layouts.in_order(self._graph, layouts.spread(self._graph, frames), flat=True)
+        copy = self.origins(frames, origins.shape)
+        if along_axes(copy.factors, origins.shape) is None:
+            raise Inexpressible("a reshape before it mixes samples or steps with the frame")
+        return copy
+
+    def _seams(self, origins: Tensor) -> tuple[int, list[int]]:
+        """An axis, and the places along it at which irregular origins were put together."""
+        lines = [
+            origins[(0,) * axis + (slice(None),) + (0,) * (origins.dim() - axis - 1)]
+            for axis in range(origins.dim())
         ]
-        while len(nodes) > 1:
-            group = tuple(nodes[:MOST_JOINED])
-            joined = (sum(node.shape[0] for node in group), *plane)
-            nodes[:MOST_JOINED] = [
-                graph.add(Node("concat", f"{group[-1].name}.concat", joined, group))
-            ]
-        return graph.reshaped(nodes[0], shape)
+        for axis, line in enumerate(lines):
+            nodes = [self._listed[number][0] for number in (line >> ELEMENT_BITS).tolist()]
+            if seams := [at + 1 for at, (a, b) in enumerate(pairwise(nodes)) if a is not b]:
+                return axis, seams
+        for axis, line in enumerate(lines):
+            if factors_of(line % FRAME) is None:
+                return axis, _even_runs(line % FRAME)
+        return 0, []
+
+    def _pieced(self, origins: Tensor, leading: int) -> Frames:
+        axis, seams = self._seams(origins)
+        if not 0 < len(seams) < MOST_PIECES:
+            node = self._listed[int(origins.flatten()[0]) >> ELEMENT_BITS][0]
+            raise Inexpressible(
+                f'the output of "{node.name}" was reordered irregularly; a frame can be reshaped, '
+                "permuted, sliced and joined"
+            )
+        parts = [self.read(compressed(part), leading) for part in origins.tensor_split(seams, axis)]
+        return self.joined(parts, axis)
+
+    def joined(self, parts: list[Frames], axis: int) -> Frames:
+        parts = [layouts.spread(self._graph, self.plain(part)) for part in parts]
+        return layouts.concatenated(self._graph, parts, axis)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .frames import Frames, When
 from .graph import ConversionError, Node, Shape
-from .provenance import Frames, When
 
 
 @dataclass(frozen=True)

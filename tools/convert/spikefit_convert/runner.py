@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from . import neurons
+from .frames import Row, When, whole
 from .graph import ConversionError
-from .provenance import Frames, Row, When
 from .tracer import Tracer
 from .unavailable import unavailable
 from .values import map_tensors, tensors_in
@@ -142,6 +142,7 @@ class Runner:
             arguments = self._arguments(tracer, inputs)
             with _undone(module, device) as effects, tracer.watching():
                 results = self._call(tracer, arguments)
+        effects.drew |= tracer.draws.escaped
         return Run(tracer, results, effects)
 
     def _set_up(self) -> None:
@@ -172,7 +173,7 @@ class Runner:
             rows = [[Row(When((t,)), n) for t, n in order]]
         arguments = [part.clone(memory_format=torch.contiguous_format) for part in parts]
         for argument, own in zip(arguments, rows, strict=True):
-            tracer.mark(argument, Frames(tracer.graph.input, tuple(own), ()))
+            tracer.mark(argument, whole(tracer.graph.input, tuple(own), tuple(argument.shape)))
         return arguments
 
     def _call(self, tracer: Tracer, arguments: list[Tensor]) -> Any:

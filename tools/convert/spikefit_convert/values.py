@@ -61,5 +61,8 @@ def name_of(function: Any) -> str:
 
 
 def is_in_place(name: str) -> bool:
-    operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+    operators = (
+        *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"),
+        *("__ipow__", "__imod__", "__ifloordiv__", "__iand__", "__ior__", "__ixor__"),
+    )
     return name in operators or (name.endswith("_") and not name.endswith("__"))

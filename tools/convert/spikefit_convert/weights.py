@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from . import neurons
+from .constants import CONSTANTS
 from .graph import ConversionError
 
 
@@ -28,8 +29,10 @@ def save_weights(tensors: dict[str, torch.Tensor], path: Path, model_text: str) 
 
 
 def keys_without_a_place(module: nn.Module) -> set[str]:
-    """Those of the state_dict that a weights file does not hold: counters and neurons' settings."""
-    keys = {key for key in module.state_dict() if key.endswith(".num_batches_tracked")}
+    """Those of the state_dict that no weights file holds: integers, aliases, neurons' settings."""
+    tensors = module.state_dict(keep_vars=True)
+    first = {id(tensor): key for key, tensor in reversed(tensors.items())}
+    keys = {k for k, t in tensors.items() if not t.is_floating_point() or first[id(t)] != k}
     for name, part in module.named_modules():
         if neurons.library(part) == "snntorch":
             state = part.state_dict(prefix=f"{name}.", keep_vars=True)
@@ -44,7 +47,10 @@ def load_trained(module: nn.Module, path: str | os.PathLike[str], *, partial: bo
     keeps any other tensor that the file lacks, such as those of a layer that `convert` left out.
     """
     module = unwrapped(module)
-    state, trained = module.state_dict(), load_file(path)
+    state = module.state_dict()
+    trained = {
+        k: t for k, t in load_file(path).items() if k in state or not k.startswith(CONSTANTS)
+    }
     for key in trained.keys() & state.keys():
         if trained[key].numel() == state[key].numel() == 1:
             trained[key] = trained[key].reshape(state[key].shape)

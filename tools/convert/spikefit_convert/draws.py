@@ -1,0 +1,88 @@
+"""Follows the random numbers that a module draws itself, as far as they make a dropout mask.
+
+Drop path has no function in PyTorch. Its versions draw a Bernoulli tensor, or round or compare a
+uniform one, and multiply by that.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .moves import RESHAPES
+from .standins import CASTS, READERS
+from .values import tensors_in
+
+FOLLOWED = {"rand", "uniform", "bernoulli"}
+OTHERS = {"randn", "randint", "randperm", "normal", "random", "poisson", "exponential", "dropout"}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """`scale` with the probability `keep`, and else 0. Or uniform from `start`. Or neither."""
+
+    keep: float | None = None
+    scale: float = 1.0
+    start: float | None = None
+    identity: object = field(default_factory=object)
+
+
+def _drawn(name: str, args: Any, kwargs: Any) -> Draw:
+    if name == "rand" or (name == "uniform" and len(args) == 1 and not kwargs):
+        return Draw(start=0.0)
+    if name != "bernoulli":
+        return Draw()
+    chances = torch.as_tensor(kwargs.get("p", args[-1])).detach().unique()
+    return Draw(float(chances)) if len(chances) == 1 else Draw()
+
+
+def _changed(draw: Draw, name: str, number: float | None) -> Draw:
+    if name in CASTS | RESHAPES:
+        return draw
+    if draw.keep is not None and number and name in ("mul", "rmul", "imul"):
+        return replace(draw, scale=draw.scale * number)
+    if draw.keep is not None and number and name in ("div", "truediv", "itruediv"):
+        return replace(draw, scale=draw.scale / number)
+    if draw.start is not None and name == "floor" and 0 <= draw.start <= 1:
+        return Draw(draw.start)
+    if draw.start is not None and number is not None:
+        below = min(max(number - draw.start, 0.0), 1.0)
+        keep = {"lt": below, "le": below, "gt": 1 - below, "ge": 1 - below}.get(name)
+        return Draw(start=draw.start + number) if name in ("add", "radd", "iadd") else Draw(keep)
+    return Draw()
+
+
+class Draws:
+    def __init__(self, device: torch.device) -> None:
+        self.escaped = False  # one was used otherwise than as a mask
+        self.uses: dict[object, object] = {}  # the layer that each mask went to
+        self._devices = [device] if device.type == "cuda" else []
+        self._known = WeakIdKeyDictionary()
+
+    def of(self, value: Any) -> Draw | None:
+        return self._known.get(value) if isinstance(value, Tensor) else None
+
+    @contextmanager
+    def following(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> Iterator[None]:
+        """Around a call that has no traced operand, whose result is put in `results`."""
+        name = name.strip("_")
+        given = [draw for draw in map(self.of, tensors_in([args, kwargs])) if draw]
+        draw = _drawn(name, args, kwargs) if name in FOLLOWED | OTHERS else None
+        if given:
+            is_simple = len(given) == 1 and self.of(args[0] if args else None) and not draw
+            number = args[1] if len(args) == 2 and isinstance(args[1], int | float) else None
+            draw = _changed(given[0], name, None if kwargs else number) if is_simple else Draw()
+        if name in FOLLOWED:  # spikefit draws these anew, so they are no effect of the module's
+            with torch.random.fork_rng(self._devices):
+                yield
+        else:
+            yield
+        outputs = tensors_in(results)
+        for tensor in outputs if draw else ():
+            self._known[tensor] = draw
+        is_read = any(name == reader.strip("_") for reader in READERS)
+        self.escaped |= bool(given) and is_read
