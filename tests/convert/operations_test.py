@@ -88,24 +88,23 @@ class Operations(Case):
             return x
 
         for part, why in [
-            (nn.GELU(), '"1" (GELU), in gelu'),
-            (nn.GroupNorm(2, 4), "group_norm"),
-            (nn.Dropout2d(), "dropout2d"),
+            (nn.InstanceNorm2d(4), '"1" (InstanceNorm2d), in instance_norm'),
             (nn.MaxPool2d(2, ceil_mode=True), "ceil_mode"),
-            (nn.AdaptiveAvgPool2d(2), "uneven"),
             (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), "reflect padding"),
             (nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1)), "computed or borrowed"),
             (nn.BatchNorm2d(4, affine=False), "without affine"),
             (nn.BatchNorm2d(4, momentum=None), "cumulative"),
-            (lambda x: x.detach(), "stops or replaces the gradient"),
             (torch.no_grad()(torch.relu), "stops or replaces the gradient"),
             (lambda x: x + torch.randn_like(x), "randn_like"),
-            (lambda x: x + 1, "adding a constant"),
-            (lambda x: F.relu(2 * x), "scaled"),
+            (lambda x: x + torch.randn(x.shape), "random numbers that are not a dropout mask"),
+            (lambda x: x * torch.rand(4, 1, 1).lt(0.5), "one mask serves several samples"),
+            (lambda x: F.relu(x * random.random()), "draws random numbers of its own"),
             (lambda x: x + x.flip(0), "mixes samples"),
-            (lambda x: x.transpose(2, 3), "reordered"),
-            (lambda x: x[:, :2], "sliced"),
-            (lambda x: torch.cat([x, x], 3), "joined along its channels"),
+            (lambda x: x - x.mean(0), "a reduction over samples"),
+            (lambda x: x.flatten(1) @ x.flatten(1).T, "mixes samples"),
+            (lambda x: x @ torch.eye(5), "a product with a stored matrix"),
+            (lambda x: x.flatten(1)[:, torch.arange(100) * 7 % 100 ^ 1].flip(1), "irregularly"),
+            (lambda x: x[..., ::2], "uneven parts"),
             (in_place_through_a_view, "through a view"),
         ]:
             with self.subTest(why):

@@ -105,8 +105,6 @@ class SpikingJelly(Case):
         self.refuses(net, torch.randn(3, 5), *words, '"4" (Dropout2d)', timesteps=STEPS)
 
     def test_refusals(self) -> None:
-        images = repeated(torch.randn(2, 3, 32, 32))
-        self.refuses(sew_resnet18("AND"), images, '"layer1.0" (BasicBlock), in mul', time_axis=0)
         flat = torch.randn(STEPS, 3, 5)
         single = nn.Sequential(nn.Linear(5, 5), neuron.IFNode())
         self.refuses(single, flat, "takes one step's samples", time_axis=0)

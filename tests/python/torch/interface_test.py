@@ -5,7 +5,6 @@ import io
 import pickle
 import random
 
-import snntorch as snn
 import spikefit
 import torch
 from networks import STEPS, Net, Residual, SnnTorchNet, flat_net, norse_net, step_net
@@ -420,13 +419,12 @@ class NoSilentChange(Case):
             spikefit.compile(module, torch.empty(5, 6), timesteps=STEPS)
 
     def test_an_error_names_each_module_and_the_largest_parts_that_can_run(self):
-        body = nn.Sequential(*step_net(), nn.Softmax(1), nn.Linear(4, 2))
-        module = Net(
-            lambda s, x: s.late(s.trunk(x)), trunk=body, late=snn.Lapicque(0.5, init_hidden=True)
-        )
+        body = nn.Sequential(*step_net(), Net(lambda _, x: x.cumsum(1)), nn.Linear(4, 2))
+        late = Net(lambda _, x: x.sort().values)
+        module = Net(lambda s, x: s.late(s.trunk(x)), trunk=body, late=late)
         words = (
-            r'"trunk.4" \(Softmax\)',
-            r'"late" \(Lapicque\)',
+            r'"trunk.4" \(Net\), in cumsum',
+            r'"late" \(Net\), in sort',
             r"net.trunk\[0:4\] \(94%",
             r"trunk\[5\]",
         )

@@ -275,7 +275,7 @@ def convert(
     _require_plain(module)
     inputs = _batch_first(example, time_axis)
     runner = Runner(module, forward or module, time_axis, has_time=time_axis is not None)
-    runner = replace(runner, training=True, choose=partial(_chosen, output))
+    runner = replace(runner, training=True, scales_results=False, choose=partial(_chosen, output))
     runner.takes_state = takes_state(runner.forward)
     neurons.reset_all(module)
     with _threads(threads):

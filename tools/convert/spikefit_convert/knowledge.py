@@ -76,11 +76,11 @@ class Knowledge(TorchFunctionMode):
         what = self._get(tensor)
         return isinstance(what, Refused) and what.is_returned_state
 
-    def read_results(self, tensors: list[Tensor]) -> list[Frames]:
+    def read_results(self, tensors: list[Tensor], may_scale: bool = True) -> list[Frames]:
         reasons = self._inherited(tensors)
         if not reasons:
             try:
-                return [self._ledger.result(self._get(tensor)) for tensor in tensors]
+                return [self._ledger.result(self._get(tensor), may_scale) for tensor in tensors]
             except Inexpressible as problem:
                 reasons = (f"the output: {problem}",)
         raise cannot_express(reasons)

@@ -120,7 +120,7 @@ def _require_every_step(node: Node, timesteps: int) -> None:
             )
 
 
-def _read_results(run: Run) -> tuple[list[Result], Any]:
+def _read_results(run: Run, may_scale: bool) -> tuple[list[Result], Any]:
     tracer = run.tracer
     tensors = list({id(tensor): tensor for tensor in tensors_in(run.results)}.values())
     if not tensors:
@@ -128,7 +128,7 @@ def _read_results(run: Run) -> tuple[list[Result], Any]:
     wanted = [tensor for tensor in tensors if not tracer.is_returned_state(tensor)] or tensors
     results = [
         result_of(frames, tuple(tensor.shape), tracer.samples)
-        for tensor, frames in zip(wanted, tracer.read_results(wanted), strict=True)
+        for tensor, frames in zip(wanted, tracer.read_results(wanted, may_scale), strict=True)
     ]
     if any(result.node is tracer.graph.input for result in results):
         raise ConversionError("the module's output is its input")
@@ -140,7 +140,7 @@ def network_of(runner: Runner, inputs: Tensor) -> Network:
     """By one run."""
     run = runner.run(inputs)
     tracer = run.tracer
-    results, structure = _read_results(run)
+    results, structure = _read_results(run, runner.scales_results)
     nodes = tracer.graph.leading_to([result.node for result in results])
     lives = {module: life for module, life in tracer.lives.items() if life.node in nodes}
     timesteps = inputs.shape[1] if runner.has_time else runner.calls

@@ -111,12 +111,15 @@ class Ledger:
         """The same tensor as a frame that is its last axes."""
         return layouts.in_order(self._graph, frames)
 
-    def result(self, origins: Origins) -> Frames:
-        """In order, and flat unless the tensor holds an image or tokens."""
+    def result(self, origins: Origins, may_scale: bool) -> Frames:
+        """In order, and flat unless the tensor holds an image or tokens.
+
+        Unless whoever takes the result `may_scale` it, a constant factor becomes a layer.
+        """
         frames = self.read(origins)
         scales = {row.when.scale * max(len(row.when.steps), 1) for row in frames.rows}
         is_sum = all(row.when.scale == 1 for row in frames.rows)
-        if len(scales) == 1 and not is_sum and frames.node.type != "membrane":
+        if len(scales) == 1 and not (is_sum or may_scale) and frames.node.type != "membrane":
             frames = self.plain(frames)
         frames = layouts.spread(self._graph, frames)
         axes = range(len(frames.leading), len(frames.shape))

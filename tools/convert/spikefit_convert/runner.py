@@ -117,6 +117,7 @@ class Runner:
     training: bool | None = None  # None leaves each part in its mode
     differentiates: bool = True
     input_gradient: bool = False
+    scales_results: bool = True  # a constant factor on a result needs no layer
     choose: Callable[[Any], Any] = lambda results: results  # those of a call that matter
 
     @property
