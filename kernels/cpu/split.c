@@ -1,5 +1,6 @@
 #include "kernels/cpu/split.h"
 
+#include "kernels/cpu/axes_sizes.h"
 #include "kernels/cpu/map_sizes.h"
 #include "kernels/equations/norm.h"
 
@@ -191,6 +192,9 @@ sfit_cell_layout sfit_cell_layout_of(const sfit_op *op, sfit_cpu_part part) {
 
 int64_t sfit_cpu_scratch_bytes(const sfit_op *op, int32_t parts) {
     switch (op->kind) {
+    case SFIT_OP_PERMUTE:
+    case SFIT_OP_MATMUL:
+        return sfit_axes_scratch_bytes(op, parts);
     case SFIT_OP_NORM_SUMS:
         return copies_bytes(op, parts);
     case SFIT_OP_CELL:
@@ -204,6 +208,12 @@ int64_t sfit_cpu_scratch_bytes(const sfit_op *op, int32_t parts) {
 
 int64_t sfit_cpu_work(const sfit_op *op) {
     switch (op->kind) {
+    case SFIT_OP_PLACE:
+    case SFIT_OP_PERMUTE:
+    case SFIT_OP_REDUCE:
+    case SFIT_OP_REDUCE_BACKWARD:
+    case SFIT_OP_MATMUL:
+        return sfit_axes_work(op);
     case SFIT_OP_NORM_SUMS:
         return sfit_elements(&op->norm.x);
     case SFIT_OP_NORM_STATISTICS:
