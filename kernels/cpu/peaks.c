@@ -106,11 +106,11 @@ static void find_signs(const float *gamma, const line *l, sfit_value *signs) {
 static void find_line(const sfit_op *op, const line *l) {
     const sfit_pool_args *a = &op->pool;
     const sfit_window *w = &a->window;
-    const sfit_range rows = inputs_of(w, 0, l->row, a->x.height);
+    const sfit_range rows = inputs_of(a, &a->x, 0, l->row);
     sfit_value signs[BAND_VECTORS];
     find_signs(a->gamma.data, l, signs);
     for (int64_t column = 0; column < a->y.width; column++) {
-        const sfit_range columns = inputs_of(w, 1, column, a->x.width);
+        const sfit_range columns = inputs_of(a, &a->x, 1, column);
         const int64_t output = element_at(&a->y, l, l->row, column);
         const footprint f = {.rows = rows.end - rows.begin,
                              .columns = columns.end - columns.begin,
@@ -243,7 +243,7 @@ SPECIALIZED void spread_pixel(spreading s, sfit_storage real, const cover *over,
 /* Each pixel gathers from the windows that cover it, so it is written, and rounded, once. */
 static void spread_line(const sfit_op *op, const line *l) {
     const sfit_pool_args *a = &op->pool;
-    const sfit_range rows = outputs_of(&a->window, 0, l->row, 1, a->y.height);
+    const sfit_range rows = outputs_of(a, 0, l->row, 1);
     drift d;
     cover over;
     const spreading s = {
@@ -252,7 +252,7 @@ static void spread_line(const sfit_op *op, const line *l) {
     if (s.drift) {
         find_drift(op, l, &d);
     }
-    sfit_range columns = outputs_of(&a->window, 1, 0, 1, a->y.width);
+    sfit_range columns = outputs_of(a, 1, 0, 1);
     for (int64_t column = 0; column < a->dx.width; column++) {
         columns.begin += place_in(&a->window, 1, columns.begin, column) >= a->window.size[1];
         columns.end +=

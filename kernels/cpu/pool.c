@@ -48,8 +48,8 @@ static void find_maximum(const footprint *f, float *best, int32_t *which) {
     }
 }
 
-static float average_factor(const sfit_pool_args *a) {
-    return 1.0F / ((float)a->window.size[0] * (float)a->window.size[1]);
+static float average_factor(const sfit_pool_args *a, const footprint *f) {
+    return 1.0F / sfit_pool_area(a, f->rows.end - f->rows.begin, f->columns.end - f->columns.begin);
 }
 
 static void find_average(const footprint *f, float factor, float *average) {
@@ -89,9 +89,9 @@ static bool pools_words(const sfit_pool_args *a) {
 
 static void pool_line(const sfit_pool_args *a, footprint f, const sfit_line *l, float *values) {
     int32_t which[PATCH_WIDTH];
-    f.rows = inputs_of(&a->window, 0, l->row, a->x.height);
+    f.rows = inputs_of(a, &a->x, 0, l->row);
     for (int64_t column = l->column; column < l->column + l->pixels; column++, values += f.width) {
-        f.columns = inputs_of(&a->window, 1, column, a->x.width);
+        f.columns = inputs_of(a, &a->x, 1, column);
         if (pools_words(a)) {
             uint32_t *words = word_at(&a->y, f.frame, l->row, column, f.channel);
             for (int32_t c = 0; c < f.width; c += 32) {
@@ -100,7 +100,7 @@ static void pool_line(const sfit_pool_args *a, footprint f, const sfit_line *l, 
         } else if (a->pooling == SFIT_POOL_MAX) {
             find_maximum(&f, values, which);
         } else {
-            find_average(&f, average_factor(a), values);
+            find_average(&f, average_factor(a, &f), values);
         }
     }
 }
@@ -108,7 +108,8 @@ static void pool_line(const sfit_pool_args *a, footprint f, const sfit_line *l, 
 void VARIANT(pool)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_pool_args *a = &op->pool;
     float values[PATCH_FLOATS];
-    if (a->pooling == SFIT_POOL_MAX && !sfit_is_packed(a->x.storage) && !op->accumulate) {
+    if (a->pooling == SFIT_POOL_MAX && !sfit_is_packed(a->x.storage) && !op->accumulate &&
+        !a->adaptive) {
         VARIANT(find_peaks)(op, part);
         return;
     }
@@ -186,16 +187,16 @@ static void route_to_spike(const footprint *f, const sfit_line *l, const float *
 
 static void gather_line(const sfit_pool_args *a, footprint f, const sfit_line *l, float *dx) {
     float dy[PATCH_WIDTH];
-    const sfit_range rows = outputs_of(&a->window, 0, l->row, 1, a->y.height);
-    const sfit_range columns = outputs_of(&a->window, 1, l->column, l->pixels, a->y.width);
+    const sfit_range rows = outputs_of(a, 0, l->row, 1);
+    const sfit_range columns = outputs_of(a, 1, l->column, l->pixels);
     for (int64_t row = rows.begin; row < rows.end; row++) {
-        f.rows = inputs_of(&a->window, 0, row, a->dx.height);
+        f.rows = inputs_of(a, &a->dx, 0, row);
         for (int64_t column = columns.begin; column < columns.end; column++) {
             const int64_t output = (f.frame * a->y.height + row) * a->y.width + column;
-            f.columns = inputs_of(&a->window, 1, column, a->dx.width);
+            f.columns = inputs_of(a, &a->dx, 1, column);
             load_reals(&a->y, output * a->y.channels + f.channel, f.width, dy);
             if (a->pooling == SFIT_POOL_AVERAGE) {
-                scale_floats(dy, average_factor(a), f.width);
+                scale_floats(dy, average_factor(a, &f), f.width);
                 spread_evenly(&f, l, dy, dx);
             } else if (a->x.storage == SFIT_BITS) {
                 route_to_spike(&f, l, dy, dx);

@@ -2,29 +2,11 @@
  * overlapping windows need no atomics. */
 #include "kernels/cuda/rows.cuh"
 #include "kernels/equations/norm.h"
+#include "kernels/equations/pool.h"
 
 namespace {
 
-struct range {
-    int begin, end;
-};
-
-/* Along one axis: the inputs under an output's window, padding left out. */
-template <int AXIS>
-SFIT_DEVICE_FUNCTION range inputs_of(const sfit_window &w, int output, int inputs) {
-    const int begin = output * w.stride[AXIS] - w.padding[AXIS];
-    const int end = begin + w.size[AXIS];
-    return {begin > 0 ? begin : 0, end < inputs ? end : inputs};
-}
-
-/* Along one axis: the outputs whose windows cover an input. */
-template <int AXIS>
-SFIT_DEVICE_FUNCTION range outputs_of(const sfit_window &w, int input, int outputs) {
-    const int padded = input + w.padding[AXIS];
-    const int end = padded / w.stride[AXIS] + 1;
-    return {padded < w.size[AXIS] ? 0 : (padded - w.size[AXIS]) / w.stride[AXIS] + 1,
-            end < outputs ? end : outputs};
-}
+using range = sfit_pool_span;
 
 template <typename A>
 struct pooled {
@@ -35,8 +17,8 @@ struct pooled {
 template <typename A>
 SFIT_DEVICE_FUNCTION pooled<A> scan_window(const sfit_pool_args &pool, const pixel &output,
                                            int channel, int64_t watched_row) {
-    const range rows = inputs_of<0>(pool.window, output.row, pool.x.height);
-    const range columns = inputs_of<1>(pool.window, output.column, pool.x.width);
+    const range rows = sfit_pool_inputs(&pool, &pool.x, 0, output.row);
+    const range columns = sfit_pool_inputs(&pool, &pool.x, 1, output.column);
     const bool average = pool.pooling == SFIT_POOL_AVERAGE;
     pooled<A> result = {};
     for (int r = rows.begin; r < rows.end; r++) {
@@ -59,10 +41,13 @@ SFIT_DEVICE_FUNCTION pooled<A> scan_window(const sfit_pool_args &pool, const pix
 }
 
 template <typename A>
-SFIT_DEVICE_FUNCTION values<A> divide_if_average(const sfit_pool_args &pool, values<A> v) {
+SFIT_DEVICE_FUNCTION values<A> divide_if_average(const sfit_pool_args &pool, const sfit_tensor &x,
+                                                 const pixel &output, values<A> v) {
     if (pool.pooling == SFIT_POOL_AVERAGE) {
+        const range rows = sfit_pool_inputs(&pool, &x, 0, output.row);
+        const range columns = sfit_pool_inputs(&pool, &x, 1, output.column);
         const float area =
-            static_cast<float>(pool.window.size[0]) * static_cast<float>(pool.window.size[1]);
+            sfit_pool_area(&pool, rows.end - rows.begin, columns.end - columns.begin);
         SFIT_FOR_CHANNELS(i) {
             v.at[i] /= area;
         }
@@ -75,8 +60,9 @@ struct pool_rule {
 
     template <typename A>
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
-        return divide_if_average(pool,
-                                 scan_window<A>(pool, locate(pool.y, row), channel, -1).value);
+        const pixel output = locate(pool.y, row);
+        return divide_if_average(pool, pool.x, output,
+                                 scan_window<A>(pool, output, channel, -1).value);
     }
 };
 
@@ -86,13 +72,14 @@ struct pool_backward_rule {
     template <typename A>
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
         const pixel input = locate(pool.dx, row);
-        const range rows = outputs_of<0>(pool.window, input.row, pool.y.height);
-        const range columns = outputs_of<1>(pool.window, input.column, pool.y.width);
+        const range rows = sfit_pool_outputs(&pool, 0, input.row, 1);
+        const range columns = sfit_pool_outputs(&pool, 1, input.column, 1);
         values<A> sum = {};
         for (int r = rows.begin; r < rows.end; r++) {
             for (int c = columns.begin; c < columns.end; c++) {
                 const pixel output = {input.frame, r, c};
-                const values<A> dy = load_any<A>(pool.y, row_of(pool.y, output), channel);
+                values<A> dy = load_any<A>(pool.y, row_of(pool.y, output), channel);
+                dy = pool.adaptive ? divide_if_average(pool, pool.dx, output, dy) : dy;
                 const unsigned routed = pool.pooling == SFIT_POOL_MAX
                                             ? scan_window<A>(pool, output, channel, row).winners
                                             : ~0U;
@@ -101,7 +88,7 @@ struct pool_backward_rule {
                 }
             }
         }
-        return divide_if_average(pool, sum);
+        return pool.adaptive ? sum : divide_if_average(pool, pool.dx, {}, sum);
     }
 };
 
@@ -120,8 +107,8 @@ struct peaks_rule {
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
         const int count = channels_from<A>(channel, pool.x.channels);
         const pixel output = locate(pool.y, row);
-        const range rows = inputs_of<0>(pool.window, output.row, pool.x.height);
-        const range columns = inputs_of<1>(pool.window, output.column, pool.x.width);
+        const range rows = sfit_pool_inputs(&pool, &pool.x, 0, output.row);
+        const range columns = sfit_pool_inputs(&pool, &pool.x, 1, output.column);
         const values<A> gamma =
             pool.gamma.data ? load_each<A>(pool.gamma.data, channel, count) : all_equal<A>(1.0F);
         values<A> peak = {};
@@ -192,8 +179,8 @@ struct spread_rule {
     SFIT_DEVICE_FUNCTION values<A> compute(int64_t row, int channel) const {
         const int count = channels_from<A>(channel, pool.dx.channels);
         const pixel input = locate(pool.dx, row);
-        const range rows = outputs_of<0>(pool.window, input.row, pool.y.height);
-        const range columns = outputs_of<1>(pool.window, input.column, pool.y.width);
+        const range rows = sfit_pool_outputs(&pool, 0, input.row, 1);
+        const range columns = sfit_pool_outputs(&pool, 1, input.column, 1);
         values<A> sum = {};
         if (pool.sums.data) {
             sum = through_statistics<A>(input.frame, row, channel, count);

@@ -7,6 +7,9 @@ sfit_value_type sfit_pooled(const sfit_target *target, sfit_value_type value,
         return value;
     }
     const int64_t area = (int64_t)pool->pool.window.size[0] * pool->pool.window.size[1];
+    if (pool->kind == SFIT_LAYER_ADAPTIVE_POOL && area > 1) {
+        return sfit_as_real(target, value); /* the windows' areas differ */
+    }
     return sfit_as_counts(target, value, value.largest_count * sfit_min(area, INT32_MAX),
                           value.scale / (float)area);
 }
@@ -26,6 +29,7 @@ sfit_pool_args *sfit_begin_pool(sfit_emitter *e, sfit_op_kind kind, const sfit_l
     sfit_pool_args *args = &sfit_emit_tiled(e, kind)->pool;
     args->pooling = pool->pool.pooling;
     args->window = pool->pool.window;
+    args->adaptive = pool->kind == SFIT_LAYER_ADAPTIVE_POOL;
     return args;
 }
 
