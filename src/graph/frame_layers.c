@@ -1,9 +1,68 @@
-/* Group and layer norm, and the layer that mixes timesteps: their arguments and tensors. */
+/* Adaptive pools, group and layer norm, and the layer that mixes timesteps: their arguments and
+ * tensors. */
 #include "base/error.h"
 #include "graph/reader.h"
 
 #include <math.h>
 #include <stdio.h>
+
+/* As in PyTorch, null stands for the input's own size. */
+static void read_output_size(sfit_layer_reader *reader, int64_t sizes[2]) {
+    sfit_fields *fields = &reader->fields;
+    const size_t first = fields->one_axis;
+    sfit_field_require(fields, "output_size");
+    const json_t *given = sfit_field(fields, "output_size");
+    for (size_t axis = first; given && axis < 2; axis++) {
+        const json_t *one =
+            json_array_size(given) == 2 - first ? json_array_get(given, axis - first) : given;
+        int32_t size = (int32_t)sizes[axis];
+        if (!json_is_null(one) && !sfit_json_int(one, 1, INT32_MAX, &size)) {
+            sfit_field_reject(fields, "output_size",
+                              first ? "a whole number above 0"
+                                    : "a whole number above 0, or a [height, width] of them");
+        }
+        sizes[axis] = size;
+    }
+}
+
+/* Where the outputs divide the inputs it is an ordinary pool, which a neuron can take in. */
+static sfit_status read_adaptive_pool(sfit_layer_reader *reader, sfit_pooling pooling) {
+    sfit_layer *layer = reader->layer;
+    const int64_t inputs[2] = {reader->input.height, reader->input.width};
+    int64_t outputs[2] = {inputs[0], inputs[1]};
+    read_output_size(reader, outputs);
+    SFIT_TRY(sfit_fields_finish(&reader->fields));
+    SFIT_TRY(sfit_require_image(reader));
+
+    layer->pool.pooling = pooling;
+    for (int axis = 0; axis < 2; axis++) {
+        const int64_t n = inputs[axis];
+        const int64_t m = outputs[axis];
+        const int64_t most = n % m == 0 || m % n == 0 ? sfit_ceil_div(n, m) : n / m + 2;
+        layer->pool.window.size[axis] = layer->pool.window.stride[axis] =
+            (int32_t)sfit_min(most, n);
+        layer->kind = n % m == 0 ? layer->kind : SFIT_LAYER_ADAPTIVE_POOL;
+    }
+    return sfit_set_output(reader, reader->input.channels, outputs, "output_size");
+}
+
+sfit_status sfit_read_adaptive_avg_pool(sfit_layer_reader *reader) {
+    return read_adaptive_pool(reader, SFIT_POOL_AVERAGE);
+}
+
+sfit_status sfit_read_adaptive_avg_pool1d(sfit_layer_reader *reader) {
+    reader->fields.one_axis = true;
+    return read_adaptive_pool(reader, SFIT_POOL_AVERAGE);
+}
+
+sfit_status sfit_read_adaptive_max_pool(sfit_layer_reader *reader) {
+    return read_adaptive_pool(reader, SFIT_POOL_MAX);
+}
+
+sfit_status sfit_read_adaptive_max_pool1d(sfit_layer_reader *reader) {
+    reader->fields.one_axis = true;
+    return read_adaptive_pool(reader, SFIT_POOL_MAX);
+}
 
 static sfit_status add_affine(sfit_layer_reader *reader, sfit_shape shape, bool weight, bool bias) {
     if (weight) {

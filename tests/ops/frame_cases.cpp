@@ -1,4 +1,4 @@
-// Group and layer norm, and the weighted sums over timesteps.
+// Adaptive pools, group and layer norm, and the weighted sums over timesteps.
 #include "tests/ops/trial.h"
 
 #include <algorithm>
@@ -15,6 +15,64 @@ void expect_added(Maker &make, Trial &trial, sfit_tensor &operand, Values terms)
     }
     trial.place_channels(operand, terms.size(), old);
     trial.expect(operand, terms);
+}
+
+// The elements of x under one of y, in row order.
+std::vector<size_t> adaptive_window(const sfit_tensor &x, const sfit_tensor &y, const Place &at) {
+    const auto covers = [](int64_t output, int64_t outputs, int64_t input, int64_t inputs) {
+        return output * inputs < (input + 1) * outputs && input * outputs < (output + 1) * inputs;
+    };
+    std::vector<size_t> window;
+    for (int64_t pixel = 0; pixel < sfit_pixels(&x); pixel++) {
+        if (covers(at.pixel / y.width, y.height, pixel / x.width, x.height) &&
+            covers(at.pixel % y.width, y.width, pixel % x.width, x.width)) {
+            window.push_back(index_of(x, at.sample, at.step, pixel, at.channel));
+        }
+    }
+    return window;
+}
+
+void adaptive_pool_cases(Maker &make, int turn) {
+    const bool average = turn / 3 % 2 == 0;
+    Shape shape = {make.between(1, 2), make.between(1, 2), make.between(1, 7), make.between(1, 7),
+                   make.channels()};
+    const sfit_tensor x = make.any(shape, turn);
+    const sfit_tensor dx = tensor_of(shape, make.real);
+    shape.height = make.between(1, 5);
+    shape.width = make.between(1, 5);
+    const sfit_tensor dy = tensor_of(shape, make.real);
+    const Values input = make.fill(x);
+    const Values gradient = make.fill(dy);
+    Values pooled(gradient.size());
+    Values spread(input.size());
+    for (size_t i = 0; i < pooled.size(); i++) {
+        std::vector<size_t> window = adaptive_window(x, dy, place_of(dy, i));
+        if (!average) {
+            window = {*std::max_element(window.begin(), window.end(),
+                                        [&](size_t a, size_t b) { return input[a] < input[b]; })};
+        }
+        for (const size_t j : window) {
+            pooled[i] += input[j] / static_cast<double>(window.size());
+            spread[j] += gradient[i] / static_cast<double>(window.size());
+        }
+    }
+    for (const sfit_op_kind kind : {SFIT_OP_POOL, SFIT_OP_POOL_BACKWARD}) {
+        Trial &trial = make.add(kind);
+        sfit_pool_args &a = trial.op.pool;
+        a.adaptive = true;
+        a.pooling = average ? SFIT_POOL_AVERAGE : SFIT_POOL_MAX;
+        a.window = {{x.height, x.width}, {1, 1}, {0, 0}};
+        if (kind == SFIT_OP_POOL || !average) {
+            trial.place(a.x, x, input);
+        }
+        if (kind == SFIT_OP_POOL) {
+            make.output(trial, a.y, average ? dy : tensor_of(shape, x.storage, x.scale), pooled);
+        } else {
+            trial.op.accumulate = make.coin();
+            trial.place(a.y, dy, gradient);
+            make.output(trial, a.dx, dx, spread);
+        }
+    }
 }
 
 struct Normalised {
@@ -249,6 +307,7 @@ void mix_cases(Maker &make, int turn) {
 
 void frame_cases(Maker &make) {
     for (int turn = 0; turn < 36; turn++) {
+        adaptive_pool_cases(make, turn);
         frame_norm_cases(make, turn);
         mix_cases(make, turn);
     }
