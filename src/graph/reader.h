@@ -67,6 +67,8 @@ sfit_read_layer sfit_read_slice, sfit_read_concat, sfit_read_permute, sfit_read_
 sfit_read_layer sfit_read_matmul;
 /* frame_layers.c */
 sfit_read_layer sfit_read_group_norm, sfit_read_layer_norm, sfit_read_mix;
+sfit_read_layer sfit_read_adaptive_avg_pool, sfit_read_adaptive_max_pool;
+sfit_read_layer sfit_read_adaptive_avg_pool1d, sfit_read_adaptive_max_pool1d;
 /* neurons.c */
 sfit_read_layer sfit_read_leaky, sfit_read_synaptic, sfit_read_if, sfit_read_lif, sfit_read_plif;
 sfit_read_layer sfit_read_li_box;

@@ -8,6 +8,7 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
         [SFIT_LAYER_NEURON] = &sfit_fused_unit,
         [SFIT_LAYER_TRANSPOSED] = &sfit_fused_unit,
         [SFIT_LAYER_POOL] = &sfit_pool_unit,
+        [SFIT_LAYER_ADAPTIVE_POOL] = &sfit_pool_unit,
         [SFIT_LAYER_FRAME_NORM] = &sfit_frame_norm_unit,
         [SFIT_LAYER_MIX] = &sfit_mix_unit,
         [SFIT_LAYER_RESHAPE] = &sfit_reshape_unit,
