@@ -70,6 +70,8 @@ def split(factor: Factor, inner: int) -> Factors:
 def along_axes(factors: Iterable[Factor], shape: Shape) -> Factors | None:
     """Cut where the axes of `shape` meet. None if that falls unevenly within a factor."""
     left, found = list(merged(factors)), []
+    if 0 in shape:
+        return ()
     for axis in reversed(range(len(shape))):
         rest = shape[axis]
         while rest > 1:

@@ -71,7 +71,7 @@ class Ledger:
             return self._pieced(spelled_out(origins), leading)
         factors = along_axes(origins.factors, origins.shape)
         if factors is None:
-            return self.read(self._copied(origins), leading)
+            return self.read(self.settled(origins), leading)
         rows = tuple(self._listed[number][1] for number in origins.numbers)
         frames = Frames(self._listed[origins.numbers[0]][0], rows, factors, origins.shape)
         frames = self._sorted_repeats(frames, origins.numbers, leading)
@@ -143,8 +143,13 @@ class Ledger:
         rows = tuple(frames.rows[at] for at in grid.flatten().tolist())
         return replace(frames, rows=rows, factors=tuple(factors))
 
-    def _copied(self, origins: Strided) -> Origins:
-        """For a reshape that cuts across reordered axes, which PyTorch too makes by a copy."""
+    def settled(self, origins: Origins) -> Origins:
+        """After a reshape that cuts across reordered axes, those of a copy, as in PyTorch."""
+        if (
+            not isinstance(origins, Strided)
+            or along_axes(origins.factors, origins.shape) is not None
+        ):
+            return origins
         factors = merged(origins.factors)
         frames = self.read(replace(origins, shape=tuple(factor.size for factor in factors)))
         frames = layouts.in_order(self._graph, layouts.spread(self._graph, frames), flat=True)

@@ -24,7 +24,7 @@ from .frames import Frames
 from .graph import Inexpressible, Shape
 from .knowledge import Refused, distinct
 from .masks import masked
-from .moves import JOINS, MOVES, Call
+from .moves import JOINS, MOVES, RESHAPES, Call
 from .origins import Origins
 from .sites import RULES, Site
 from .standins import CASTS, FACTORIES, NeedsValues
@@ -178,6 +178,8 @@ class Tracer(CellTracer):
                 Inexpressible
             ):  # then it joins steps, or will be refused where it is read
                 return [self._ledger.origins(self._joined(call), tuple(result.shape))]
+        if call.name in MOVES - RESHAPES:
+            call.before = {key: self._ledger.settled(own) for key, own in call.before.items()}
         if call.name in MOVES:
             return list(call.moved())
         frames = self._by_rule(call, result)
