@@ -7,31 +7,25 @@
 #include <math.h>
 #include <string.h>
 
-/* What stages [i, end) can do at best. */
-typedef struct outlook {
-    uint64_t least_bytes;
-    uint64_t ample_bytes; /* enough for their fastest options */
-    double least_seconds;
-} outlook;
-
 typedef struct point {
     uint64_t kept;
     double seconds;
-    int32_t parent, option;
+    int32_t parent;
+    int32_t entry; /* of the table, that leads here from the parent */
 } point;
 
 typedef struct solver {
     const sfit_chain *chain;
     uint64_t limit;
     double to_beat;
-    outlook *ahead;          /* [stages + 1] */
-    SFIT_LIST(point) points; /* each stage's frontier in turn: kept rising, seconds falling */
+    SFIT_LIST(point) points; /* the frontier before each stage: kept rising, seconds falling */
+    int32_t *starts;         /* [stages + 2]: where each of those begins */
     point *next, *merged;    /* the frontier being built, and room to merge into */
     int32_t next_count;
 } solver;
 
-static const sfit_option *option_of(const sfit_chain *chain, int32_t stage, int32_t option) {
-    return &chain->table[(size_t)stage * (size_t)chain->options + (size_t)option];
+static const sfit_option *options_of(const sfit_chain *chain, int32_t link) {
+    return &chain->table[(size_t)link * (size_t)chain->options];
 }
 
 static uint64_t bytes_with(const sfit_option *option, uint64_t later_stages) {
@@ -39,34 +33,38 @@ static uint64_t bytes_with(const sfit_option *option, uint64_t later_stages) {
     return later > option->peak ? later : option->peak;
 }
 
-static outlook look_ahead(const sfit_chain *chain, int32_t stage, uint64_t limit, outlook later) {
-    outlook here = {SFIT_TOO_BIG, SFIT_TOO_BIG, INFINITY};
+static void look_over(const sfit_chain *chain, int32_t link, uint64_t limit) {
+    const sfit_outlook later = chain->ahead[chain->links[link].end];
+    sfit_outlook *here = &chain->ahead[chain->links[link].first];
     for (int32_t at = 0; at < chain->options; at++) {
-        const sfit_option *option = option_of(chain, stage, at);
+        const sfit_option *option = &options_of(chain, link)[at];
         const uint64_t bytes = bytes_with(option, later.least_bytes);
-        here.least_bytes = bytes < here.least_bytes ? bytes : here.least_bytes;
-        if (bytes <= limit && option->seconds + later.least_seconds < here.least_seconds) {
-            here.least_seconds = option->seconds + later.least_seconds;
-            here.ample_bytes = bytes_with(option, later.ample_bytes);
+        here->least_bytes = bytes < here->least_bytes ? bytes : here->least_bytes;
+        if (bytes <= limit && option->seconds + later.least_seconds < here->least_seconds) {
+            here->least_seconds = option->seconds + later.least_seconds;
+            here->ample_bytes = bytes_with(option, later.ample_bytes);
         }
     }
-    return here;
 }
 
-static outlook look_from_start(const sfit_chain *chain, uint64_t limit) {
-    outlook all = {0};
-    for (int32_t stage = chain->stages - 1; stage >= 0; stage--) {
-        all = look_ahead(chain, stage, limit, all);
+/* Fills in `ahead`, and returns its first. */
+static sfit_outlook look_ahead(const sfit_chain *chain, uint64_t limit) {
+    for (int32_t stage = 0; stage < chain->stages; stage++) {
+        chain->ahead[stage] = (sfit_outlook){SFIT_TOO_BIG, SFIT_TOO_BIG, INFINITY};
     }
-    return all;
+    chain->ahead[chain->stages] = (sfit_outlook){0};
+    for (int32_t link = chain->link_count - 1; link >= 0; link--) {
+        look_over(chain, link, limit);
+    }
+    return chain->ahead[0];
 }
 
 uint64_t sfit_chain_least_bytes(const sfit_chain *chain) {
-    return look_from_start(chain, 0).least_bytes;
+    return look_ahead(chain, 0).least_bytes;
 }
 
 double sfit_chain_least_seconds(const sfit_chain *chain, uint64_t limit) {
-    return look_from_start(chain, limit).least_seconds;
+    return look_ahead(chain, limit).least_seconds;
 }
 
 /* Points must arrive by rising `kept`. */
@@ -88,21 +86,23 @@ static int32_t thin(point *frontier, int32_t count) {
     return SFIT_CHAIN_FRONTIER;
 }
 
-/* Merges into `next` the points from `first` on, each continued with one option. */
-static void merge_option(solver *s, int32_t stage, int32_t index, int32_t first) {
-    const sfit_option *option = option_of(s->chain, stage, index);
-    const outlook *later = &s->ahead[stage + 1];
+/* Merges into `next` the points before a link, each continued with one of its options. */
+static void merge_option(solver *s, int32_t link, int32_t index) {
+    const sfit_option *option = &options_of(s->chain, link)[index];
+    const int32_t *start = &s->starts[s->chain->links[link].first];
+    const sfit_outlook *later = &s->chain->ahead[s->chain->links[link].end];
     const uint64_t needs = bytes_with(option, later->least_bytes);
     /* Keeping less than this helps no later stage, so such points differ in time alone. */
     const uint64_t plenty = later->ample_bytes < s->limit ? s->limit - later->ample_bytes : 0;
     int32_t count = 0;
     int32_t old = 0;
-    for (int32_t at = first; at < s->points.count; at++) {
+    for (int32_t at = start[0]; at < start[1]; at++) {
         const point *from = &s->points.at[at];
         if (sfit_add(from->kept, needs) > s->limit) {
             break;
         }
-        point p = {from->kept + option->kept, from->seconds + option->seconds, at, index};
+        point p = {from->kept + option->kept, from->seconds + option->seconds, at,
+                   link * s->chain->options + index};
         p.kept = p.kept > plenty ? p.kept : plenty;
         for (; old < s->next_count && s->next[old].kept <= p.kept; old++) {
             add_if_undominated(s->merged, &count, s->next[old]);
@@ -118,53 +118,72 @@ static void merge_option(solver *s, int32_t stage, int32_t index, int32_t first)
     memcpy(s->next, s->merged, (size_t)s->next_count * sizeof *s->next);
 }
 
-/* Leaves `next` as the last stage's frontier, empty if nothing is fast enough. */
+/* Whether an option fits, and no other of its link is as good in every way. */
+static bool is_worth_trying(const solver *s, int32_t link, int32_t index) {
+    const sfit_option *all = options_of(s->chain, link);
+    const uint64_t later = s->chain->ahead[s->chain->links[link].end].least_bytes;
+    const uint64_t needs = bytes_with(&all[index], later);
+    for (int32_t at = 0; needs <= s->limit && at < s->chain->options; at++) {
+        const bool sooner = all[at].seconds < all[index].seconds ||
+                            (all[at].seconds == all[index].seconds && at < index);
+        if (sooner && all[at].kept <= all[index].kept && bytes_with(&all[at], later) <= needs) {
+            return false;
+        }
+    }
+    return needs <= s->limit;
+}
+
+/* Leaves `next` as the frontier after the last stage, empty if nothing is fast enough. */
 static bool build_frontiers(solver *s) {
+    const sfit_chain *chain = s->chain;
     s->next[0] = (point){0};
     s->next_count = 1;
-    for (int32_t stage = 0; stage < s->chain->stages && s->next_count > 0; stage++) {
-        const int32_t first = s->points.count;
+    for (int32_t stage = 0, link = 0; stage < chain->stages; stage++) {
         for (int32_t at = 0; at < s->next_count; at++) {
-            if (!SFIT_PUSH(s->chain->hooks, s->points, s->next[at])) {
+            if (!SFIT_PUSH(chain->hooks, s->points, s->next[at])) {
                 return false;
             }
         }
+        s->starts[stage + 1] = s->points.count;
         s->next_count = 0;
-        for (int32_t option = 0; option < s->chain->options; option++) {
-            merge_option(s, stage, option, first);
+        for (; link < chain->link_count && chain->links[link].end == stage + 1; link++) {
+            for (int32_t option = 0; option < chain->options; option++) {
+                if (is_worth_trying(s, link, option)) {
+                    merge_option(s, link, option);
+                }
+            }
         }
     }
     return true;
 }
 
-static bool solve(solver *s, double *seconds, int32_t *choice) {
-    for (int32_t stage = s->chain->stages - 1; stage >= 0; stage--) {
-        s->ahead[stage] = look_ahead(s->chain, stage, s->limit, s->ahead[stage + 1]);
-    }
+static bool solve(solver *s, double *seconds, sfit_pick *picks) {
+    const sfit_chain *chain = s->chain;
+    look_ahead(chain, s->limit);
     if (!build_frontiers(s)) {
         return false;
     }
     if (s->next_count > 0) {
         const point *p = &s->next[s->next_count - 1];
         *seconds = p->seconds;
-        for (int32_t stage = s->chain->stages - 1; stage >= 0; stage--) {
-            choice[stage] = p->option;
-            p = &s->points.at[p->parent];
+        for (int32_t stage = chain->stages - 1; stage >= 0; stage--) {
+            picks[stage] = (sfit_pick){p->entry / chain->options, p->entry % chain->options};
+            p = chain->links[picks[stage].link].first == stage ? &s->points.at[p->parent] : p;
         }
     }
     return true;
 }
 
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
-                             int32_t *choice, sfit_error *error) {
+                             sfit_pick *picks, sfit_error *error) {
     solver s = {.chain = chain,
                 .limit = limit < SFIT_TOO_BIG ? limit : SFIT_TOO_BIG - 1,
                 .to_beat = *seconds,
-                .ahead = sfit_allocate(chain->hooks, (size_t)chain->stages + 1, sizeof *s.ahead),
+                .starts = sfit_allocate(chain->hooks, (size_t)chain->stages + 2, sizeof *s.starts),
                 .next = sfit_allocate(chain->hooks, SFIT_CHAIN_FRONTIER, sizeof *s.next),
                 .merged = sfit_allocate(chain->hooks, SFIT_CHAIN_FRONTIER, 2 * sizeof *s.merged)};
-    const bool done = s.ahead && s.next && s.merged && solve(&s, seconds, choice);
-    sfit_release(s.ahead);
+    const bool done = s.starts && s.next && s.merged && solve(&s, seconds, picks);
+    sfit_release(s.starts);
     sfit_release(s.next);
     sfit_release(s.merged);
     sfit_release(s.points.at);

@@ -6,7 +6,8 @@
  *
  *     max over stages i of (the sum of `kept` over the stages before i) + `peak` of i
  *
- * bytes, and takes the sum of `seconds`. */
+ * bytes, and takes the sum of `seconds`. Several stages in a row may also be taken as one, so the
+ * chain is given as links, each over one stage or more, and a choice is a path of links. */
 #ifndef SFIT_MEMPLAN_CHAIN_H
 #define SFIT_MEMPLAN_CHAIN_H
 
@@ -18,23 +19,42 @@ typedef struct sfit_option {
     double seconds;
 } sfit_option;
 
+typedef struct sfit_link {
+    int32_t first, end; /* stages */
+} sfit_link;
+
+/* What the stages from some one on can do at best. */
+typedef struct sfit_outlook {
+    uint64_t least_bytes;
+    uint64_t ample_bytes; /* enough for their fastest options */
+    double least_seconds;
+} sfit_outlook;
+
 typedef struct sfit_chain {
-    int32_t stages, options;
-    const sfit_option *table; /* [stages][options] */
+    int32_t stages, link_count, options;
+    const sfit_link *links;   /* by rising `end` */
+    const sfit_option *table; /* [link_count][options] */
+    sfit_outlook *ahead;      /* [stages + 1]: room for the functions below to work in */
     const sfit_hooks *hooks;
 } sfit_chain;
 
-/* The least that any choice needs; SFIT_TOO_BIG if some stage has no option. */
+typedef struct sfit_pick {
+    int32_t link, option;
+} sfit_pick;
+
+/* The least that any choice needs; SFIT_TOO_BIG if no path has options. */
 uint64_t sfit_chain_least_bytes(const sfit_chain *chain);
 
 /* No choice within `limit` is faster than this; INFINITY if plainly none fits. */
 double sfit_chain_least_seconds(const sfit_chain *chain, uint64_t limit);
 
-/* If a choice within `limit` takes less than *seconds, writes the fastest to `choice` and its
- * time to *seconds. Exact unless a stage has over SFIT_CHAIN_FRONTIER trade-offs worth keeping,
+/* If a choice within `limit` takes less than *seconds, writes its time to *seconds, and for
+ * each stage the link that it lies in, with that link's option, to `picks`.
+ *
+ * Exact unless a stage has over SFIT_CHAIN_FRONTIER trade-offs worth keeping,
  * which takes far more distinct stages than real networks have; it then thins them evenly. */
 #define SFIT_CHAIN_FRONTIER 4096
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
-                             int32_t *choice, sfit_error *error);
+                             sfit_pick *picks, sfit_error *error);
 
 #endif

@@ -6,6 +6,8 @@
 #include "base/hooks.h"
 #include "memplan/walk.h"
 
+#include <string.h>
+
 #define TILES_CHECKED 4
 
 typedef struct range {
@@ -23,6 +25,8 @@ typedef struct contents {
 typedef struct checker {
     const sfit_schedule *schedule;
     contents *contents;
+    int32_t *residents; /* the buffers that are resident and have bytes, by offset */
+    int32_t resident_count;
     int64_t steps;
     int32_t op;
     const sfit_cursor *cursor;
@@ -51,19 +55,34 @@ static bool within(range inner, range outer) {
     return outer.begin <= inner.begin && inner.end <= outer.end;
 }
 
+/* The residents do not overlap, so their ends rise as their offsets do. */
+static int32_t first_resident_past(const checker *c, uint64_t offset) {
+    int32_t low = 0;
+    for (int32_t high = c->resident_count; low < high;) {
+        const int32_t middle = low + (high - low) / 2;
+        const sfit_buffer *buffer = &c->schedule->buffers.at[c->residents[middle]];
+        if (buffer->offset + buffer->bytes <= offset) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
 static void occupy(checker *c, int32_t index) {
     const sfit_buffer *buffers = c->schedule->buffers.at;
-    const uint64_t begin = buffers[index].offset;
-    const uint64_t end = begin + buffers[index].bytes;
-    if (c->contents[index].resident) {
-        return;
-    }
-    for (int32_t other = 0; other < c->schedule->buffers.count; other++) {
-        const sfit_buffer *b = &buffers[other];
-        if (c->contents[other].resident && b->bytes && begin < end && b->offset < end &&
-            begin < b->offset + b->bytes) {
-            c->contents[other] = (contents){0};
+    if (!c->contents[index].resident && buffers[index].bytes) {
+        const uint64_t end = buffers[index].offset + buffers[index].bytes;
+        const int32_t place = first_resident_past(c, buffers[index].offset);
+        int32_t after = place;
+        for (; after < c->resident_count && buffers[c->residents[after]].offset < end; after++) {
+            c->contents[c->residents[after]] = (contents){0};
         }
+        memmove(&c->residents[place + 1], &c->residents[after],
+                (size_t)(c->resident_count - after) * sizeof *c->residents);
+        c->residents[place] = index;
+        c->resident_count += place + 1 - after;
     }
     c->contents[index].resident = true;
 }
@@ -234,15 +253,14 @@ static sfit_status replay(checker *c) {
 }
 
 sfit_status sfit_schedule_check(const sfit_schedule *schedule, sfit_error *error) {
+    const size_t buffers = (size_t)schedule->buffers.count;
     checker c = {.schedule = schedule,
-                 .contents = sfit_allocate(schedule->hooks, (size_t)schedule->buffers.count,
-                                           sizeof *c.contents),
+                 .contents = sfit_allocate(schedule->hooks, buffers, sizeof *c.contents),
+                 .residents = sfit_allocate(schedule->hooks, buffers, sizeof *c.residents),
                  .steps = planned_extent(schedule, SFIT_AXIS_TIME),
                  .error = error};
-    if (!c.contents) {
-        return SFIT_FAIL_MEMORY(error);
-    }
-    const sfit_status status = replay(&c);
+    const sfit_status status = c.contents && c.residents ? replay(&c) : SFIT_FAIL_MEMORY(error);
     sfit_release(c.contents);
+    sfit_release(c.residents);
     return status;
 }

@@ -6,7 +6,7 @@
  * shaken at random. The effort and the seed are fixed: the result depends on the schedule alone. */
 #include "base/error.h"
 #include "base/hooks.h"
-#include "memplan/schedule.h"
+#include "memplan/occupancy.h"
 
 #include <math.h>
 #include <string.h>
@@ -25,8 +25,8 @@ typedef struct item {
 
 typedef struct packer {
     sfit_schedule *schedule;
-    item *items;  /* in the order of placing */
-    item *placed; /* by offset */
+    item *items; /* in the order of placing */
+    sfit_occupancy taken;
     size_t count;
     uint64_t base; /* above the persistent buffers */
 } packer;
@@ -40,31 +40,15 @@ static int by_priority(const void *left, const void *right) {
     return a->buffer - b->buffer;
 }
 
-static uint64_t lowest_free_offset(const packer *p, size_t placed, const item *next) {
-    uint64_t offset = p->base;
-    for (size_t at = 0; at < placed && p->placed[at].offset < offset + next->bytes; at++) {
-        const item *other = &p->placed[at];
-        const uint64_t end = other->offset + other->bytes;
-        if (other->first <= next->last && next->first <= other->last && end > offset) {
-            offset = end;
-        }
-    }
-    return offset;
-}
-
 /* Returns the arena's size. */
 static uint64_t place_all(packer *p) {
     qsort(p->items, p->count, sizeof *p->items, by_priority);
+    sfit_occupancy_clear(&p->taken);
     uint64_t top = p->base;
     for (size_t done = 0; done < p->count; done++) {
         item *next = &p->items[done];
-        next->offset = lowest_free_offset(p, done, next);
-        size_t at = done;
-        while (at > 0 && p->placed[at - 1].offset > next->offset) {
-            at--;
-        }
-        memmove(&p->placed[at + 1], &p->placed[at], (done - at) * sizeof *next);
-        p->placed[at] = *next;
+        next->offset =
+            sfit_occupancy_take(&p->taken, next->first, next->last, next->bytes, p->base);
         top = next->offset + next->bytes > top ? next->offset + next->bytes : top;
     }
     return top;
@@ -138,18 +122,20 @@ static void gather(packer *p) {
 
 sfit_status sfit_schedule_pack(sfit_schedule *schedule, sfit_error *error) {
     static const double BY_LIFE[] = {1, 0, 0.5, 0.2};
-    const size_t buffers = (size_t)schedule->buffers.count;
-    item *items = sfit_allocate(schedule->hooks, 2 * buffers, sizeof *items);
-    if (!items) {
-        return SFIT_FAIL_MEMORY(error);
+    packer p = {
+        .schedule = schedule,
+        .items = sfit_allocate(schedule->hooks, (size_t)schedule->buffers.count, sizeof *p.items)};
+    bool done = p.items && sfit_occupancy_open(&p.taken, schedule->hooks, schedule->ops.count);
+    if (done) {
+        gather(&p);
+        schedule->arena_bytes = UINT64_MAX;
+        for (size_t order = 0; order < sizeof BY_LIFE / sizeof *BY_LIFE; order++) {
+            try_order(&p, BY_LIFE[order]);
+        }
+        shake(&p);
+        done = !p.taken.out_of_memory;
     }
-    packer p = {.schedule = schedule, .items = items, .placed = items + buffers};
-    gather(&p);
-    schedule->arena_bytes = UINT64_MAX;
-    for (size_t order = 0; order < sizeof BY_LIFE / sizeof *BY_LIFE; order++) {
-        try_order(&p, BY_LIFE[order]);
-    }
-    shake(&p);
-    sfit_release(items);
-    return SFIT_OK;
+    sfit_occupancy_close(&p.taken);
+    sfit_release(p.items);
+    return done ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }

@@ -14,8 +14,9 @@ static void add_buffers(const sfit_schedule *schedule, int32_t stages, sfit_stag
         }
         const sfit_scheduled_op *first = &schedule->ops.at[buffer->first];
         const sfit_scheduled_op *last = &schedule->ops.at[buffer->last];
-        if (first->stage == last->stage && !first->backward && last->backward) {
-            profiles[(size_t)first->stage * stride].kept += buffer->bytes;
+        /* Whichever stage made it, the one that reads it last is why it is kept. */
+        if (first->stage <= last->stage && !first->backward && last->backward) {
+            profiles[(size_t)last->stage * stride].kept += buffer->bytes;
         }
         /* A time loop encloses every stage from its first on. */
         for (int32_t stage = first->stage; buffer->tenure == SFIT_CHECKPOINT && stage < stages;

@@ -46,6 +46,13 @@ typedef enum sfit_tenure {
     SFIT_PERSISTENT  /* valid before, during and after the schedule */
 } sfit_tenure;
 
+/* What memplan/remake.h may do about a buffer. */
+typedef enum sfit_upkeep {
+    SFIT_HOLD,
+    SFIT_HOLD_OR_REMAKE,
+    SFIT_STEADY /* stands for many tensors, and no op in a loop reads one that is written */
+} sfit_upkeep;
+
 typedef struct sfit_buffer {
     /* `extent` units along `axis`; one unit if the axis is SFIT_AXIS_NONE. */
     sfit_axis axis;
@@ -54,6 +61,8 @@ typedef struct sfit_buffer {
     int32_t copies;
     sfit_span span;
     sfit_tenure tenure;
+    sfit_upkeep upkeep;
+    int32_t origin; /* from sfit_schedule_remake: the buffer that it stands for */
 
     /* From sfit_schedule_analyse. */
     int32_t first, last; /* the ops between which it is alive; SFIT_NONE if it is never used */
@@ -87,6 +96,7 @@ typedef struct sfit_scheduled_op {
     unsigned reduces; /* SFIT_AXIS_BIT of each axis that it must see whole: the barriers */
     double seconds, forward_work; /* of one call */
     uint64_t live_bytes;          /* from sfit_schedule_analyse */
+    int32_t origin;               /* from sfit_schedule_remake: the op that it is a copy of */
 } sfit_scheduled_op;
 
 typedef struct sfit_schedule {
@@ -99,6 +109,10 @@ typedef struct sfit_schedule {
     int32_t peak_op;
     uint64_t arena_bytes; /* from sfit_schedule_pack */
 } sfit_schedule;
+
+static inline bool sfit_access_writes(sfit_access access) {
+    return access != SFIT_READ && access != SFIT_STATE_IN;
+}
 
 /* Empties a schedule, keeping its memory for the next. */
 void sfit_schedule_clear(sfit_schedule *schedule);

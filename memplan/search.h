@@ -1,26 +1,34 @@
 /* Picks the fastest schedule that fits, out of a space that the caller builds them from.
  *
  * A choice is a layout of time loops, a number of checkpoint slots, and an option for each stage.
+ * It may also join stages into runs, each of which takes one option for all of its stages.
  * What the options mean is the caller's business: the search learns their memory and time by
  * building one schedule for each layout and option, and looking at it. */
 #ifndef SFIT_MEMPLAN_SEARCH_H
 #define SFIT_MEMPLAN_SEARCH_H
 
+#include "memplan/chain.h"
 #include "memplan/schedule.h"
 
-/* No choice runs any stage's forward work more often than this. */
+/* No choice does the forward work of any stage, or of any run, more often than this. */
 #define SFIT_MOST_FORWARD_PASSES 8
 #define SFIT_MOST_SLOTS 256
 
 typedef struct sfit_choice {
     int32_t layout, slots;
-    int32_t *options; /* one for each stage */
+    int32_t *options; /* one for each stage; a run has that of its first */
+    int32_t *runs;    /* NULL, or for each stage the length of the run that it begins, or 0 */
+    bool sketch;      /* only the schedule will be looked at */
 } sfit_choice;
 
-/* Layout 0 with option 0 throughout must recompute nothing. A stage's option may change only its
- * own ops, and buffers that no other stage uses. A layout's time loops have equally many chunks. */
+/* Layout 0 with option 0 throughout must recompute nothing, and no option may need much less memory
+ * than the first and the last do. An option may change only its own stage's ops, and what is kept
+ * for them. The ops of a run all belong to its first stage. A layout's time loops have equally many
+ * chunks. */
 typedef struct sfit_space {
     int32_t stages, layouts, options;
+    const sfit_link *runs; /* those worth trying in layout 0, by rising `end` */
+    int32_t run_count;
     /* Fills `schedule`, which is empty. */
     sfit_status (*build)(void *context, const sfit_choice *choice, sfit_error *error);
     void *context;
@@ -35,7 +43,7 @@ void sfit_search_destroy(sfit_search *search);
 /* The least `live_bytes` of any choice. */
 uint64_t sfit_search_least_bytes(const sfit_search *search);
 
-/* The next three leave a schedule built, analysed and packed in the space's `schedule`. */
+/* The next four leave a schedule built, analysed and packed in the space's `schedule`. */
 
 /* Layout 0 with option 0 throughout. */
 sfit_status sfit_search_plainest(sfit_search *search, sfit_error *error);
@@ -44,6 +52,9 @@ sfit_status sfit_search_fastest(sfit_search *search, uint64_t live_limit, sfit_e
 /* A fast one whose `arena_bytes` is within the limit or, if there is none, the smallest. A higher
  * limit never gives a slower one. */
 sfit_status sfit_search_fit(sfit_search *search, uint64_t arena_limit, sfit_error *error);
+/* The same among the choices that have no run. */
+sfit_status sfit_search_fit_without_runs(sfit_search *search, uint64_t arena_limit,
+                                         sfit_error *error);
 
 /* The numbers of slots worth trying are 1 and then each one's successor, while below `chunks`. */
 static inline int32_t sfit_next_slots(int32_t slots) {

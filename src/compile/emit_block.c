@@ -114,6 +114,9 @@ void sfit_emit_block(sfit_emitter *e, int32_t block) {
             (e->backward ? unit->type->backward : unit->type->forward)(e, index);
         }
     }
+}
+
+void sfit_emit_block_epilogue(sfit_emitter *e, int32_t block) {
     sfit_emit_end_sweep(e);
     for_units(e, block, epilogue);
 }

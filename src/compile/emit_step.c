@@ -27,14 +27,44 @@ static void enter_block(sfit_emitter *e, int32_t block) {
     e->chunked = is_chunked(e, block);
 }
 
-/* Gathers this block's weights and starts on the next's, unless a time loop's edge lies between. */
-static void run_block(sfit_emitter *e, int32_t block, int32_t next) {
-    sfit_emit_block_prefetch(e, block);
-    sfit_emit_block_prologue(e, block);
+/* Starts on the next block's weights, unless a time loop's edge lies between. */
+static void prefetch_next(sfit_emitter *e, int32_t block) {
+    const int32_t next = e->backward ? block - 1 : block + 1;
     if (next >= 0 && next < e->program->blocks.count && is_chunked(e, next) == e->chunked) {
         sfit_emit_block_prefetch(e, next);
     }
-    sfit_emit_block(e, block);
+}
+
+static void for_blocks_of_run(sfit_emitter *e, void (*emit)(sfit_emitter *e, int32_t block)) {
+    const int32_t first = e->block->run_first;
+    const int32_t count = e->block->run_blocks;
+    for (int32_t at = 0; at < count; at++) {
+        enter_block(e, e->backward ? first + count - 1 - at : first + at);
+        emit(e, e->block_index);
+    }
+}
+
+/* Emits the block that has been entered, or the whole of its run, and returns the last block.
+ *
+ * A run's blocks share their sweeps, and none of their weights is let go or updated before the run
+ * ends, since any of their ops may be repeated until then. No exchange stays in flight meanwhile:
+ * the norms' sums would come round to its ticket. */
+static int32_t emit_stage(sfit_emitter *e) {
+    const int32_t block = e->block_index;
+    if (e->block->run_blocks == 0) {
+        sfit_emit_block_prefetch(e, block);
+        sfit_emit_block_prologue(e, block);
+        prefetch_next(e, block);
+        sfit_emit_block(e, block);
+        sfit_emit_block_epilogue(e, block);
+        return block;
+    }
+    sfit_emit_drain(e);
+    for_blocks_of_run(e, sfit_emit_block_prologue);
+    for_blocks_of_run(e, sfit_emit_block);
+    for_blocks_of_run(e, sfit_emit_block_epilogue);
+    prefetch_next(e, e->block_index);
+    return e->block_index;
 }
 
 /* A value from before the loop gets a term of its gradient from every chunk. */
@@ -64,7 +94,8 @@ static void clear_accumulators(sfit_emitter *e, int32_t block) {
     clear_outer_gradients(e, block_at(e, first)->first_unit, block_at(e, last)->end_unit);
 }
 
-static void forward_block(sfit_emitter *e, int32_t block) {
+/* This and backward_stage return the last block that they emit. */
+static int32_t forward_stage(sfit_emitter *e, int32_t block) {
     enter_block(e, block);
     if (starts_time_loop(e, block) && e->windows) {
         clear_accumulators(e, block);
@@ -72,7 +103,7 @@ static void forward_block(sfit_emitter *e, int32_t block) {
     if (starts_time_loop(e, block)) {
         sfit_emit_open_loop(e, SFIT_AXIS_TIME, e->target->timesteps, e->block->chunk_steps);
     }
-    run_block(e, block, block + 1);
+    return emit_stage(e);
 }
 
 static void begin_turn(sfit_emitter *e) {
@@ -89,12 +120,12 @@ static void end_turn(sfit_emitter *e, int32_t last_block) {
     }
 }
 
-static void backward_block(sfit_emitter *e, int32_t block) {
+static int32_t backward_stage(sfit_emitter *e, int32_t block) {
     enter_block(e, block);
     if (ends_time_loop(e, block) && !e->windows) {
         end_turn(e, block);
     }
-    run_block(e, block, block - 1);
+    block = emit_stage(e);
     if (starts_time_loop(e, block) || ends_time_loop(e, block - 1)) {
         sfit_emit_drain(e);
     }
@@ -106,6 +137,7 @@ static void backward_block(sfit_emitter *e, int32_t block) {
     if (starts_time_loop(e, block) && e->windows) {
         sfit_emit_loss(e, e->program->units.count - 1);
     }
+    return block;
 }
 
 /* The last ops of the forward pass, on samples that have seen the whole of time. */
@@ -123,7 +155,7 @@ void sfit_emit_training(sfit_emitter *e) {
     sfit_emit_before_step(e);
     sfit_emit_prepare_for_step(e);
     for (int32_t block = 0; block < blocks; block++) {
-        forward_block(e, block);
+        block = forward_stage(e, block);
         if (ends_time_loop(e, block) && !e->windows) {
             begin_turn(e);
         }
@@ -138,7 +170,7 @@ void sfit_emit_training(sfit_emitter *e) {
     sfit_emit_before_backward(e);
     e->backward = true;
     for (int32_t block = blocks - 1; block >= 0; block--) {
-        backward_block(e, block);
+        block = backward_stage(e, block);
     }
     sfit_emit_after_step(e);
 }
@@ -151,7 +183,7 @@ void sfit_emit_inference(sfit_emitter *e) {
     sfit_emit_prepare_for_step(e);
     sfit_emit_open_loop(e, SFIT_AXIS_SAMPLES, e->target->batch, tile);
     for (int32_t block = 0; block < e->program->blocks.count; block++) {
-        forward_block(e, block);
+        forward_stage(e, block);
     }
     if (e->chunked) {
         sfit_emit_close_loop(e);

@@ -11,24 +11,6 @@
  */
 #define SHARE_OF_CONTEXT 4
 
-sfit_effort sfit_effort_of(const sfit_executable *executable, int32_t block) {
-    const sfit_schedule *schedule = &executable->schedule;
-    sfit_effort effort = {0};
-    for (int32_t op = 0; op < schedule->ops.count; op++) {
-        if (block == SFIT_NONE || executable->calls.at[op].block == block) {
-            const double calls = sfit_op_calls(schedule, op).total;
-            effort.seconds += calls * schedule->ops.at[op].seconds;
-            effort.forward_work += calls * schedule->ops.at[op].forward_work;
-        }
-    }
-    return effort;
-}
-
-/* Rounded, so that a plan that recomputes nothing reports exactly 1. */
-double sfit_forward_passes(double work, double one_pass_work) {
-    return one_pass_work > 0 ? round(work / one_pass_work * 1e6) / 1e6 : 1;
-}
-
 static uint64_t host_reserve_bytes(const sfit_plan *plan) {
     const sfit_cost_model *costs = plan->target.costs;
     /* A net keeps each queued batch's masks, and those that were predicted. */
@@ -62,15 +44,13 @@ static sfit_status find_extremes(sfit_plan *plan, sfit_workshop *w, sfit_error *
     const sfit_effort effort = sfit_effort_of(plainest, SFIT_NONE);
     plan->info.keep_peak_bytes = peak_with(plan, sfit_planner_arena(&w->step));
     plan->info.keep_seconds = effort.seconds;
-    plan->one_pass_work = effort.forward_work;
-    plan->block_pass_work = sfit_allocate(plan->config.hooks, (size_t)plainest->blocks.count,
-                                          sizeof *plan->block_pass_work);
-    if (!plan->block_pass_work) {
+    plan->one_pass = effort;
+    plan->blocks =
+        sfit_allocate(plan->config.hooks, (size_t)plainest->blocks.count, sizeof *plan->blocks);
+    if (!plan->blocks) {
         return SFIT_FAIL_MEMORY(error);
     }
-    for (int32_t block = 0; block < plainest->blocks.count; block++) {
-        plan->block_pass_work[block] = sfit_effort_of(plainest, block).forward_work;
-    }
+    sfit_measure_one_pass(plainest, plan->blocks);
     return SFIT_OK;
 }
 
@@ -127,8 +107,10 @@ static void summarise(sfit_plan *plan) {
     /* A device outside host memory is fed from pinned copies of its batch buffers. */
     info->host_peak_bytes = sfit_add(
         info->host_peak_bytes,
-        costs->on_host ? info->arena_bytes : sfit_plan_kind_bytes(plan, SFIT_MEMORY_BATCH));
-    info->forward_passes = sfit_forward_passes(effort.forward_work, plan->one_pass_work);
+        costs->on_host ? info->arena_bytes : sfit_bytes_at_peak(&plan->step, SFIT_MEMORY_BATCH));
+    info->forward_passes = sfit_passes(effort.forward_work, plan->one_pass.forward_work);
+    info->backward_passes = sfit_passes(effort.backward_work, plan->one_pass.backward_work);
+    sfit_measure_blocks(&plan->step, plan->blocks);
     info->seconds = effort.seconds;
     info->blocks = (size_t)plan->step.blocks.count;
     info->ops = (size_t)schedule->ops.count;
@@ -143,16 +125,27 @@ static void summarise(sfit_plan *plan) {
     }
 }
 
+/* The smallest plan that joins no blocks is a turning point for offloading: see plan_variants.c. */
+static sfit_status find_turning_point(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
+    SFIT_TRY(sfit_search_fit_without_runs(w->step.search, 0, error));
+    plan->peak_without_runs = peak_with(plan, sfit_planner_arena(&w->step));
+    return SFIT_OK;
+}
+
 static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tuning *tuning,
-                          bool smallest, sfit_error *error) {
+                          bool may_fall_back, sfit_error *error) {
     SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
     SFIT_TRY(find_extremes(plan, w, error));
+    SFIT_TRY(may_fall_back ? find_turning_point(plan, w, error) : SFIT_OK);
     const uint64_t least = plan->info.min_peak_bytes;
     plan->budget = plan->budget == SFIT_BUDGET_MIN ? least : plan->budget;
     plan->info.fits = plan->budget == SFIT_BUDGET_NONE || plan->budget >= least;
-    const uint64_t budget = smallest ? least : sfit_larger(plan->budget, least);
+    uint64_t budget = plan->budget == SFIT_BUDGET_NONE ? SFIT_TOO_BIG : plan->budget;
+    if (may_fall_back && plan->target.offload && budget > plan->peak_without_runs) {
+        budget = plan->peak_without_runs;
+    }
     const uint64_t limit =
-        plan->budget == SFIT_BUDGET_NONE && !smallest ? SFIT_TOO_BIG : budget - reserve_bytes(plan);
+        budget == SFIT_TOO_BIG ? budget : sfit_larger(budget, least) - reserve_bytes(plan);
     SFIT_TRY(tuning->choose ? tuning->choose(tuning->context, &w->step, error)
                             : sfit_search_fit(w->step.search, limit, error));
     SFIT_TRY(take_executable(&w->step, &plan->step, error));
@@ -177,11 +170,10 @@ sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *
     made->target.room = variant.room;
     made->row_tile_bytes = tuning->row_tile_bytes;
     SFIT_TRY(sfit_target_make_parcels(&made->target, made->row_tile_bytes, error));
-    /* Offloading as a last resort takes its smallest plan. A roomier one could beat the smallest
-     * plan without offloading, and more budget would then make a step slower. */
-    const bool smallest = variant.offload && options->offload == SFIT_OFFLOAD_AUTO;
+    const bool may_fall_back =
+        options->offload == SFIT_OFFLOAD_AUTO && !made->target.costs->on_host;
     sfit_workshop w = {.target = made->target};
-    const sfit_status status = choose(made, &w, tuning, smallest, error);
+    const sfit_status status = choose(made, &w, tuning, may_fall_back, error);
     sfit_workshop_close(&w);
     return status;
 }
@@ -191,7 +183,7 @@ void sfit_plan_destroy(sfit_plan *plan) {
         sfit_executable_free(&plan->step);
         sfit_executable_free(&plan->validation);
         sfit_parcels_free(&plan->target.parcels);
-        sfit_release(plan->block_pass_work);
+        sfit_release(plan->blocks);
         sfit_release(plan);
     }
 }

@@ -3,6 +3,7 @@
 #define SFIT_COMPILE_PLAN_H
 
 #include "compile/compiler.h"
+#include "compile/plan_figures.h"
 
 /* A compiler with the search over what it offers. */
 typedef struct sfit_planner {
@@ -22,8 +23,9 @@ struct sfit_plan {
     sfit_executable step, validation;
     uint64_t least_arena_bytes, process_bytes, row_tile_bytes;
     bool shares_context;
-    double one_pass_work;
-    double *block_pass_work; /* of each block, when nothing is recomputed */
+    uint64_t peak_without_runs; /* of the smallest such plan; 0 unless it may offload unasked */
+    sfit_effort one_pass;       /* when nothing is recomputed */
+    sfit_block_figures *blocks;
     sfit_plan_info info;
 };
 
@@ -60,13 +62,5 @@ typedef struct sfit_variant {
 sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *options,
                               const sfit_plan_tuning *tuning, sfit_variant variant,
                               sfit_plan **plan, sfit_error *error);
-
-/* The estimated seconds and the forward work of one block, or of all with SFIT_NONE. */
-typedef struct sfit_effort {
-    double seconds, forward_work;
-} sfit_effort;
-
-sfit_effort sfit_effort_of(const sfit_executable *executable, int32_t block);
-double sfit_forward_passes(double work, double one_pass_work);
 
 #endif

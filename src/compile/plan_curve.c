@@ -37,7 +37,7 @@ static sfit_status contend(contender *c, const sfit_plan *plan, uint64_t limit, 
     if (effort.seconds < best->seconds) {
         const uint64_t arena = sfit_larger(sfit_planner_arena(&c->shop.step), c->least);
         *best = (sfit_tradeoff){sfit_add(arena, plan->info.reserve_bytes), effort.seconds,
-                                sfit_forward_passes(effort.forward_work, plan->one_pass_work)};
+                                sfit_passes(effort.forward_work, plan->one_pass.forward_work)};
     }
     return SFIT_OK;
 }

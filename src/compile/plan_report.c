@@ -19,39 +19,11 @@ const char *sfit_memory_kind_name(sfit_memory_kind kind) {
 }
 
 uint64_t sfit_plan_kind_bytes(const sfit_plan *plan, sfit_memory_kind kind) {
-    const sfit_schedule *schedule = &plan->step.schedule;
-    uint64_t bytes = 0;
-    for (int32_t at = 0; at < schedule->buffers.count; at++) {
-        const sfit_buffer *buffer = &schedule->buffers.at[at];
-        if (plan->step.notes.at[at].kind == kind && buffer->first <= schedule->peak_op &&
-            schedule->peak_op <= buffer->last) {
-            bytes += buffer->bytes;
-        }
-    }
-    return bytes;
+    return sfit_bytes_at_peak(&plan->step, kind);
 }
 
 void sfit_plan_describe(const sfit_plan *plan, sfit_plan_info *info) {
     sfit_versioned_write(info, &plan->info, sizeof plan->info);
-}
-
-static void add_block_memory(const sfit_executable *step, int32_t block, sfit_block_info *info) {
-    const sfit_schedule *schedule = &step->schedule;
-    for (int32_t op = 0; op < schedule->ops.count; op++) {
-        if (step->calls.at[op].block == block &&
-            schedule->ops.at[op].live_bytes > info->peak_bytes) {
-            info->peak_bytes = schedule->ops.at[op].live_bytes;
-        }
-    }
-    for (int32_t at = 0; at < schedule->buffers.count; at++) {
-        const sfit_buffer *buffer = &schedule->buffers.at[at];
-        const sfit_memory_kind kind = step->notes.at[at].kind;
-        if (buffer->bytes && (kind == SFIT_MEMORY_SPIKES || kind == SFIT_MEMORY_ACTIVATIONS) &&
-            step->calls.at[buffer->first].block == block &&
-            !schedule->ops.at[buffer->first].backward && schedule->ops.at[buffer->last].backward) {
-            info->kept_bytes += buffer->bytes;
-        }
-    }
 }
 
 bool sfit_plan_block(const sfit_plan *plan, size_t index, sfit_block_info *info) {
@@ -61,20 +33,25 @@ bool sfit_plan_block(const sfit_plan *plan, size_t index, sfit_block_info *info)
         return false;
     }
     const sfit_block_plan *block = &plan->step.blocks.at[index];
-    const sfit_effort effort = sfit_effort_of(&plan->step, (int32_t)index);
-    sfit_block_info ours = {
+    const sfit_block_figures *figures = &plan->blocks[index];
+    const sfit_effort effort = figures->effort;
+    const sfit_block_info ours = {
         .name = block->name,
         .first_layer = (size_t)block->first_layer,
         .layer_count = (size_t)(block->end_layer - block->first_layer),
-        .choice = CHOICES[block->mode],
+        .choice = CHOICES[block->run_blocks ? block->run_mode : block->mode],
         .hoisted = block->hoisted,
         .tile_samples = block->tile_samples,
         .chunk_steps = block->chunk_steps,
         .update_rows = block->update_rows,
-        .forward_passes = sfit_forward_passes(effort.forward_work, plan->block_pass_work[index]),
+        .kept_bytes = figures->kept_bytes,
+        .peak_bytes = figures->peak_bytes,
+        .forward_passes = sfit_passes(effort.forward_work, figures->one_pass.forward_work),
         .seconds = effort.seconds,
+        .backward_passes = sfit_passes(effort.backward_work, figures->one_pass.backward_work),
+        .run_first = (size_t)block->run_first,
+        .run_blocks = (size_t)block->run_blocks,
     };
-    add_block_memory(&plan->step, (int32_t)index, &ours);
     sfit_versioned_write(info, &ours, sizeof ours);
     return true;
 }

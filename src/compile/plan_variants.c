@@ -7,6 +7,15 @@ static uint64_t smaller(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
+/* Offloading that was not asked for is a last resort. It takes no more memory than its smallest
+ * plan without runs, and gives way to any plan without it whose budget holds such a plan too: a
+ * roomier one could be the faster, and more budget would then make a step slower. Below that point
+ * both have to make much again, and the faster wins. */
+static bool needs_no_offloading(const sfit_plan *plan) {
+    return !plan->target.offload &&
+           (plan->budget == SFIT_BUDGET_NONE || plan->budget >= plan->peak_without_runs);
+}
+
 static bool is_better(const sfit_plan *a, const sfit_plan *b, uint64_t budget) {
     if (a->info.fits != b->info.fits) {
         return a->info.fits;
@@ -14,7 +23,8 @@ static bool is_better(const sfit_plan *a, const sfit_plan *b, uint64_t budget) {
     if ((!a->info.fits || budget == SFIT_BUDGET_MIN) && a->info.peak_bytes != b->info.peak_bytes) {
         return a->info.peak_bytes < b->info.peak_bytes;
     }
-    if (a->target.offload != b->target.offload) {
+    if (a->target.offload != b->target.offload &&
+        (needs_no_offloading(a) || needs_no_offloading(b))) {
         return b->target.offload;
     }
     /* Between stages that move the same bytes, the one that holds least. */

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <random>
@@ -9,6 +10,7 @@
 
 extern "C" {
 #include "memplan/chain.h"
+#include "memplan/remake.h"
 #include "memplan/revolve.h"
 #include "memplan/walk.h"
 }
@@ -38,6 +40,7 @@ class Sketch {
         o.first_use = static_cast<int32_t>(uses.size());
         o.use_count = static_cast<int32_t>(op_uses.size());
         o.loop = open_;
+        o.backward = backward;
         uses.insert(uses.end(), op_uses.begin(), op_uses.end());
         ops.push_back(o);
     }
@@ -81,6 +84,7 @@ class Sketch {
     std::vector<sfit_buffer> buffers;
     std::vector<sfit_loop> loops;
     sfit_schedule schedule{};
+    bool backward = false;
 
   private:
     [[nodiscard]] int32_t next() const {
@@ -213,6 +217,99 @@ TEST(ForwardLoop, AChunksFirstStateOutlastsItOnlyWithTwoSlots) {
     EXPECT_THAT(s.verdict(), HasSubstr("does not hold the state"));
 }
 
+// A backward pass of three sweeps: first -> second -> weights' gradient, each behind a sum.
+class Remaking : public testing::Test {
+  protected:
+    void SetUp() override {
+        for (const int32_t inner : {first, second}) {
+            s.buffers[inner].upkeep = SFIT_HOLD_OR_REMAKE;
+        }
+        s.buffers[weights].tenure = s.buffers[sum].tenure = SFIT_PERSISTENT;
+        s.backward = true;
+        s.op({{given, SFIT_WRITE}});
+        sweep({{given, SFIT_READ}, {weights, SFIT_READ}, {first, SFIT_WRITE}, {sum, SFIT_MODIFY}});
+    }
+
+    void TearDown() override {
+        sfit_schedule_free(&remade);
+    }
+
+    void sweep(const std::vector<sfit_use> &uses) {
+        s.open(SFIT_AXIS_SAMPLES, 8, 1);
+        s.op(uses);
+        s.close();
+    }
+
+    void finish() {
+        sweep({{first, SFIT_READ}, {second, SFIT_WRITE}});
+        sweep({{second, SFIT_READ}, {sum, SFIT_MODIFY}});
+        s.op({{sum, SFIT_READ}, {weights, SFIT_MODIFY}});
+        const sfit_mode mode = SFIT_STREAM;
+        ASSERT_EQ(sfit_schedule_remake(&s.plan(), &mode, &remade, nullptr), SFIT_OK);
+        ASSERT_EQ(sfit_schedule_analyse(&remade, nullptr), SFIT_OK);
+        ASSERT_EQ(sfit_schedule_pack(&remade, nullptr), SFIT_OK);
+        ASSERT_EQ(sfit_schedule_check(&remade, nullptr), SFIT_OK);
+        ASSERT_EQ(verdict(), "sound");
+    }
+
+    [[nodiscard]] std::vector<int32_t> origins() const {
+        std::vector<int32_t> all(remade.ops.count);
+        std::transform(remade.ops.at, remade.ops.at + remade.ops.count, all.begin(),
+                       [](const sfit_scheduled_op &op) { return op.origin; });
+        return all;
+    }
+
+    [[nodiscard]] sfit_use &use(int32_t op, int32_t operand) const {
+        return remade.uses.at[remade.ops.at[op].first_use + operand];
+    }
+
+    [[nodiscard]] std::string verdict() const {
+        sfit_error error{};
+        const sfit_status status = sfit_schedule_check_remade(&s.schedule, &remade, &error);
+        return status == SFIT_OK ? "sound" : error.message;
+    }
+
+    Sketch s;
+    int32_t weights = s.buffer(1);
+    int32_t sum = s.buffer(1);
+    int32_t given = s.buffer(1, SFIT_AXIS_SAMPLES, 8);
+    int32_t first = s.buffer(10, SFIT_AXIS_SAMPLES, 8);
+    int32_t second = s.buffer(10, SFIT_AXIS_SAMPLES, 8);
+    sfit_schedule remade{};
+};
+
+TEST_F(Remaking, AGradientIsMadeWhereItIsUsedAndNeverWhole) {
+    finish();
+    EXPECT_THAT(origins(), testing::ElementsAre(0, 1, 1, 2, 3, 4));
+    EXPECT_EQ(s.schedule.live_bytes, 162 * kUnit);
+    EXPECT_EQ(remade.live_bytes, 30 * kUnit);
+}
+
+TEST_F(Remaking, WhatCannotBeMadeAgainIsHeld) {
+    s.op({{weights, SFIT_MODIFY}});
+    finish();
+    EXPECT_THAT(origins(), testing::ElementsAre(0, 1, 2, 3, 4, 5));
+    EXPECT_EQ(remade.buffers.at[first].bytes, 80 * kUnit);
+}
+
+TEST_F(Remaking, TheCheckerCatchesATermAddedTwice) {
+    finish();
+    use(2, 3) = {sum, SFIT_MODIFY};
+    EXPECT_THAT(verdict(), HasSubstr("buffer 1 holds another value"));
+}
+
+TEST_F(Remaking, TheCheckerCatchesATermLeftOut) {
+    finish();
+    use(1, 3) = use(2, 3);
+    EXPECT_THAT(verdict(), HasSubstr("buffer 1 holds another value"));
+}
+
+TEST_F(Remaking, TheCheckerCatchesWeightsThatWereUpdatedTooSoon) {
+    finish();
+    use(1, 1).access = SFIT_MODIFY;
+    EXPECT_THAT(verdict(), HasSubstr("buffer 0 holds another value"));
+}
+
 struct Journey {
     std::map<int32_t, int64_t> slot_step = {{SFIT_NONE, 0}};
     std::vector<int64_t> first_visits, reversed;
@@ -297,45 +394,59 @@ TEST_P(Seeded, RandomLifetimesPackSoundly) {
     EXPECT_LE(schedule.arena_bytes, schedule.live_bytes * 5 / 4);
 }
 
-std::pair<uint64_t, double> cost_of(const sfit_chain &chain, const std::vector<int32_t> &choice) {
-    uint64_t kept = 0;
-    uint64_t peak = 0;
+struct Path {
+    uint64_t kept = 0, peak = 0;
     double seconds = 0;
-    for (int32_t stage = 0; stage < chain.stages; stage++) {
-        const sfit_option &option = chain.table[stage * chain.options + choice[stage]];
-        peak = std::max(peak, kept + option.peak);
-        kept += option.kept;
-        seconds += option.seconds;
+
+    [[nodiscard]] Path then(const sfit_chain &chain, sfit_pick pick) const {
+        const sfit_option &option = chain.table[pick.link * chain.options + pick.option];
+        return {kept + option.kept, std::max(peak, kept + option.peak), seconds + option.seconds};
     }
-    return {peak, seconds};
+};
+
+void try_every_path(const sfit_chain &chain, int32_t stage, Path so_far,
+                    std::map<uint64_t, double> &fastest_at) {
+    if (stage == chain.stages) {
+        double &known = fastest_at.emplace(so_far.peak, so_far.seconds).first->second;
+        known = std::min(known, so_far.seconds);
+    }
+    for (int32_t link = 0; link < chain.link_count; link++) {
+        for (int32_t at = 0; chain.links[link].first == stage && at < chain.options; at++) {
+            try_every_path(chain, chain.links[link].end, so_far.then(chain, {link, at}),
+                           fastest_at);
+        }
+    }
 }
 
 TEST_P(Seeded, TheChainSolverAgreesWithBruteForce) {
-    std::vector<sfit_option> table(6 * 4);
-    for (sfit_option &option : table) {
-        option.kept = random() % 30;
-        option.peak = option.kept + random() % 50;
-        option.seconds = static_cast<double>(random() % 100);
+    const std::vector<sfit_link> links = {{0, 1}, {1, 2}, {0, 2}, {2, 3}, {3, 4},
+                                          {1, 4}, {4, 5}, {4, 5}, {5, 6}, {3, 6}};
+    std::vector<sfit_option> table(links.size() * 4);
+    for (size_t at = 0; at < table.size(); at++) {
+        const int32_t length = links[at / 4].end - links[at / 4].first;
+        table[at].kept = random() % 30 * length;
+        table[at].peak = table[at].kept + random() % 50;
+        table[at].seconds = static_cast<double>(random() % 100 * length);
     }
-    const sfit_chain chain = {6, 4, table.data(), nullptr};
+    std::vector<sfit_outlook> ahead(7);
+    const sfit_chain chain = {6, 10, 4, links.data(), table.data(), ahead.data(), nullptr};
     std::map<uint64_t, double> fastest_at;
-    std::vector<int32_t> choice(6);
-    for (int code = 0; code < 1 << 12; code++) {
-        for (int stage = 0; stage < 6; stage++) {
-            choice[stage] = code >> (2 * stage) & 3;
-        }
-        const auto [peak, seconds] = cost_of(chain, choice);
-        fastest_at[peak] = std::min(fastest_at.emplace(peak, seconds).first->second, seconds);
-    }
+    try_every_path(chain, 0, {}, fastest_at);
     EXPECT_EQ(sfit_chain_least_bytes(&chain), fastest_at.begin()->first);
+    std::vector<sfit_pick> picks(6);
     double best = INFINITY;
     for (const auto &[limit, seconds] : fastest_at) {
         best = std::min(best, seconds);
         double found = INFINITY;
-        ASSERT_EQ(sfit_chain_solve(&chain, limit, &found, choice.data(), nullptr), SFIT_OK);
+        ASSERT_EQ(sfit_chain_solve(&chain, limit, &found, picks.data(), nullptr), SFIT_OK);
         EXPECT_EQ(found, best);
-        EXPECT_LE(cost_of(chain, choice).first, limit);
-        EXPECT_EQ(cost_of(chain, choice).second, best);
+        Path path;
+        for (int32_t stage = 0; stage < 6; stage = links[picks[stage].link].end) {
+            ASSERT_EQ(links[picks[stage].link].first, stage);
+            path = path.then(chain, picks[stage]);
+        }
+        EXPECT_LE(path.peak, limit);
+        EXPECT_EQ(path.seconds, best);
     }
 }
 

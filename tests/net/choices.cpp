@@ -90,12 +90,17 @@ std::string describe(const Choice &choice) {
     for (const int32_t option : choice.options) {
         text << ' ' << option;
     }
+    text << ", runs";
+    for (const int32_t length : choice.runs) {
+        text << ' ' << length;
+    }
     return text.str();
 }
 
 const sfit_schedule &build(const sfit_planner &planner, Choice choice) {
     const sfit_space &space = planner.compiler.space;
-    const sfit_choice raw = {choice.layout, choice.slots, choice.options.data()};
+    const sfit_choice raw = {choice.layout, choice.slots, choice.options.data(),
+                             choice.runs.empty() ? nullptr : choice.runs.data(), false};
     sfit_error error{};
     sfit_schedule_clear(space.schedule);
     require(space.build(space.context, &raw, &error), error);
@@ -134,7 +139,17 @@ Choice random_choice(const Space &space, std::mt19937 &random) {
     }
     const int32_t sum = std::accumulate(choice.options.begin(), choice.options.end(), 0);
     choice.room = static_cast<sfit_room>(sum % SFIT_ROOMS);
+    // A run ends early at a time loop, and swallows those that would begin inside it.
+    std::mt19937 more(sum + choice.slots);
+    for (int32_t stage = 0; stage < space.stages; stage++) {
+        choice.runs.push_back(more() % 3 ? 0 : static_cast<int32_t>(1 + more() % 6));
+    }
     return choice;
+}
+
+Choice one_run(const Space &space, int32_t option) {
+    return {0, 1, std::vector<int32_t>(space.stages, option), SFIT_ROOM_NONE,
+            std::vector<int32_t>(space.stages, space.stages)};
 }
 
 std::vector<Choice> covering_choices(const Space &space, int mixtures) {
@@ -144,6 +159,7 @@ std::vector<Choice> covering_choices(const Space &space, int mixtures) {
     for (int32_t option = 0; option < space.options; option++) {
         all.push_back({0, 1, std::vector<int32_t>(space.stages, option)});
     }
+    all.push_back(one_run(space, space.options - 1));
     for (int32_t at = 1; at < space.layouts + mixtures; at++) {
         all.push_back(random_choice(space, random));
         all.back().layout = at < space.layouts ? at : all.back().layout;

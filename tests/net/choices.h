@@ -20,6 +20,7 @@ struct Choice {
     int32_t slots = 1;
     std::vector<int32_t> options;
     sfit_room room = SFIT_ROOM_NONE; // means something only on a GPU
+    std::vector<int32_t> runs = {};  // none, or as in sfit_choice
 };
 
 std::string describe(const Choice &choice);
@@ -49,7 +50,10 @@ const sfit_schedule &build(const sfit_planner &planner, Choice choice);
 
 Space space_of(const sfit_model *model, const sfit_plan_options &options);
 Choice random_choice(const Space &space, std::mt19937 &random);
-// Every option on all blocks at once, every layout, and `mixtures` random choices.
+// Joins all the blocks that can be joined.
+Choice one_run(const Space &space, int32_t option);
+// Every option on all blocks at once, a run of them all, every layout, and `mixtures` random
+// choices.
 std::vector<Choice> covering_choices(const Space &space, int mixtures);
 
 // A model file: a random graph with branches, of about `blocks` convolutions.

@@ -38,8 +38,10 @@ TEST_P(RandomGraph, GivesTheGradientsOfKeepingEverything) {
     const parity::Weights expected = choices::train(plain.get(), seed, false);
     ASSERT_FALSE(choices::same_updates(start, start, expected)) << "nothing was learnt";
 
-    for (int round = 0; round < 3; round++) {
-        const choices::Choice choice = choices::random_choice(space, random);
+    for (int round = 0; round < 5; round++) {
+        choices::Choice choice = choices::random_choice(space, random);
+        choice.layout = round < 3 ? choice.layout : 0; // no time loop cuts these runs short
+        choice = round < 4 ? choice : choices::one_run(space, choice.options[0]);
         const parity::Plan plan = choices::plan_with(model.get(), options, choice);
         EXPECT_TRUE(choices::same_updates(start, expected, choices::train(plan.get(), seed, true)))
             << choices::describe(choice);
@@ -88,6 +90,14 @@ TEST_F(Replay, RecomputingGivesTheBitsOfKeeping) {
     const parity::Weights kept = train(0, 1, second_tile + SFIT_KEEP);
     EXPECT_TRUE(kept == train(0, 1, second_tile + SFIT_RECOMPUTE));
     EXPECT_TRUE(kept == train(0, 1, second_tile + SFIT_STREAM));
+}
+
+TEST_F(Replay, ARunThatMakesEverythingAgainGivesTheBitsOfKeeping) {
+    const int32_t second_tile = SFIT_MODES;
+    const parity::Plan plan = choices::plan_with(
+        model.get(), options, choices::one_run(space, second_tile + SFIT_STREAM));
+    EXPECT_GT(plan->info.backward_passes, 1.3);
+    EXPECT_TRUE(train(0, 1, second_tile + SFIT_KEEP) == choices::train(plan.get(), 1, true));
 }
 
 TEST_F(Replay, TheNumberOfReplaysInTimeChangesNoBit) {

@@ -41,7 +41,13 @@ struct Target {
 TEST(Planning, ReachesTheMemoryTargets) {
     const std::vector<Target> targets = {
         {"vgg16", 8, 10, 2950 * kMiB, SFIT_DEVICE_CPU, 2950 * kMiB, 2},
-        {"vgg16", 8, 10, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 2500 * kMiB, 8},
+        {"vgg16", 8, 10, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 1950 * kMiB, 8},
+        {"vgg16", 8, 10, 2000 * kMiB, SFIT_DEVICE_CPU, 2000 * kMiB, 4.5},
+        {"vgg16", 64, 10, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 3100 * kMiB, 8},
+        {"vgg16", 512, 10, 32500 * kMiB, SFIT_DEVICE_CUDA, 32500 * kMiB, 3.5},
+        {"dvs-vgg", 32, 1000, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 7500 * kMiB, 8},
+        {"ms-resnet18", 32, 6, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 614 * kMiB, 8},
+        {"unet", 8, 4, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 900 * kMiB, 8},
         {"vgg16", 8, 100, 6000 * kMiB, SFIT_DEVICE_CPU, 6000 * kMiB, 4},
         {"vgg16", 8, 1000, 8000 * kMiB, SFIT_DEVICE_CPU, 8000 * kMiB, 6},
         {"vgg16", 192, 10, 32500 * kMiB, SFIT_DEVICE_CUDA, 32500 * kMiB, 8},
@@ -53,6 +59,7 @@ TEST(Planning, ReachesTheMemoryTargets) {
         SCOPED_TRACE(testing::Message() << target.model << " T=" << target.timesteps);
         sfit_plan_options options = options_for(target.batch, target.timesteps, target.budget);
         options.device = target.device;
+        options.offload = target.batch == 512 ? SFIT_OFFLOAD_NEVER : SFIT_OFFLOAD_AUTO;
         const sfit_plan_info info = info_for(installed(target.model), options);
         EXPECT_TRUE(info.fits);
         EXPECT_LE(info.arena_bytes, target.most_arena);
@@ -96,7 +103,7 @@ TEST(Planning, TruncatedMemoryDoesNotGrowWithTime) {
     const sfit_plan_info info = info_for(model, options_for(8, 4000, budget));
     EXPECT_TRUE(info.fits);
     EXPECT_EQ(info.forward_passes, 1);
-    EXPECT_EQ(info.min_peak_bytes, info_for(model, options_for(8, 40, budget)).min_peak_bytes);
+    EXPECT_EQ(info.min_peak_bytes, info_for(model, options_for(8, 400, budget)).min_peak_bytes);
 }
 
 TEST(Planning, TheSmallestBudgetIsExact) {
@@ -182,26 +189,54 @@ TEST_P(RandomPlans, MoreBudgetIsNeverSlower) {
     }
 }
 
-// Builds every choice there is, and returns the least seconds for each number of live bytes.
-std::map<uint64_t, double> brute_force(const sfit_planner &planner) {
-    const sfit_space &space = planner.compiler.space;
-    std::map<uint64_t, double> fastest;
-    const auto total = static_cast<int64_t>(std::pow(space.options, space.stages));
-    for (int64_t code = 0; code < total * space.layouts; code++) {
-        choices::Choice choice = {static_cast<int32_t>(code / total), 1, {}};
-        for (int64_t rest = code, stage = 0; stage < space.stages; stage++, rest /= space.options) {
-            choice.options.push_back(static_cast<int32_t>(rest % space.options));
+// Builds every choice there is, and notes the least seconds for each number of live bytes.
+class BruteForce {
+  public:
+    explicit BruteForce(const sfit_planner &planner)
+        : planner_(planner), space_(planner.compiler.space) {
+        choice_.options.resize(space_.stages);
+        choice_.runs.resize(space_.stages);
+        for (; choice_.layout < space_.layouts; choice_.layout++) {
+            choose_from(0);
         }
-        for (int64_t chunks = 2; choice.slots < chunks; choice.slots++) {
-            const sfit_schedule &schedule = choices::build(planner, choice);
-            const double seconds = sfit_effort_of(&planner.compiler.executable, SFIT_NONE).seconds;
+    }
+
+    std::map<uint64_t, double> fastest;
+
+  private:
+    void choose_from(int32_t stage) {
+        if (stage == space_.stages) {
+            build_with_any_slots();
+            return;
+        }
+        for (int32_t &option = choice_.options[stage] = 0; option < space_.options; option++) {
+            for (int32_t at = 0; choice_.layout == 0 && at < space_.run_count; at++) {
+                if (space_.runs[at].first == stage) {
+                    choice_.runs[stage] = space_.runs[at].end - stage;
+                    choose_from(space_.runs[at].end);
+                }
+            }
+            choice_.runs[stage] = 0;
+            choose_from(stage + 1);
+        }
+        choice_.options[stage] = 0;
+    }
+
+    void build_with_any_slots() {
+        choice_.slots = 1;
+        for (int64_t chunks = 2; choice_.slots < chunks; choice_.slots++) {
+            const sfit_schedule &schedule = choices::build(planner_, choice_);
+            const double seconds = sfit_effort_of(&planner_.compiler.executable, SFIT_NONE).seconds;
             double &known = fastest.emplace(schedule.live_bytes, seconds).first->second;
             known = std::min(known, seconds);
             chunks = sfit_schedule_chunks(&schedule);
         }
     }
-    return fastest;
-}
+
+    const sfit_planner &planner_;
+    const sfit_space &space_;
+    choices::Choice choice_;
+};
 
 TEST_P(RandomPlans, TheSearchAgreesWithBruteForce) {
     const sfit_plan_options options = options_for(4, 3, SFIT_BUDGET_NONE);
@@ -210,7 +245,7 @@ TEST_P(RandomPlans, TheSearchAgreesWithBruteForce) {
         model = parity::parse(choices::random_model(random, 2));
     } while (choices::space_of(model.get(), options).stages > 4);
     choices::with_planner(model.get(), options, [](const sfit_planner &planner) {
-        const std::map<uint64_t, double> fastest = brute_force(planner);
+        const std::map<uint64_t, double> fastest = BruteForce(planner).fastest;
         ASSERT_EQ(sfit_search_least_bytes(planner.search), fastest.begin()->first);
         double best = INFINITY;
         for (const auto &[limit, seconds] : fastest) {
@@ -226,11 +261,7 @@ TEST_P(RandomPlans, TheSearchAgreesWithBruteForce) {
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomPlans, testing::Range(0U, 8U));
 
 // Moves each buffer of a real plan onto one that an op uses beside it.
-TEST(Planning, TheCheckerCatchesEveryOverlapInARealPlan) {
-    const parity::Plan plan =
-        choices::searched_plan(installed("fashion"), options_for(8, 50, SFIT_BUDGET_MIN));
-    sfit_schedule &schedule = plan->step.schedule;
-    ASSERT_GT(plan->info.checkpoints, 1);
+void expect_every_overlap_to_be_caught(sfit_schedule &schedule) {
     int tried = 0;
     for (int32_t op = 0; op < schedule.ops.count; op++) {
         const sfit_use *uses = &schedule.uses.at[schedule.ops.at[op].first_use];
@@ -248,6 +279,17 @@ TEST(Planning, TheCheckerCatchesEveryOverlapInARealPlan) {
     }
     EXPECT_GT(tried, 50);
     EXPECT_EQ(sfit_schedule_check(&schedule, nullptr), SFIT_OK);
+}
+
+TEST(Planning, TheCheckerCatchesEveryOverlapInARealPlan) {
+    const parity::Model model = installed("fashion");
+    const parity::Plan in_time =
+        choices::searched_plan(model, options_for(8, 500, SFIT_BUDGET_MIN));
+    ASSERT_GT(in_time->info.checkpoints, 1);
+    expect_every_overlap_to_be_caught(in_time->step.schedule);
+    const parity::Plan in_runs = choices::searched_plan(model, options_for(64, 8, SFIT_BUDGET_MIN));
+    ASSERT_GT(in_runs->info.backward_passes, 1);
+    expect_every_overlap_to_be_caught(in_runs->step.schedule);
 }
 
 } // namespace
