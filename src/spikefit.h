@@ -457,6 +457,9 @@ typedef struct sfit_plan_info {
     /* A GPU's step, counted from the plan: its kernels and library calls, the bytes that they read
      * and write, and those of them that only convert an operand or add a bias. 0 on a CPU. */
     double launches, moved_bytes, extra_bytes;
+    /* The arithmetic of the gradients' products, with those that are made again, over that without.
+     */
+    double backward_passes;
 } sfit_plan_info;
 
 /* Consecutive layers that are planned as one. */
@@ -471,6 +474,10 @@ typedef struct sfit_block_info {
     uint64_t kept_bytes; /* made by its forward pass and held for the backward pass */
     uint64_t peak_bytes; /* the most alive while it runs */
     double forward_passes, seconds;
+    double backward_passes;
+    /* The run that it lies in; no blocks if there is none. A run's blocks share their `choice`,
+     * which applies to all the floats that pass between them, gradients included. */
+    size_t run_first, run_blocks;
 } sfit_block_info;
 
 /* Ops are numbered in schedule order. One inside a loop stands once and runs `calls` times. */
@@ -572,14 +579,15 @@ SFIT_API void sfit_report_describe(const sfit_report *report, sfit_report_info *
 /* One change to a step that does not fit. */
 typedef struct sfit_remedy {
     size_t struct_size;
-    /* "zero", "budget", "threads", "offload", "batch", "timesteps", "precision", "card" or
-     * "ranks" */
+    /* "zero", "budget", "threads", "offload", "batch", "timesteps", "precision", "card", "ranks",
+     * "accumulate" or "statistics". The last two change the model too, as `setting` says. */
     const char *change;
     const char *value;                /* such as "4", "2.47GiB" or "bf16" */
     const char *setting;              /* the two together, as the report writes them */
     const char *note;                 /* may be empty */
     const sfit_plan_options *options; /* with the change made */
     const sfit_plan_info *plan;       /* that they give; without `fits` the change is not enough */
+    bool changes_results;             /* by more than rounding */
 } sfit_remedy;
 
 /* Those that fit come first, the least disruptive at the top. Returns false past the last. */
@@ -701,6 +709,9 @@ typedef struct sfit_batch {
     bool observe; /* fill in the result's `firing_rates` and `gradient_norms` */
     /* For a plan with `masks`: [samples, height, width], each pixel's class or "ignore_index". */
     const int32_t *masks;
+    /* In place of `inputs`, for a sequence whose "type" is not "float32". A "uint8" is a byte. With
+     * "bits", a frame's element i is bit i % 32 of its uint32_t i / 32, and frames start words. */
+    const void *narrow_inputs;
 } sfit_batch;
 
 typedef struct sfit_figures sfit_figures;

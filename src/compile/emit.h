@@ -17,6 +17,7 @@ void sfit_emit_block_prefetch(sfit_emitter *e, int32_t block);
  * emitter's direction. */
 void sfit_emit_block_prologue(sfit_emitter *e, int32_t block);
 void sfit_emit_block(sfit_emitter *e, int32_t block);
+void sfit_emit_block_epilogue(sfit_emitter *e, int32_t block);
 /* Clears what the block sums over the chunks of a time loop. */
 void sfit_emit_block_accumulators(sfit_emitter *e, int32_t block);
 /* Before any of these: notes which block is the last of the backward pass to use each parcel. */

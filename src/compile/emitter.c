@@ -158,7 +158,9 @@ sfit_call *sfit_emit_off_device(sfit_emitter *e, sfit_call_kind kind) {
 }
 
 sfit_op *sfit_emit_tiled(sfit_emitter *e, sfit_op_kind kind) {
-    if (e->block->tile_samples < e->target->batch && !open_tile(e, SFIT_AXIS_SAMPLES)) {
+    /* In a run, the loop also marks the ops that may be repeated. */
+    const bool loops = e->block->tile_samples < e->target->batch || e->block->run_blocks > 0;
+    if (loops && !open_tile(e, SFIT_AXIS_SAMPLES)) {
         sfit_emit_open_loop(e, SFIT_AXIS_SAMPLES, e->target->batch, e->block->tile_samples);
     }
     return begin_op(e, kind);

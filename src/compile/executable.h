@@ -5,7 +5,7 @@
 
 #include "device/exchange.h"
 #include "kernels/op.h"
-#include "memplan/schedule.h"
+#include "memplan/remake.h"
 
 /* Ties one operand of a call to a buffer. */
 typedef struct sfit_binding {
@@ -111,21 +111,16 @@ typedef struct sfit_buffer_note {
     bool in_place; /* it takes no room in the arena, and stands for the caller's array */
 } sfit_buffer_note;
 
-/* What becomes of z, the output of a block's convolution, which its backward pass needs. */
-typedef enum sfit_mode {
-    SFIT_KEEP,
-    SFIT_RECOMPUTE,       /* once, whole, from the block's stored input */
-    SFIT_STREAM_BACKWARD, /* a tile at a time, for each of the norm's two phases */
-    SFIT_STREAM,          /* likewise in the forward pass, so that it is never whole */
-    SFIT_MODES
-} sfit_mode;
-
 typedef struct sfit_block_plan {
     const char *name;
     int32_t first_layer, end_layer;
     bool hoisted;
+    /* What becomes of z, the output of its convolution, which its backward pass needs. The units
+     * see to this. In a run it is SFIT_KEEP, and `run_mode` applies to z as to all else. */
     sfit_mode mode;
     int64_t tile_samples, chunk_steps, update_rows;
+    int32_t run_first, run_blocks; /* the run that it lies in; no blocks if there is none */
+    sfit_mode run_mode;
 } sfit_block_plan;
 
 #define SFIT_MOST_MOMENTS 3
