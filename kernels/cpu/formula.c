@@ -1,0 +1,475 @@
+/* Norm, formula and pool in one pass over time, forward and backward.
+ *
+ * As in the cell, a tile of neurons goes through every step before the next tile starts. The way
+ * back first replays the tile, keeping only the states that each step began with. */
+#include "kernels/cpu/formula_tiles.h"
+
+#include "kernels/equations/lengths.h"
+#include "kernels/equations/norm.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+/* One part's share of an op. */
+typedef struct job {
+    const sfit_op *op;
+    const sfit_cell_args *cell;
+    const sfit_formula *f;
+    sfit_formula_layout room;
+    int64_t first, end; /* the steps that it runs */
+    const tile *tile, *next;
+    int32_t held_channel, held_rows; /* the tile that the coefficients were last loaded for */
+    double fired;
+    double *norm_sums, *parameter_sums[SFIT_FORMULA_PARAMETERS];
+    sfit_plane planes[SFIT_FORMULA_REGISTERS];
+} job;
+
+static float *bank(const job *j, sfit_bank which, int32_t index) {
+    return j->planes[j->f->bank[which] + index].at;
+}
+
+static float *spare(const job *j, int32_t which) {
+    return j->room.planes + (int64_t)(j->f->registers + which) * j->room.pitch;
+}
+
+static void swap_banks(job *j, sfit_bank one, sfit_bank other) {
+    for (int32_t at = 0; at < j->f->states; at++) {
+        float *held = bank(j, one, at);
+        j->planes[j->f->bank[one] + at].at = bank(j, other, at);
+        j->planes[j->f->bank[other] + at].at = held;
+    }
+}
+
+static int64_t whole_chunks(const job *j) {
+    return sfit_ceil_to(tile_floats(j->tile), SFIT_PLANE_CHUNK);
+}
+
+static bool is_alive(const job *j, int32_t row, int64_t step) {
+    return step < sfit_steps_alive(j->cell->lengths.data, j->tile->rows.at[row].sample,
+                                   j->op->at.first_step, j->end);
+}
+
+/* ---- Sources ------------------------------------------------------------------------------- */
+
+static void set_uniform(job *j, int32_t which, float value) {
+    j->planes[which].advance = 0;
+    fill_floats(j->planes[which].at, value, SFIT_PLANE_CHUNK);
+}
+
+static void load_coefficient(job *j, const sfit_coefficient *coefficient, int64_t step) {
+    const sfit_tensor values = sfit_part_as_tensor(&coefficient->part, j->cell->formula.table.data);
+    const int64_t when = sfit_min(j->op->at.first_step + step, values.steps - 1);
+    if (sfit_pixels(&values) * values.channels == 1) {
+        set_uniform(j, coefficient->to, ((const float *)values.data)[when]);
+        return;
+    }
+    spots rows = {.count = j->tile->rows.count};
+    for (int32_t at = 0; at < rows.count; at++) {
+        rows.at[at] = j->tile->rows.at[at];
+        rows.at[at].sample = 0;
+    }
+    load_plane(&values, j->tile, &rows, when, j->planes[coefficient->to].at);
+}
+
+/* Those that vary only by channel are often in place from the tile before. */
+static void load_steady_coefficients(job *j) {
+    const bool are_held =
+        j->held_channel == j->tile->channel && j->held_rows >= j->tile->rows.count;
+    for (int32_t at = 0; at < j->f->coefficients; at++) {
+        const int32_t *extent = j->f->coefficient[at].part.extent;
+        const bool by_place = extent[SFIT_BY_ROW] > 1 || extent[SFIT_BY_COLUMN] > 1;
+        if (extent[SFIT_BY_STEP] == 1 && (by_place || !are_held)) {
+            load_coefficient(j, &j->f->coefficient[at], 0);
+        }
+    }
+    j->held_channel = j->tile->channel;
+    j->held_rows = j->tile->rows.count;
+}
+
+/* The index of the tile's first channel in a step's statistics and sums. */
+static int64_t group_first(const job *j, int64_t step) {
+    return (j->cell->per_step ? step * 2 * j->tile->channels : 0) + j->tile->channel;
+}
+
+SPECIALIZED void load_normalized(const job *j, int64_t step, sfit_storage real) {
+    const tile *t = j->tile;
+    const int32_t width = t->width;
+    const float *means = (const float *)j->cell->statistics.data + group_first(j, step);
+    const float *inverses = means + t->channels;
+    const float *gammas = (const float *)j->cell->gamma.data + t->channel;
+    const float *betas = (const float *)j->cell->beta.data + t->channel;
+    const void *z = j->cell->z.data;
+    float *xhats = spare(j, SFIT_PLANE_XHAT);
+    float *x = bank(j, SFIT_BANK_INPUT, 0);
+    for (int32_t row = 0; row < t->rows.count; row++, xhats += width, x += width) {
+        const int64_t first = row_at(&j->cell->z, &t->rows, row, step) * t->channels + t->channel;
+        SIMD for (int32_t c = 0; c < width; c++) {
+            const float value = real == SFIT_F32 ? ((const float *)z)[first + c]
+                                                 : widen_bf16(((const uint16_t *)z)[first + c]);
+            xhats[c] = sfit_norm_standardize(value, means[c], inverses[c]);
+            x[c] = sfit_norm_apply(xhats[c], gammas[c], betas[c]);
+        }
+    }
+}
+
+/* Fills the registers that change with the step. Inputs of one step stay as they are, unless this
+ * is the first that a pass loads. */
+static void load_step(job *j, int64_t step, uint32_t reads, bool is_first) {
+    if (j->cell->has_norm && j->cell->z.storage == SFIT_F32) {
+        load_normalized(j, step, SFIT_F32);
+    } else if (j->cell->has_norm) {
+        load_normalized(j, step, SFIT_BF16);
+    }
+    for (int32_t at = j->cell->has_norm; at < j->f->inputs; at++) {
+        const sfit_tensor *x = sfit_formula_input(j->cell, at);
+        if (reads >> at & 1U && (is_first || x->steps > 1)) {
+            load_plane(x, j->tile, &j->tile->rows, step, bank(j, SFIT_BANK_INPUT, at));
+        }
+    }
+    if (j->f->reads_time) {
+        set_uniform(j, j->f->bank[SFIT_BANK_TIME], (float)(j->op->at.first_step + step));
+    }
+    for (int32_t at = 0; at < j->f->coefficients; at++) {
+        if (j->f->coefficient[at].part.extent[SFIT_BY_STEP] > 1) {
+            load_coefficient(j, &j->f->coefficient[at], step);
+        }
+    }
+}
+
+/* What the next tile will need at a step. */
+static void prefetch_step(const job *j, int64_t step) {
+    prefetch_plane(&j->cell->y, j->next, &j->next->sites, step);
+    for (int32_t at = 0; at < j->f->inputs; at++) {
+        prefetch_plane(sfit_formula_input(j->cell, at), j->next, &j->next->rows, step);
+    }
+}
+
+/* A tensor of states has them where others have steps. Without data they are `otherwise`, or 0. */
+static void load_states(const job *j, const sfit_tensor *states, sfit_bank to,
+                        const float *otherwise) {
+    const int64_t loaded = states->data ? tile_floats(j->tile) : 0;
+    for (int32_t at = 0; at < j->f->states; at++) {
+        if (states->data) {
+            load_plane(states, j->tile, &j->tile->rows, at, bank(j, to, at));
+        }
+        fill_floats(bank(j, to, at) + loaded, otherwise ? otherwise[at] : 0.0F,
+                    whole_chunks(j) - loaded);
+    }
+}
+
+static void store_states(const job *j, const sfit_tensor *states, sfit_bank from) {
+    for (int32_t at = 0; states->data && at < j->f->states; at++) {
+        store_plane(states, j->tile, &j->tile->rows, at, bank(j, from, at), false);
+    }
+}
+
+/* ---- Forward ------------------------------------------------------------------------------- */
+
+/* Returns the plane of y, which has a row for each site. */
+static const float *pooled(const job *j, const float *outputs) {
+    const int32_t window = sfit_cell_window(j->cell);
+    const int64_t width = j->tile->width;
+    const bool takes_maximum = j->cell->pooling == SFIT_POOL_MAX;
+    if (window == 1) {
+        return outputs;
+    }
+    float *y = spare(j, SFIT_PLANE_POOLED);
+    for (int32_t site = 0; site < j->tile->sites.count; site++, y += width) {
+        const float *so_far = outputs;
+        outputs += width;
+        for (int32_t place = 1; place < window; place++, outputs += width, so_far = y) {
+            const float share = takes_maximum || place < window - 1 ? 1.0F : 1.0F / (float)window;
+            SIMD for (int64_t c = 0; c < width; c++) {
+                y[c] = sfit_select(takes_maximum, sfit_greater(so_far[c], outputs[c]),
+                                   (so_far[c] + outputs[c]) * share);
+            }
+        }
+    }
+    return spare(j, SFIT_PLANE_POOLED);
+}
+
+static void count_spikes(job *j, int64_t step) {
+    const int64_t width = j->tile->width;
+    for (int32_t row = 0; row < j->tile->rows.count; row++) {
+        if (is_alive(j, row, step)) {
+            j->fired += rint(sum_of_floats(bank(j, SFIT_BANK_FIRED, 0) + row * width, width));
+        }
+    }
+}
+
+static void forward(job *j) {
+    const sfit_cell_args *cell = j->cell;
+    load_states(j, &cell->state_in, SFIT_BANK_STATE, j->f->start);
+    for (int64_t step = j->first; step < j->end; step++) {
+        prefetch_step(j, step);
+        load_step(j, step, j->f->step_reads, step == j->first);
+        VARIANT(interpret)(j->f, j->f->step, j->planes, tile_floats(j->tile));
+        if (cell->fired.data && !j->op->at.replay) {
+            count_spikes(j, step);
+        }
+        store_plane(&cell->y, j->tile, &j->tile->sites, step,
+                    pooled(j, bank(j, SFIT_BANK_OUTPUT, 0)), false);
+        swap_banks(j, SFIT_BANK_STATE, SFIT_BANK_NEXT);
+    }
+    store_states(j, &cell->state_out, SFIT_BANK_STATE);
+}
+
+/* ---- Backward ------------------------------------------------------------------------------ */
+
+/* The code then reads and writes the history itself, so nothing is copied. */
+static void point_at_history(job *j, int64_t step) {
+    const sfit_formula *f = j->f;
+    const int64_t pitch = j->room.pitch;
+    const int64_t each_step = sfit_formula_remembered(j->cell) * pitch;
+    float *planes = j->room.history + (step - j->first) * each_step;
+    for (int32_t at = 0; at < f->states; at++) {
+        j->planes[f->bank[SFIT_BANK_STATE] + at].at = planes + at * pitch;
+        j->planes[f->bank[SFIT_BANK_NEXT] + at].at = planes + each_step + at * pitch;
+    }
+    if (j->cell->pooling == SFIT_POOL_MAX) {
+        j->planes[f->bank[SFIT_BANK_OUTPUT]].at = planes + f->states * pitch;
+    }
+}
+
+/* Only a maximum needs anything of the last step. */
+static void replay(job *j) {
+    const int64_t end = j->cell->pooling == SFIT_POOL_MAX ? j->end : j->end - 1;
+    point_at_history(j, j->first);
+    load_states(j, &j->cell->state_in, SFIT_BANK_STATE, j->f->start);
+    for (int64_t step = j->first; step < end; step++) {
+        point_at_history(j, step);
+        load_step(j, step, j->f->step_reads, step == j->first);
+        VARIANT(interpret)(j->f, j->f->step, j->planes, tile_floats(j->tile));
+    }
+}
+
+/* The first place that holds a window's maximum takes its gradient, and leaves 0 for the others. */
+static void spread_to_maxima(const job *j, float *dy, float *to) {
+    const int32_t window = sfit_cell_window(j->cell);
+    const int64_t width = j->tile->width;
+    const float *outputs = bank(j, SFIT_BANK_OUTPUT, 0);
+    const float *maxima = pooled(j, outputs);
+    for (int32_t site = 0; site < j->tile->sites.count; site++, dy += width, maxima += width) {
+        for (int32_t place = 0; place < window; place++, outputs += width, to += width) {
+            SIMD for (int64_t c = 0; c < width; c++) {
+                const bool wins = outputs[c] == maxima[c];
+                to[c] = sfit_select(wins, dy[c], 0.0F);
+                dy[c] = sfit_select(wins, 0.0F, dy[c]);
+            }
+        }
+    }
+}
+
+static void load_output_gradient(const job *j, int64_t step) {
+    const tile *t = j->tile;
+    const int32_t window = sfit_cell_window(j->cell);
+    const int64_t width = t->width;
+    float *to = bank(j, SFIT_BANK_D_OUTPUT, 0);
+    float *dy = window == 1 ? to : bank(j, SFIT_BANK_D_INPUT, 0); /* which is idle until the code */
+    load_plane(&j->cell->y, t, &t->sites, step, dy);
+    if (window > 1 && j->cell->pooling == SFIT_POOL_MAX) {
+        spread_to_maxima(j, dy, to);
+    } else if (window > 1) {
+        const float share = 1.0F / (float)window;
+        for (int32_t site = 0; site < t->sites.count; site++, dy += width) {
+            for (int32_t place = 0; place < window; place++, to += width) {
+                SIMD for (int64_t c = 0; c < width; c++) {
+                    to[c] = share * dy[c];
+                }
+            }
+        }
+    }
+}
+
+/* A register of its own is never written, so it holds zeros if there is no such gradient. */
+static void load_rate_gradient(const job *j, int64_t step) {
+    const float *gradient = j->cell->rate_gradient.data;
+    const bool is_shared = j->f->bank[SFIT_BANK_D_FIRED] == j->f->bank[SFIT_BANK_D_OUTPUT];
+    const int64_t width = j->tile->width;
+    float *to = bank(j, SFIT_BANK_D_FIRED, 0);
+    for (int32_t row = 0; gradient && row < j->tile->rows.count; row++, to += width) {
+        const float value = is_alive(j, row, step) ? *gradient : 0.0F;
+        SIMD for (int64_t c = 0; c < width; c++) {
+            to[c] = sfit_select(is_shared, to[c] + value, value);
+        }
+    }
+}
+
+static void add_norm_sums(const job *j, int64_t step) {
+    const int64_t width = j->tile->width;
+    double *sum_d = j->norm_sums + group_first(j, step);
+    double *sum_d_xhat = sum_d + j->tile->channels;
+    const float *d = bank(j, SFIT_BANK_D_INPUT, 0);
+    const float *xhat = spare(j, SFIT_PLANE_XHAT);
+    for (int32_t row = 0; row < j->tile->rows.count; row++, d += width, xhat += width) {
+        SIMD for (int64_t c = 0; c < width; c++) {
+            sum_d[c] += (double)d[c];
+            sum_d_xhat[c] += (double)(d[c] * xhat[c]);
+        }
+    }
+}
+
+/* From the gradient at the norm's output to z's, in place. Without sums the means stay 0. */
+static void go_back_through_norm(const job *j, int64_t step) {
+    const sfit_cell_args *cell = j->cell;
+    const tile *t = j->tile;
+    const int64_t width = t->width;
+    float *mean_d = spare(j, SFIT_PLANE_MEAN_D);
+    float *mean_d_xhat = spare(j, SFIT_PLANE_MEAN_D_XHAT);
+    if (cell->sums.data && (cell->per_step || step == j->end - 1)) {
+        const double *sum_d = (const double *)cell->sums.data + group_first(j, step);
+        const double *sum_d_xhat = sum_d + t->channels;
+        const double share = sfit_norm_share(cell, &j->op->at, step);
+        SIMD for (int64_t c = 0; c < width; c++) {
+            mean_d[c] = (float)(sum_d[c] * share);
+            mean_d_xhat[c] = (float)(sum_d_xhat[c] * share);
+        }
+    }
+    const float *inverses =
+        (const float *)cell->statistics.data + group_first(j, step) + t->channels;
+    const float *gammas = (const float *)cell->gamma.data + t->channel;
+    const float *xhat = spare(j, SFIT_PLANE_XHAT);
+    float *d = bank(j, SFIT_BANK_D_INPUT, 0);
+    for (int32_t row = 0; row < t->rows.count; row++, d += width, xhat += width) {
+        SIMD for (int64_t c = 0; c < width; c++) {
+            d[c] = sfit_norm_backward(d[c], xhat[c], mean_d[c], mean_d_xhat[c],
+                                      gammas[c] * inverses[c]);
+        }
+    }
+}
+
+/* What has one step gets the sum over time. Returns the plane to store, or NULL if it is not due.
+ */
+static const float *gradient_due(const job *j, const float *gradient, int32_t total, int32_t steps,
+                                 int64_t step) {
+    if (steps > 1 || j->end - j->first == 1) {
+        return gradient;
+    }
+    float *sum = spare(j, SFIT_PLANE_TOTALS + total);
+    put_floats(sum, gradient, tile_floats(j->tile), step < j->end - 1);
+    return step == j->first ? sum : NULL;
+}
+
+static void store_input_gradients(const job *j, int64_t step) {
+    if (j->cell->has_norm) {
+        go_back_through_norm(j, step);
+    }
+    for (int32_t at = 0; at < j->f->inputs; at++) {
+        const sfit_tensor *dx = sfit_formula_input_gradient(j->cell, at);
+        const float *plane =
+            dx->data ? gradient_due(j, bank(j, SFIT_BANK_D_INPUT, at), at, dx->steps, step) : NULL;
+        if (plane) {
+            store_plane(dx, j->tile, &j->tile->rows, step, plane, sfit_formula_adds(j->op, at));
+        }
+    }
+}
+
+static void add_parameter_gradient(const job *j, int32_t index, int64_t step) {
+    const tile *t = j->tile;
+    const sfit_tensor shape = sfit_part_as_tensor(&j->f->parameter[index].part, NULL);
+    const float *plane = gradient_due(j, bank(j, SFIT_BANK_D_PARAMETER, index),
+                                      j->f->inputs + index, shape.steps, step);
+    for (int32_t row = 0; plane && row < t->rows.count; row++, plane += t->width) {
+        const sfit_spot spot = {0, sfit_min(j->op->at.first_step + step, shape.steps - 1),
+                                t->rows.at[row].row, t->rows.at[row].column};
+        add_to_sums(j->parameter_sums[index] + sfit_row_serving(&shape, spot) * shape.channels,
+                    t->channels / shape.channels, t->channel, plane, t->width);
+    }
+}
+
+static void backward(job *j) {
+    const sfit_op *op = j->op;
+    const bool replays = sfit_formula_replays(op);
+    if (replays) {
+        replay(j);
+    }
+    load_states(j, &j->cell->carry, SFIT_BANK_D_NEXT, NULL);
+    for (int64_t step = j->end - 1; step >= j->first; step--) {
+        if (sfit_neuron_is_cut_after(op->at.first_step + step, j->cell->truncate)) {
+            load_states(j, &(sfit_tensor){0}, SFIT_BANK_D_NEXT, NULL);
+        }
+        if (replays) {
+            point_at_history(j, step);
+        }
+        prefetch_step(j, j->first + j->end - 1 - step);
+        load_step(j, step, j->f->back_reads, step == j->end - 1);
+        load_output_gradient(j, step);
+        load_rate_gradient(j, step);
+        VARIANT(interpret)(j->f, j->f->back, j->planes, tile_floats(j->tile));
+        swap_banks(j, SFIT_BANK_D_NEXT, SFIT_BANK_D_STATE);
+        (op->kind == SFIT_OP_FORMULA_SUMS ? add_norm_sums : store_input_gradients)(j, step);
+        for (int32_t at = 0; sfit_formula_learns(op) && at < j->f->parameters; at++) {
+            if (j->f->parameter[at].learns) {
+                add_parameter_gradient(j, at, step);
+            }
+        }
+    }
+    if (op->kind == SFIT_OP_FORMULA_BACKWARD) {
+        store_states(j, &j->cell->carry, SFIT_BANK_D_NEXT);
+    }
+}
+
+/* ---- Walking the tiles --------------------------------------------------------------------- */
+
+/* The code runs on whole chunks, so the floats past a tile's must be ones that compute quickly. */
+static void begin_job(job *j, const sfit_op *op, sfit_cpu_part part) {
+    const sfit_formula *f = op->cell.formula.code;
+    *j = (job){.op = op,
+               .cell = &op->cell,
+               .f = f,
+               .room = sfit_formula_layout_of(op, part),
+               .first = op->cell.formula.first_step,
+               .end = op->cell.formula.first_step + sfit_formula_steps(&op->cell),
+               .held_channel = -1};
+    memset(j->room.planes, 0, (size_t)(j->room.history - j->room.planes) * sizeof(float));
+    for (int32_t at = 0; at < f->registers; at++) {
+        j->planes[at] =
+            (sfit_plane){j->room.planes + (int64_t)at * j->room.pitch, SFIT_PLANE_CHUNK};
+    }
+    for (int32_t at = 0; at < f->constants; at++) {
+        set_uniform(j, f->constant[at].to, f->constant[at].value);
+    }
+}
+
+static void run_tiles(const sfit_op *op, sfit_cpu_part part) {
+    job j;
+    begin_job(&j, op, part);
+    tiling all = tiling_of(op, part, j.room.floats);
+    if (op->kind == SFIT_OP_FORMULA_SUMS) {
+        j.norm_sums = sfit_formula_sums_begin(op, &all.mine);
+    }
+    if (sfit_formula_learns(op)) {
+        sfit_formula_gradients_begin(op, part, j.parameter_sums);
+    }
+    tile tiles[2];
+    next_tile(j.cell, &all, &tiles[0]);
+    for (int now = 0; tiles[now].sites.count > 0; now = 1 - now) {
+        next_tile(j.cell, &all, &tiles[1 - now]);
+        j.tile = &tiles[now];
+        j.next = &tiles[1 - now];
+        load_steady_coefficients(&j);
+        (op->kind == SFIT_OP_FORMULA ? forward : backward)(&j);
+    }
+    if (j.fired > 0) {
+        (void)__atomic_fetch_add((uint64_t *)j.cell->fired.data, (uint64_t)j.fired,
+                                 __ATOMIC_RELAXED);
+    }
+}
+
+/* A silent neuron's states decay until they are subnormal and stick there, where x86 computes a
+ * hundred times more slowly. So they are flushed to 0. */
+void VARIANT(formula)(const sfit_op *op, sfit_cpu_part part) {
+    if (sfit_formula_is_logic(op)) {
+        VARIANT(formula_logic)(op, part);
+        return;
+    }
+#ifdef __x86_64__
+    const unsigned modes = _mm_getcsr();
+    _mm_setcsr(modes | _MM_FLUSH_ZERO_ON);
+    run_tiles(op, part);
+    _mm_setcsr(modes);
+#else
+    run_tiles(op, part);
+#endif
+}
