@@ -22,6 +22,7 @@
 #include "kernels/equations/optimizer.h"
 #include "kernels/ops/activity.h"
 #include "kernels/ops/axes.h"
+#include "kernels/ops/formula.h"
 #include "kernels/ops/frame_norm.h"
 #include "kernels/ops/map.h"
 #include "kernels/ops/matmul.h"
@@ -91,6 +92,13 @@ typedef enum sfit_op_kind {
     SFIT_OP_CELL, /* sfit_cell_args */
     SFIT_OP_CELL_SUMS,
     SFIT_OP_CELL_BACKWARD,
+
+    SFIT_OP_FORMULA, /* sfit_cell_args, as ops/formula.h says */
+    SFIT_OP_FORMULA_SUMS,
+    SFIT_OP_FORMULA_BACKWARD,
+    SFIT_OP_FORMULA_TABLE, /* sfit_table_args */
+    SFIT_OP_FORMULA_GRADIENTS,
+    SFIT_OP_FORMULA_GATHER, /* sfit_map_args */
 
     SFIT_OP_LOSS_GATHER, /* sfit_loss_args */
     SFIT_OP_LOSS,
@@ -245,6 +253,7 @@ typedef struct sfit_cell_args {
     bool has_norm, per_step, has_neuron;
     bool emit_membrane; /* y is h, not s; no pooling */
     sfit_neuron neuron;
+    sfit_formula_args formula;
     sfit_pooling pooling;
     int32_t pool_size[2]; /* {1, 1} without pooling */
     int64_t truncate;     /* 0: never */
@@ -369,6 +378,7 @@ typedef struct sfit_op {
         sfit_conv_args conv;
         sfit_norm_args norm;
         sfit_cell_args cell;
+        sfit_table_args table;
         sfit_loss_args loss;
         sfit_penalty_args penalty;
         sfit_activity_args activity;

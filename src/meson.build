@@ -1,5 +1,6 @@
 # One library a layer. Each declares `<layer>_dep` on top of the layers below it and adds itself
 # to `layer_libraries`, from which libspikefit is made. `base` has been built before memplan/.
+subdir('equations')
 subdir('graph')
 subdir('device')
 subdir('compile')

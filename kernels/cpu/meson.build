@@ -12,6 +12,7 @@ endif
 
 cpu_split_library = static_library(
   'cpu_split',
+  'formula_sizes.c',
   'map_sizes.c',
   'split.c',
   include_directories: internal_includes,
@@ -23,7 +24,10 @@ foreach isa, isa_args : cpu_variants
     'activity.c',
     'axes.c',
     'cell.c',
+    'formula.c',
+    'formula_tables.c',
     'frame_norm.c',
+    'interpreter.c',
     'layout.c',
     'loss.c',
     'map.c',

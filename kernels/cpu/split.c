@@ -1,6 +1,7 @@
 #include "kernels/cpu/split.h"
 
 #include "kernels/cpu/axes_sizes.h"
+#include "kernels/cpu/formula_sizes.h"
 #include "kernels/cpu/map_sizes.h"
 #include "kernels/equations/norm.h"
 
@@ -201,6 +202,10 @@ int64_t sfit_cpu_scratch_bytes(const sfit_op *op, int32_t parts) {
     case SFIT_OP_CELL_SUMS:
     case SFIT_OP_CELL_BACKWARD:
         return copies_bytes(op, parts) + parts * cell_floats(op) * (int64_t)sizeof(float);
+    case SFIT_OP_FORMULA:
+    case SFIT_OP_FORMULA_SUMS:
+    case SFIT_OP_FORMULA_BACKWARD:
+        return sfit_formula_scratch_bytes(op, parts);
     default:
         return sfit_map_scratch_bytes(op, parts);
     }
@@ -225,6 +230,13 @@ int64_t sfit_cpu_work(const sfit_op *op) {
         return sfit_elements(&op->cell.y) * cell_window(op);
     case SFIT_OP_ACTIVITY:
         return sfit_tensor_bytes(&op->activity.x) / (int64_t)sizeof(float);
+    case SFIT_OP_FORMULA:
+    case SFIT_OP_FORMULA_SUMS:
+    case SFIT_OP_FORMULA_BACKWARD:
+    case SFIT_OP_FORMULA_TABLE:
+    case SFIT_OP_FORMULA_GRADIENTS:
+    case SFIT_OP_FORMULA_GATHER:
+        return sfit_formula_work(op);
     default:
         return sfit_map_work(op);
     }

@@ -1,3 +1,4 @@
+#include "kernels/cpu/formula_sizes.h"
 #include "kernels/cpu/variant.h"
 
 const sfit_cpu_kernels VARIANT(kernels) = {
@@ -41,6 +42,12 @@ const sfit_cpu_kernels VARIANT(kernels) = {
             [SFIT_OP_CELL] = VARIANT(cell),
             [SFIT_OP_CELL_SUMS] = VARIANT(cell),
             [SFIT_OP_CELL_BACKWARD] = VARIANT(cell),
+            [SFIT_OP_FORMULA] = VARIANT(formula),
+            [SFIT_OP_FORMULA_SUMS] = VARIANT(formula),
+            [SFIT_OP_FORMULA_BACKWARD] = VARIANT(formula),
+            [SFIT_OP_FORMULA_TABLE] = VARIANT(formula_table),
+            [SFIT_OP_FORMULA_GRADIENTS] = VARIANT(formula_gradients),
+            [SFIT_OP_FORMULA_GATHER] = VARIANT(formula_gather),
             [SFIT_OP_LOSS_GATHER] = VARIANT(loss_gather),
             [SFIT_OP_LOSS] = VARIANT(loss),
             [SFIT_OP_LOSS_BACKWARD] = VARIANT(loss_backward),
@@ -55,6 +62,8 @@ const sfit_cpu_kernels VARIANT(kernels) = {
             [SFIT_OP_NORM_SUMS] = sfit_channel_sums_join,
             [SFIT_OP_CELL_SUMS] = sfit_channel_sums_join,
             [SFIT_OP_CELL_BACKWARD] = sfit_cell_gradients_join,
+            [SFIT_OP_FORMULA_SUMS] = sfit_formula_join,
+            [SFIT_OP_FORMULA_BACKWARD] = sfit_formula_join,
             [SFIT_OP_BIAS_GRADIENT] = VARIANT(join_bias_gradient),
             [SFIT_OP_FRAME_NORM_BACKWARD] = VARIANT(join_frame_norm),
             [SFIT_OP_MIX_BACKWARD] = VARIANT(join_mix),

@@ -31,6 +31,8 @@ sfit_kernel VARIANT(matmul);
 sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
 sfit_kernel VARIANT(frame_norm), VARIANT(mix);
 sfit_kernel VARIANT(cell);
+sfit_kernel VARIANT(formula), VARIANT(formula_logic), VARIANT(formula_table);
+sfit_kernel VARIANT(formula_gradients), VARIANT(formula_gather);
 sfit_kernel VARIANT(loss_gather), VARIANT(loss), VARIANT(loss_backward);
 sfit_kernel VARIANT(penalty), VARIANT(activity);
 sfit_kernel VARIANT(squares), VARIANT(control), VARIANT(update);

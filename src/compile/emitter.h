@@ -14,6 +14,7 @@ typedef struct sfit_unit_buffers {
     int32_t spikes, spike_gradient; /* between a cell and its late pool */
     int32_t state, carry;           /* a neuron's membranes between chunks, and their gradient */
     int32_t rate_gradient;          /* what the firing rate adds to each spike's gradient */
+    int32_t table, table_gradients; /* a formula's */
 } sfit_unit_buffers;
 
 /* An exchange that has been started and not yet waited for, with its operands. */

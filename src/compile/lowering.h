@@ -26,8 +26,8 @@ typedef struct sfit_lowering {
 
 /* A cell gives spikes or the membrane. For both it runs twice, and the two gradients add up. */
 static inline bool sfit_needs_twin(const sfit_lowering *l, int32_t layer) {
-    return l->layers[layer].spikes && l->facts[layer].value_is_read &&
-           l->facts[layer].membrane_is_read;
+    return (l->layers[layer].spikes || l->layers[layer].written.membrane_apart) &&
+           l->facts[layer].value_is_read && l->facts[layer].membrane_is_read;
 }
 
 sfit_value_type sfit_as_real(const sfit_target *target, sfit_value_type value);

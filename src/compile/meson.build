@@ -25,6 +25,7 @@ compile_library = static_library(
   'units/activity.c',
   'units/axes.c',
   'units/dropout.c',
+  'units/equations.c',
   'units/frame_norm.c',
   'units/fused.c',
   'units/fused_ops.c',

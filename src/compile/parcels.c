@@ -50,25 +50,30 @@ static sfit_tensor plain_shape(const sfit_shape *whole) {
     return piece_shape(&rows, 0, 0);
 }
 
+static void add_piece(const maker *m, int32_t index, int32_t layer, int32_t tensor,
+                      int64_t first_row, int64_t rows) {
+    sfit_parcel *parcel = &m->parcels->all.at[index];
+    const sfit_shape *whole = &m->model->tensors[tensor].shape;
+    const sfit_tensor shape = sfit_layer_is_weighted(&m->model->layers[layer])
+                                  ? piece_shape(whole, first_row, rows)
+                                  : plain_shape(whole);
+    parcel->pieces[parcel->piece_count++] =
+        (sfit_piece){tensor, layer, first_row, parcel->elements, shape};
+    parcel->elements += sfit_ceil_to(sfit_elements(&shape), SFIT_PARCEL_GRAIN);
+    parcel->shared |= m->users[tensor] > 1;
+    sfit_tensor_parcels *own = &m->parcels->of_tensor[tensor];
+    own->first = index - own->count++;
+}
+
 /* Adds a layer's tensors to the parcel `index`: its running statistics, or all the others. */
 static void add_pieces(const maker *m, int32_t index, int32_t layer, int64_t first_row,
                        int64_t rows) {
-    sfit_parcel *parcel = &m->parcels->all.at[index];
-    for (int role = 0; role < SFIT_ROLES; role++) {
+    const bool running = m->parcels->all.at[index].running;
+    for (int role = 0; role < SFIT_ROLE_PARAMETER; role++) {
         const int32_t tensor = m->model->layers[layer].tensors[role];
-        if (tensor == SFIT_NO_TENSOR || sfit_is_running_statistic(role) != parcel->running) {
-            continue;
+        if (tensor != SFIT_NO_TENSOR && sfit_is_running_statistic(role) == running) {
+            add_piece(m, index, layer, tensor, first_row, rows);
         }
-        const sfit_shape *whole = &m->model->tensors[tensor].shape;
-        const sfit_tensor shape = sfit_layer_is_weighted(&m->model->layers[layer])
-                                      ? piece_shape(whole, first_row, rows)
-                                      : plain_shape(whole);
-        parcel->pieces[parcel->piece_count++] =
-            (sfit_piece){tensor, layer, first_row, parcel->elements, shape};
-        parcel->elements += sfit_ceil_to(sfit_elements(&shape), SFIT_PARCEL_GRAIN);
-        parcel->shared |= m->users[tensor] > 1;
-        sfit_tensor_parcels *own = &m->parcels->of_tensor[tensor];
-        own->first = index - own->count++;
     }
 }
 
@@ -125,12 +130,30 @@ static bool add_parameters(const maker *m, int32_t at) {
 /* A layer that shares an earlier one's tensors finds them placed. */
 static bool lacks_parcel(const maker *m, const sfit_layer *layer, bool running) {
     bool lacks = false;
-    for (int role = 0; role < SFIT_ROLES; role++) {
+    for (int role = 0; role < SFIT_ROLE_PARAMETER; role++) {
         const int32_t tensor = layer->tensors[role];
         lacks |= tensor != SFIT_NO_TENSOR && sfit_is_running_statistic(role) == running &&
                  m->parcels->of_tensor[tensor].count == 0;
     }
     return lacks;
+}
+
+/* Each parameter of equations may be learned or not, and shared or not, so has its own parcel. */
+static bool add_written(const maker *m, int32_t at) {
+    const sfit_layer *layer = &m->model->layers[at];
+    for (int role = SFIT_ROLE_PARAMETER; role < SFIT_ROLES; role++) {
+        const int32_t tensor = layer->tensors[role];
+        if (tensor == SFIT_NO_TENSOR || m->parcels->of_tensor[tensor].count > 0) {
+            continue;
+        }
+        const sfit_parcel parcel = {.name = layer->name,
+                                    .trained = m->model->tensors[tensor].trained};
+        if (!SFIT_PUSH(&m->model->hooks, m->parcels->all, parcel)) {
+            return false;
+        }
+        add_piece(m, m->parcels->all.count - 1, at, tensor, 0, 0);
+    }
+    return true;
 }
 
 static bool add_all(const maker *m) {
@@ -145,7 +168,8 @@ static bool add_all(const maker *m) {
     bool made = true;
     for (int32_t at = 0; made && at < (int32_t)m->model->layer_count; at++) {
         made = (!lacks_parcel(m, &layers[at], false) || add_parameters(m, at)) &&
-               (!lacks_parcel(m, &layers[at], true) || add_parcel(m, at, true, 0, 0));
+               (!lacks_parcel(m, &layers[at], true) || add_parcel(m, at, true, 0, 0)) &&
+               add_written(m, at);
     }
     return made;
 }

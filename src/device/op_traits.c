@@ -85,6 +85,20 @@ static double cell_traffic(const sfit_op *op) {
            bytes(&cell->state_in) + bytes(&cell->state_out) + carry_passes * bytes(&cell->carry);
 }
 
+/* An input that is not read is counted all the same. */
+static double formula_traffic(const sfit_op *op) {
+    const sfit_formula_args *formula = &op->cell.formula;
+    double sum = cell_traffic(op);
+    for (int at = 0; at < SFIT_FORMULA_INPUTS - 1; at++) {
+        sum += bytes(&formula->x[at]) + (formula->adds[at] ? 2 : 1) * bytes(&formula->dx[at]);
+    }
+    return sum;
+}
+
+static double table_traffic(const sfit_op *op) {
+    return 2 * bytes(&op->table.table);
+}
+
 static double loss_traffic(const sfit_op *op) {
     return bytes(&op->loss.x) + bytes(&op->loss.dx);
 }
@@ -153,6 +167,12 @@ static const struct {
     [SFIT_OP_CELL] = {"cell", cell_traffic, false},
     [SFIT_OP_CELL_SUMS] = {"cell sums", cell_traffic, false},
     [SFIT_OP_CELL_BACKWARD] = {"cell backward", cell_traffic, false},
+    [SFIT_OP_FORMULA] = {"equations", formula_traffic, false},
+    [SFIT_OP_FORMULA_SUMS] = {"equations sums", formula_traffic, false},
+    [SFIT_OP_FORMULA_BACKWARD] = {"equations backward", formula_traffic, false},
+    [SFIT_OP_FORMULA_TABLE] = {"coefficients", table_traffic, false},
+    [SFIT_OP_FORMULA_GRADIENTS] = {"parameter gradients", table_traffic, false},
+    [SFIT_OP_FORMULA_GATHER] = {"broadcast backward", map_traffic, false},
     [SFIT_OP_LOSS_GATHER] = {"loss gather", loss_traffic, false},
     [SFIT_OP_LOSS] = {"loss", negligible_traffic, false},
     [SFIT_OP_LOSS_BACKWARD] = {"loss backward", loss_traffic, false},

@@ -219,9 +219,11 @@ static bool same_word(const char *a, const char *b) {
 
 int sfit_field_choice(sfit_fields *fields, const char *key, const char *const *names) {
     const json_t *value = sfit_field(fields, key);
-    if (!value) {
-        return 0;
-    }
+    return value ? sfit_json_choice(fields, key, value, names) : 0;
+}
+
+int sfit_json_choice(sfit_fields *fields, const char *key, const json_t *value,
+                     const char *const *names) {
     const char *word = json_is_string(value) ? json_string_value(value) : "";
     int count = 0;
     for (; names[count]; count++) {

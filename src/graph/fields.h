@@ -61,6 +61,9 @@ void sfit_field_numbers(sfit_fields *fields, const char *key, sfit_range range, 
 /* The index of the value among the NULL-terminated `names`, whatever its letter case and
  * underscores; the first is the default. */
 int sfit_field_choice(sfit_fields *fields, const char *key, const char *const *names);
+/* The same for `value`, which is an element of the key's list. */
+int sfit_json_choice(sfit_fields *fields, const char *key, const json_t *value,
+                     const char *const *names);
 
 /* For the elements of lists. These return whether `value` is of the kind, and 64.0 is whole. */
 bool sfit_json_number(const json_t *value, sfit_range range, double *number);

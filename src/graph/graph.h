@@ -12,7 +12,8 @@ typedef enum sfit_layer_kind {
     SFIT_LAYER_LINEAR,
     SFIT_LAYER_NORM,
     SFIT_LAYER_NEURON,
-    SFIT_LAYER_POOL, /* global pooling too: a window of the whole frame, and a flat result */
+    SFIT_LAYER_EQUATIONS, /* elementwise, or a neuron that is written out */
+    SFIT_LAYER_POOL,      /* global pooling too: a window of the whole frame, and a flat result */
     SFIT_LAYER_ADAPTIVE_POOL, /* one whose windows differ in size or spacing */
     SFIT_LAYER_FRAME_NORM,    /* group norm and layer norm */
     SFIT_LAYER_MIX,
@@ -53,8 +54,11 @@ typedef enum sfit_tensor_role {
     SFIT_ROLE_RUNNING_MEAN,
     SFIT_ROLE_RUNNING_VAR,
     SFIT_ROLE_LEARNED, /* a neuron's scalars, of rank 0, in the order of sfit_learned */
-    SFIT_ROLES = SFIT_ROLE_LEARNED + SFIT_LEARNED_KINDS
+    SFIT_ROLE_PARAMETER = SFIT_ROLE_LEARNED + SFIT_LEARNED_KINDS, /* of equations, in their order */
+    SFIT_ROLES = SFIT_ROLE_PARAMETER + SFIT_FORMULA_PARAMETERS
 } sfit_tensor_role;
+
+#define SFIT_ROLE_BIT(role) (UINT64_C(1) << (unsigned)(role))
 
 static inline bool sfit_is_running_statistic(int role) {
     return role == SFIT_ROLE_RUNNING_MEAN || role == SFIT_ROLE_RUNNING_VAR;
@@ -68,6 +72,7 @@ typedef struct sfit_model_tensor_spec {
     bool trained; /* false for running statistics and in a frozen layer */
     float centre, spread;
     double lr_factor, weight_decay; /* its own, which the optimizer's groups may have changed */
+    float *values; /* if not NULL, a centre for each element */
 } sfit_model_tensor_spec;
 
 typedef struct sfit_layer {
@@ -79,8 +84,17 @@ typedef struct sfit_layer {
     sfit_frame output;
     int32_t tensors[SFIT_ROLES]; /* indices into the model's, or SFIT_NO_TENSOR */
     bool frozen;
-    bool shares; /* its tensors are an earlier layer's */
+    /* A bit for each role whose tensor is an earlier layer's, and for each that is never learned.
+     */
+    uint64_t borrowed, buffers;
     bool spikes; /* a neuron that fires; the output of one that does not is its membrane */
+    const struct sfit_equations *equations; /* NULL unless it is written as equations, and then: */
+    struct {
+        const char *prefix; /* of its tensors' names */
+        int32_t states;
+        bool has_membrane, membrane_apart; /* the second: it is not the output */
+        bool by_step;                      /* a parameter has a value for each step */
+    } written;
     union {
         /* The groups show in the weight's shape. A transposed one has the window of the
          * convolution that takes its output's shape to its input's. */
@@ -247,12 +261,27 @@ static inline bool sfit_layer_is_weighted(const sfit_layer *layer) {
            layer->kind == SFIT_LAYER_LINEAR;
 }
 
+/* The roles from this one on are empty. */
+static inline int sfit_layer_roles(const sfit_layer *layer) {
+    return layer->equations ? SFIT_ROLES : SFIT_ROLE_PARAMETER;
+}
+
 static inline bool sfit_layer_has_parameters(const sfit_layer *layer) {
     bool any = false;
-    for (int role = 0; role < SFIT_ROLES; role++) {
-        any |= layer->tensors[role] != SFIT_NO_TENSOR;
+    for (int role = 0; role < sfit_layer_roles(layer); role++) {
+        any |= layer->tensors[role] != SFIT_NO_TENSOR && !(layer->buffers & SFIT_ROLE_BIT(role));
     }
     return any;
+}
+
+static inline bool sfit_layer_has_membrane(const sfit_layer *layer) {
+    return layer->kind == SFIT_LAYER_NEURON || layer->written.has_membrane;
+}
+
+/* The floats that each of its neurons hands from step to step. */
+static inline int32_t sfit_layer_states(const sfit_layer *layer) {
+    return layer->kind == SFIT_LAYER_NEURON ? sfit_neuron_states(&layer->neuron)
+                                            : layer->written.states;
 }
 
 static inline bool sfit_layer_is_trained(const sfit_layer *layer) {

@@ -40,6 +40,8 @@ static const sfit_layer_type layer_types[] = {
     {"lif", sfit_read_lif, SFIT_LAYER_NEURON, false},
     {"plif", sfit_read_plif, SFIT_LAYER_NEURON, false},
     {"li_box", sfit_read_li_box, SFIT_LAYER_NEURON, false},
+    {"neuron", sfit_read_written, SFIT_LAYER_EQUATIONS, false},
+    {"elementwise", sfit_read_written, SFIT_LAYER_EQUATIONS, false},
 };
 
 const sfit_layer_type *sfit_read_layer_type(sfit_fields *fields) {

@@ -7,6 +7,8 @@ graph_library = static_library(
   'axis_layers.c',
   'builder.c',
   'compare.c',
+  'equation_layers.c',
+  'equation_parameters.c',
   'fields.c',
   'frame_layers.c',
   'input.c',
@@ -25,7 +27,7 @@ graph_library = static_library(
   'source.c',
   'tensors.c',
   'weighted_layers.c',
-  dependencies: [base_dep, iconv_dep, jansson_dep, math_dep],
+  dependencies: [equations_dep, iconv_dep, jansson_dep, math_dep],
 )
-graph_dep = declare_dependency(link_with: graph_library, dependencies: base_dep)
+graph_dep = declare_dependency(link_with: graph_library, dependencies: equations_dep)
 layer_libraries += graph_library

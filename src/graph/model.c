@@ -3,6 +3,7 @@
 #include "base/hooks.h"
 #include "base/suggestion.h"
 #include "base/versioned.h"
+#include "equations/equations.h"
 #include "graph/reader.h"
 #include "graph/source.h"
 
@@ -136,9 +137,11 @@ void sfit_model_destroy(sfit_model *model) {
     }
     for (size_t i = 0; i < model->layer_count; i++) {
         sfit_release(model->layers[i].name);
+        sfit_equations_free(model->layers[i].equations);
     }
     for (size_t i = 0; i < model->tensor_count; i++) {
         sfit_release(model->tensors[i].name);
+        sfit_release(model->tensors[i].values);
     }
     sfit_release(model->layers);
     sfit_release(model->tensors);
@@ -151,11 +154,17 @@ void sfit_model_destroy(sfit_model *model) {
     sfit_release(model);
 }
 
+/* Whether the layer has a parameter of its own in this role, trained or frozen. */
+static bool owns(const sfit_layer *layer, int role) {
+    return layer->tensors[role] != SFIT_NO_TENSOR && !sfit_is_running_statistic(role) &&
+           !((layer->borrowed | layer->buffers) & SFIT_ROLE_BIT(role));
+}
+
 static int64_t trained_elements(const sfit_model *model, const sfit_layer *layer) {
     int64_t elements = 0;
-    for (int role = 0; !layer->shares && role < SFIT_ROLES; role++) {
+    for (int role = 0; role < SFIT_ROLES; role++) {
         const int32_t tensor = layer->tensors[role];
-        if (tensor != SFIT_NO_TENSOR && model->tensors[tensor].trained) {
+        if (owns(layer, role) && model->tensors[tensor].trained) {
             elements += model->tensors[tensor].elements;
         }
     }
@@ -164,8 +173,8 @@ static int64_t trained_elements(const sfit_model *model, const sfit_layer *layer
 
 static int64_t frozen_elements(const sfit_model *model, const sfit_layer *layer) {
     int64_t elements = 0;
-    for (int role = 0; layer->frozen && !layer->shares && role < SFIT_ROLES; role++) {
-        if (layer->tensors[role] != SFIT_NO_TENSOR && !sfit_is_running_statistic(role)) {
+    for (int role = 0; layer->frozen && role < SFIT_ROLES; role++) {
+        if (owns(layer, role)) {
             elements += model->tensors[layer->tensors[role]].elements;
         }
     }

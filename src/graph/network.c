@@ -91,7 +91,11 @@ static sfit_status read_inputs(sfit_layer_reader *reader, int32_t index, bool jo
         return SFIT_FAIL(reader->error, SFIT_INVALID, "needs \"inputs\", a list of 2 to %d layers",
                          SFIT_MAX_LAYER_INPUTS);
     }
-    if (!joins && count != 1) {
+    if (layer->kind == SFIT_LAYER_EQUATIONS && (count < 1 || count > SFIT_FORMULA_INPUTS)) {
+        return SFIT_FAIL(reader->error, SFIT_INVALID, "\"inputs\" must list 1 to %d layers",
+                         SFIT_FORMULA_INPUTS);
+    }
+    if (!joins && layer->kind != SFIT_LAYER_EQUATIONS && count != 1) {
         return SFIT_FAIL(
             reader->error, SFIT_INVALID,
             "reads one layer, but \"inputs\" lists %zu; join layers with add or concat", count);
@@ -221,7 +225,8 @@ sfit_status sfit_read_layers(sfit_model *model, json_t *section, sfit_error *err
     }
     model->layer_count = count;
     SFIT_TRY(for_each_layer(model, section, read_name, error));
-    return for_each_layer(model, section, read_layer, error);
+    SFIT_TRY(for_each_layer(model, section, read_layer, error));
+    return sfit_check_tensor_names(model, error);
 }
 
 sfit_status sfit_check_layers_are_read(sfit_model *model, json_t *layers, sfit_error *error) {

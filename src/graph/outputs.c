@@ -1,6 +1,7 @@
 /* The "outputs" section, and what a loss on some of the outputs depends on. */
 #include "base/error.h"
 #include "base/versioned.h"
+#include "equations/equations.h"
 #include "graph/reader.h"
 
 #define MOST_OUTPUTS SFIT_MAX_LAYERS
@@ -30,7 +31,12 @@ static sfit_status read_output(const sfit_model *model, json_t *entry, sfit_outp
         return SFIT_FAIL(error, SFIT_INVALID, "the input cannot be an output; name a layer");
     }
     const sfit_layer *source = &model->layers[output->layer];
-    if (output->membrane && source->kind != SFIT_LAYER_NEURON) {
+    if (output->membrane && source->spikes && !sfit_layer_has_membrane(source)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "\"%s\" does not say what its membrane is; give it a \"membrane\"",
+                         source->name);
+    }
+    if (output->membrane && !sfit_layer_has_membrane(source)) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "only a neuron has a membrane, and \"%s\" is a %s; leave out \"on\"",
                          source->name, source->type);
@@ -80,15 +86,24 @@ static bool threshold_moves_membrane(const sfit_neuron *neuron) {
     return neuron->subtracts || (neuron->resets_at_once && neuron->reset_gradient != 0);
 }
 
+/* Whether a gradient of the layer's output, or of its membrane, gets to the tensor in a role. */
+static bool reaches(const sfit_layer *layer, int role, bool membrane) {
+    if (role >= SFIT_ROLE_PARAMETER) {
+        return (membrane ? layer->equations->membrane_reaches : layer->equations->value_reaches) &
+               SFIT_ROLE_BIT(role - SFIT_ROLE_PARAMETER);
+    }
+    return !membrane || role != SFIT_ROLE_LEARNED + SFIT_LEARNED_THRESHOLD ||
+           threshold_moves_membrane(&layer->neuron);
+}
+
 static void reach_tensors(const sfit_model *model, const sfit_layer *layer, bool value,
                           bool membrane, bool *tensors) {
     for (int role = 0; role < SFIT_ROLES; role++) {
         const int32_t tensor = layer->tensors[role];
         if (tensor != SFIT_NO_TENSOR) {
-            const bool by_membrane =
-                membrane && (role != SFIT_ROLE_LEARNED + SFIT_LEARNED_THRESHOLD ||
-                             threshold_moves_membrane(&layer->neuron));
-            tensors[tensor] |= model->tensors[tensor].trained && (value || by_membrane);
+            tensors[tensor] |=
+                model->tensors[tensor].trained && ((value && reaches(layer, role, false)) ||
+                                                   (membrane && reaches(layer, role, true)));
         }
     }
 }

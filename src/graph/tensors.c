@@ -71,6 +71,6 @@ sfit_status sfit_share_tensors(sfit_model *model, sfit_layer *layer, const sfit_
         }
         layer->tensors[role] = owner->tensors[role];
     }
-    layer->shares = true;
+    layer->borrowed = ~UINT64_C(0);
     return SFIT_OK;
 }

@@ -74,6 +74,12 @@ static bool is_due(const sfit_run *run, const sfit_call *call) {
     return due[call->occasion];
 }
 
+/* Other ops stay the same from call to call of a stream, so that a GPU can replay them. */
+static bool counts_streamed_steps(const sfit_op *op) {
+    return op->kind == SFIT_OP_ENCODE ||
+           (op->kind == SFIT_OP_FORMULA && op->cell.formula.code->reads_time);
+}
+
 static sfit_position position_of(const execution *x, const sfit_call *call,
                                  const sfit_cursor *cursor) {
     const sfit_net *net = x->net;
@@ -86,7 +92,7 @@ static sfit_position position_of(const execution *x, const sfit_call *call,
         .timesteps = net->plan->target.timesteps,
         .first_sample = run->draw_offset + run->samples_before + cursor->first[SFIT_AXIS_SAMPLES],
         .first_step = cursor->first[SFIT_AXIS_TIME] +
-                      (call->op.kind == SFIT_OP_ENCODE ? net->streamed_steps : 0),
+                      (counts_streamed_steps(&call->op) ? net->streamed_steps : 0),
         .first_row = call->op.at.first_row,
         .replay = cursor->replay || keeps,
         .loss_batch = loss_batch(x)};

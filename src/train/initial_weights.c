@@ -6,7 +6,7 @@
 
 typedef struct distribution {
     uint64_t key;
-    float centre, spread;
+    const sfit_model_tensor_spec *tensor;
 } distribution;
 
 /* Each element is a function of its index, so any part of a tensor can be drawn alone. */
@@ -14,14 +14,16 @@ static sfit_status draw(void *context, int64_t first, size_t count, float *value
                         sfit_error *error) {
     (void)error;
     const distribution *d = context;
+    const sfit_model_tensor_spec *tensor = d->tensor;
     sfit_draw words = {{0}};
     for (size_t at = 0; at < count; at++) {
         const uint64_t element = (uint64_t)first + at;
-        if (d->spread != 0 && (at == 0 || element % 4 == 0)) {
+        if (tensor->spread != 0 && (at == 0 || element % 4 == 0)) {
             words =
                 sfit_philox(d->key, (uint32_t)(element / 4), (uint32_t)(element / 4 >> 32U), 0, 0);
         }
-        values[at] = d->centre + d->spread * (2 * sfit_uniform(words.word[element % 4]) - 1);
+        const float centre = tensor->values ? tensor->values[element] : tensor->centre;
+        values[at] = centre + tensor->spread * (2 * sfit_uniform(words.word[element % 4]) - 1);
     }
     return SFIT_OK;
 }
@@ -58,7 +60,7 @@ sfit_status sfit_net_initialise(sfit_net *net, sfit_error *error) {
     SFIT_TRY(sfit_world_settle(net->world, status, "clearing the optimizer", error));
     for (int32_t tensor = 0; tensor < (int32_t)model->tensor_count; tensor++) {
         distribution weights = {sfit_random_key(net->seed, SFIT_RANDOM_WEIGHTS, (uint32_t)tensor),
-                                model->tensors[tensor].centre, model->tensors[tensor].spread};
+                                &model->tensors[tensor]};
         SFIT_TRY(sfit_net_fill(net, (sfit_tensor_part){tensor, SFIT_NONE}, draw, &weights, error));
     }
     return SFIT_OK;

@@ -58,7 +58,8 @@ static void find_firing_rates(const sfit_net *net, const sfit_outcome *outcome, 
     for (int32_t at = 0; at < step->calls.count; at++) {
         const sfit_call *call = &step->calls.at[at];
         const sfit_cell_args *cell = &call->op.cell;
-        if (sfit_call_is_op(call, SFIT_OP_CELL) && cell->fired.channels > 0) {
+        if ((sfit_call_is_op(call, SFIT_OP_CELL) || sfit_call_is_op(call, SFIT_OP_FORMULA)) &&
+            cell->fired.channels > 0) {
             const double neurons = (double)sfit_pixels(&cell->y) * cell->y.channels *
                                    cell->pool_size[0] * cell->pool_size[1];
             rates[call->neuron_layer] = (double)summed(net, (size_t)call->neuron_layer).fired /

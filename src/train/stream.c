@@ -28,12 +28,20 @@ static int32_t state_buffer(const sfit_executable *step, const sfit_call *call,
     return SFIT_NONE;
 }
 
+static float start_of(const sfit_cell_args *cell, int32_t state) {
+    if (cell->formula.code) {
+        return cell->formula.code->start[state];
+    }
+    return state == 0 ? cell->neuron.initial : 0;
+}
+
 static sfit_status reset_sample(sfit_net *net, int64_t sample, sfit_error *error) {
     const sfit_executable *step = &net->plan->step;
     for (int32_t at = 0; at < step->calls.count; at++) {
         const sfit_call *call = &step->calls.at[at];
         const bool mixes = sfit_call_is_op(call, SFIT_OP_MIX);
-        if (!mixes && !sfit_call_is_op(call, SFIT_OP_CELL)) {
+        if (!mixes && !sfit_call_is_op(call, SFIT_OP_CELL) &&
+            !sfit_call_is_op(call, SFIT_OP_FORMULA)) {
             continue;
         }
         const sfit_tensor *state = mixes ? &call->op.mix.state_in : &call->op.cell.state_in;
@@ -41,7 +49,7 @@ static sfit_status reset_sample(sfit_net *net, int64_t sample, sfit_error *error
         for (int32_t part = 0; part < state->steps; part++) {
             SFIT_TRY(fill(net, state_buffer(step, call, state),
                           (sample * state->steps + part) * frame, frame,
-                          part == 0 && !mixes ? call->op.cell.neuron.initial : 0, error));
+                          mixes ? 0 : start_of(&call->op.cell, part), error));
         }
     }
     return SFIT_OK;

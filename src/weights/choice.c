@@ -42,6 +42,11 @@ typedef struct chooser {
 bool sfit_weight_fits(const sfit_weight *weight, const sfit_model_tensor_spec *tensor) {
     const sfit_stored_shape wanted = sfit_stored_shape_of(&tensor->shape);
     const sfit_stored_tensor *stored = &weight->stored;
+    if (stored->shape.rank > SFIT_MAX_RANK) { /* a parameter such as [T, 1, 1, 1, 1] */
+        const sfit_stored_shape ours = sfit_stored_squeeze(&wanted);
+        const sfit_stored_shape theirs = sfit_stored_squeeze(&stored->shape);
+        return wanted.rank == SFIT_MAX_RANK && sfit_stored_shape_equal(&ours, &theirs);
+    }
     return (wanted.rank == 0 && stored->shape.rank == 1 && stored->elements == 1) ||
            sfit_stored_shape_equal(&wanted, &stored->shape);
 }

@@ -2,6 +2,9 @@
 #include "compile/units/fused.h"
 
 static unsigned time_needs(const sfit_layer *layer, bool training) {
+    if (layer->equations) {
+        return sfit_equations_time(layer);
+    }
     if (layer->kind == SFIT_LAYER_NEURON) {
         return SFIT_NEEDS_PAST;
     }
@@ -22,13 +25,15 @@ static const sfit_layer *take(const sfit_lowering *l, int32_t *at, sfit_layer_ki
 }
 
 /* A cell leaves out the neurons past its last window, which a firing rate must count. */
-static bool cell_can_pool(const sfit_lowering *l, const sfit_window *window, sfit_frame neurons) {
+static bool cell_can_pool(const sfit_lowering *l, const sfit_window *window,
+                          const sfit_layer *neuron) {
+    const sfit_frame neurons = neuron->output;
     const bool leaves_none =
         neurons.height % window->size[0] == 0 && neurons.width % window->size[1] == 0;
     return window->size[0] == window->stride[0] && window->size[1] == window->stride[1] &&
            window->padding[0] == 0 && window->padding[1] == 0 &&
            (int64_t)window->size[0] * window->size[1] <= SFIT_CELL_MAX_WINDOW &&
-           (leaves_none || !l->target->firing_rates);
+           (leaves_none || !(l->target->firing_rates || neuron->equations));
 }
 
 /* An early pool must follow a norm, and a late one spikes in a unit that ends its block. */
@@ -37,17 +42,24 @@ static const sfit_layer *take_max_pool(const sfit_lowering *l, int32_t *at, bool
     return is_next ? take(l, at, SFIT_LAYER_POOL) : NULL;
 }
 
+static const sfit_layer *take_neuron(const sfit_lowering *l, int32_t *at, const sfit_unit *unit) {
+    const bool is_written = *at < l->layer_count && l->layers[*at].equations &&
+                            (*at == l->next_layer || sfit_equations_fuse(&l->layers[*at], unit));
+    return take(l, at, is_written ? SFIT_LAYER_EQUATIONS : SFIT_LAYER_NEURON);
+}
+
 /* Returns the index after the last layer taken. */
 static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     int32_t at = l->next_layer;
     unit->weighted = sfit_layer_is_weighted(&l->layers[at]) ? &l->layers[at++] : NULL;
     unit->norm = take(l, &at, SFIT_LAYER_NORM);
     unit->early_pool = take_max_pool(l, &at, unit->norm);
-    unit->neuron = take(l, &at, SFIT_LAYER_NEURON);
-    unit->emit_membrane =
-        unit->neuron && (!unit->neuron->spikes || !l->facts[at - 1].value_is_read);
-    unit->pool = unit->neuron && !unit->emit_membrane ? take(l, &at, SFIT_LAYER_POOL) : NULL;
-    if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron->output)) {
+    unit->neuron = take_neuron(l, &at, unit);
+    unit->emit_membrane = unit->neuron && (!l->facts[at - 1].value_is_read ||
+                                           (!unit->neuron->spikes && !unit->neuron->equations));
+    const bool fires = unit->neuron && unit->neuron->spikes && !unit->emit_membrane;
+    unit->pool = fires ? take(l, &at, SFIT_LAYER_POOL) : NULL;
+    if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron)) {
         unit->pool = NULL;
         at--;
         unit->late_pool = take_max_pool(l, &at, unit->weighted || unit->norm);
@@ -59,13 +71,18 @@ static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
 static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
     const sfit_target *target = l->target;
     const int32_t input = l->facts[layer->inputs[0]].unit;
-    sfit_unit unit = sfit_unit_after(
-        l, &sfit_fused_unit, sfit_layer_is_weighted(layer) ? input : sfit_unpacked(l, input));
+    const bool takes_spikes = sfit_layer_is_weighted(layer) || layer->equations;
+    sfit_unit unit =
+        sfit_unit_after(l, &sfit_fused_unit, takes_spikes ? input : sfit_unpacked(l, input));
     const int32_t last = take_run(l, &unit) - 1;
     unit.name = layer->name;
     unit.ends_block = unit.weighted || unit.norm;
     unit.value = unit.neuron && !unit.emit_membrane ? sfit_as_counts(target, unit.value, 1, 1)
                                                     : sfit_as_real(target, unit.value);
+    if (sfit_has_equations(&unit)) {
+        sfit_equations_take_inputs(l, &unit);
+        unit.value = sfit_equations_value(l, &unit);
+    }
     unit.value = unit.pool ? sfit_pooled(target, unit.value, unit.pool) : unit.value;
     unit.wide = target->room == SFIT_ROOM_AMPLE && sfit_is_packed(unit.value.storage) &&
                 !unit.late_pool && l->facts[last].weighted_readers == l->facts[last].readers;
@@ -81,4 +98,5 @@ const sfit_unit_type sfit_fused_unit = {.lower = lower,
                                         .forward = sfit_fused_forward,
                                         .backward = sfit_fused_backward,
                                         .prologue = sfit_fused_prologue,
+                                        .epilogue = sfit_equations_epilogue,
                                         .clear_carry = sfit_fused_clear_carry};

@@ -2,13 +2,14 @@
 #ifndef SFIT_COMPILE_UNITS_FUSED_H
 #define SFIT_COMPILE_UNITS_FUSED_H
 
-#include "compile/units/unit.h"
+#include "compile/units/equations.h"
 
 /* Whether the norm or the neuron sees to the first layer's bias. A GPU's libraries add none, so it
  * would cost a pass over z. A layer that is cut into rows has its bias in pieces, and a z that is
  * small beside its weights. */
 static inline bool sfit_folds_bias(const sfit_target *target, const sfit_unit *unit) {
-    return target->costs->dense_products && unit->weighted && (unit->norm || unit->neuron) &&
+    return target->costs->dense_products && unit->weighted &&
+           (unit->norm || (unit->neuron && !sfit_has_equations(unit))) &&
            sfit_parcels_of(target, unit->weighted->tensors[SFIT_ROLE_BIAS]).count == 1;
 }
 

@@ -26,7 +26,15 @@ static bool has_cell(const fused *f) {
 }
 
 static bool input_needs_gradient(const fused *f) {
-    return f->e->program->units.at[f->input].value.needs_gradient;
+    bool any = false;
+    for (int32_t at = 0; at < f->unit->input_count; at++) {
+        any |= sfit_unit_at(f->e, f->unit->inputs[at])->value.needs_gradient;
+    }
+    return any;
+}
+
+static bool has_state(const fused *f) {
+    return f->unit->neuron && sfit_layer_states(f->unit->neuron) > 0;
 }
 
 static bool dz_is_wanted(const fused *f) {
@@ -193,7 +201,7 @@ static int32_t membrane_buffer(const fused *f, sfit_memory_kind kind, const char
                                sfit_buffer layout) {
     const sfit_layer *neuron = f->unit->neuron;
     const sfit_tensor shape =
-        sfit_fp32_shape(f->e->target->batch, sfit_neuron_states(&neuron->neuron), neuron->output);
+        sfit_fp32_shape(f->e->target->batch, sfit_layer_states(neuron), neuron->output);
     layout.axis = SFIT_AXIS_SAMPLES;
     return sfit_emit_buffer(f->e, sfit_note(shape, kind, neuron->name, role), layout);
 }
@@ -217,9 +225,9 @@ static void describe_neuron(const fused *f, sfit_cell_args *cell) {
 
 static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
     const sfit_unit *unit = f->unit;
-    sfit_cell_args *cell = &sfit_emit_tiled(f->e, kind)->cell;
+    const bool is_written = sfit_has_equations(unit);
+    sfit_cell_args *cell = &sfit_emit_tiled(f->e, is_written ? sfit_formula_op(kind) : kind)->cell;
     cell->pool_size[0] = cell->pool_size[1] = 1;
-    sfit_emit_use(f->e, &cell->z, unit->early_pool ? f->buffers->peaks : f->buffers->z, SFIT_READ);
     if (unit->norm) {
         cell->has_norm = true;
         cell->per_step = per_step(f);
@@ -237,12 +245,19 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
         cell->pool_size[0] = unit->pool->pool.window.size[0];
         cell->pool_size[1] = unit->pool->pool.window.size[1];
     }
+    const int32_t z = unit->early_pool ? f->buffers->peaks : f->buffers->z;
+    if (is_written) {
+        sfit_equations_describe(f->e, f->index, cell);
+        sfit_equations_use_input(f->e, 0, z);
+    } else {
+        sfit_emit_use(f->e, &cell->z, z, SFIT_READ);
+    }
     return cell;
 }
 
 static void cell_forward(const fused *f) {
     sfit_emitter *e = f->e;
-    if (f->unit->neuron && (e->chunked || e->target->streaming)) {
+    if (has_state(f) && (e->chunked || e->target->streaming)) {
         const sfit_buffer layout = {.tenure = e->chunked ? SFIT_CHECKPOINT : SFIT_PERSISTENT,
                                     .copies = e->slots};
         f->buffers->state = membrane_buffer(f, SFIT_MEMORY_MEMBRANES, "membranes", layout);
@@ -305,6 +320,9 @@ static int32_t cell_backward(const fused *f) {
     int32_t dz = f->unit->early_pool ? f->buffers->peaks : f->buffers->z;
     if (f->unit->weighted || f->unit->early_pool) {
         sfit_emit_use(e, &cell->dz, dz, SFIT_MODIFY);
+    } else if (sfit_has_equations(f->unit) && !f->unit->norm) {
+        sfit_equations_end_backward(e, f->index);
+        return SFIT_NONE;
     } else if (input_needs_gradient(f)) {
         sfit_emit_gradient_term(e, &cell->dz, f->input);
         dz = e->units[f->input].gradient;
@@ -329,6 +347,7 @@ void sfit_fused_prologue(sfit_emitter *e, int32_t unit) {
     if (e->backward) {
         f.buffers->rate_gradient = sfit_emit_rate_gradient(e, unit);
     }
+    sfit_equations_prologue(e, unit);
 }
 
 void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
@@ -396,7 +415,7 @@ void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
 
 void sfit_fused_clear_carry(sfit_emitter *e, int32_t unit) {
     const fused f = fused_at(e, unit);
-    if (f.unit->neuron && f.unit->value.needs_gradient && !e->windows) {
+    if (has_state(&f) && f.unit->value.needs_gradient && !e->windows) {
         f.buffers->carry =
             membrane_buffer(&f, SFIT_MEMORY_GRADIENTS, "membrane gradient", (sfit_buffer){0});
         sfit_emit_zero(e, f.buffers->carry);

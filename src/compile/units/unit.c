@@ -6,6 +6,7 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
         [SFIT_LAYER_LINEAR] = &sfit_fused_unit,
         [SFIT_LAYER_NORM] = &sfit_fused_unit,
         [SFIT_LAYER_NEURON] = &sfit_fused_unit,
+        [SFIT_LAYER_EQUATIONS] = &sfit_fused_unit,
         [SFIT_LAYER_TRANSPOSED] = &sfit_fused_unit,
         [SFIT_LAYER_POOL] = &sfit_pool_unit,
         [SFIT_LAYER_ADAPTIVE_POOL] = &sfit_pool_unit,

@@ -30,8 +30,9 @@ struct sfit_unit_type {
 
     sfit_unit_emitter *forward;
     sfit_unit_emitter *backward; /* called only if the value needs a gradient */
-    /* Optional. The ops of either pass that come before the block's loop over samples. */
-    sfit_unit_emitter *prologue;
+    /* Optional. The ops of either pass that come before the block's loop over samples, and after
+     * it. */
+    sfit_unit_emitter *prologue, *epilogue;
     /* Optional. Makes what the backward pass hands from one chunk of time to the one before. */
     sfit_unit_emitter *clear_carry;
 };
