@@ -15,7 +15,7 @@ static void for_parcels(sfit_emitter *e, int32_t index, which wanted, parcel_emi
     const sfit_unit *unit = sfit_unit_at(e, index);
     int32_t last = SFIT_NONE; /* neighbouring tensors often share their parcels */
     for (int32_t layer = unit->first_layer; layer < unit->end_layer; layer++) {
-        for (int role = 0; role < SFIT_ROLES; role++) {
+        for (int role = 0; role < sfit_layer_roles(&e->target->model->layers[layer]); role++) {
             const sfit_tensor_parcels own =
                 sfit_parcels_of(e->target, e->target->model->layers[layer].tensors[role]);
             if (own.count == 0 || own.first == last ||
@@ -80,6 +80,12 @@ static void finish_with(sfit_emitter *e, int32_t parcel) {
 }
 
 static void epilogue(sfit_emitter *e, int32_t unit) {
+    if (sfit_unit_at(e, unit)->type->epilogue) {
+        sfit_unit_at(e, unit)->type->epilogue(e, unit);
+    }
+}
+
+static void finish_parcels(sfit_emitter *e, int32_t unit) {
     for_parcels(e, unit, WHOLE, finish_with);
 }
 
@@ -119,6 +125,7 @@ void sfit_emit_block(sfit_emitter *e, int32_t block) {
 void sfit_emit_block_epilogue(sfit_emitter *e, int32_t block) {
     sfit_emit_end_sweep(e);
     for_units(e, block, epilogue);
+    for_units(e, block, finish_parcels);
 }
 
 void sfit_emit_block_accumulators(sfit_emitter *e, int32_t block) {

@@ -259,7 +259,8 @@ void sfit_emit_close_gradient(sfit_emitter *e, int32_t parcel) {
     const bool held_to_the_end =
         e->target->zero_stage == 1 && sfit_updates_wait(e->target) && !sfit_accumulates(e->target);
     const bool used_again = e->parcels[parcel].last_block < e->block_index;
-    if (!sums_whole_over_chunks(e, parcel) && !held_to_the_end && !used_again) {
+    const bool is_open = e->parcels[parcel].gradient != SFIT_NONE; /* a block may use it twice */
+    if (is_open && !sums_whole_over_chunks(e, parcel) && !held_to_the_end && !used_again) {
         reduce(e, parcel);
     }
 }

@@ -48,7 +48,7 @@ static bool spans_all_steps(const place *at) {
 static bool has_no_neuron(const place *at) {
     bool none = !spans_all_steps(at);
     for (size_t i = 0; i < at->model->layer_count; i++) {
-        none &= at->model->layers[i].kind != SFIT_LAYER_NEURON;
+        none &= sfit_layer_states(&at->model->layers[i]) == 0;
     }
     return none;
 }

@@ -50,7 +50,7 @@ static const sfit_layer *last_layer(const sfit_model *model) {
 }
 
 static bool ends_with_membrane(const sfit_model *model) {
-    return last_layer(model)->kind == SFIT_LAYER_NEURON;
+    return sfit_layer_has_membrane(last_layer(model));
 }
 
 static bool is_given(sfit_fields *fields, const char *key) {
