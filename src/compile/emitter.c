@@ -90,6 +90,19 @@ int32_t sfit_emit_gradient_like(sfit_emitter *e, int32_t buffer) {
     note.shape.scale = 1;
     note.kind = SFIT_MEMORY_GRADIENTS;
     note.role = "gradient";
+    note.is_view = false;
+    return sfit_emit_buffer(e, note, e->out->schedule.buffers.at[buffer]);
+}
+
+int32_t sfit_emit_view(sfit_emitter *e, int32_t buffer, sfit_frame frame) {
+    if (e->status != SFIT_OK) {
+        return SFIT_NONE;
+    }
+    sfit_buffer_note note = e->out->notes.at[buffer];
+    note.shape.height = frame.height;
+    note.shape.width = frame.width;
+    note.viewed = note.is_view ? note.viewed : buffer;
+    note.is_view = true;
     return sfit_emit_buffer(e, note, e->out->schedule.buffers.at[buffer]);
 }
 
@@ -187,8 +200,10 @@ static void bind(sfit_emitter *e, sfit_tensor *operand, sfit_binding binding) {
         return;
     }
     const int64_t tile = open_tile(e, e->out->schedule.buffers.at[binding.buffer].axis);
-    sfit_tensor shape = e->out->notes.at[binding.buffer].shape;
+    const sfit_buffer_note *note = &e->out->notes.at[binding.buffer];
+    sfit_tensor shape = note->shape;
     shape.samples = tile ? (int32_t)tile : shape.samples;
+    binding.buffer = note->is_view ? note->viewed : binding.buffer;
     sfit_emit_use_part(e, operand, shape, binding);
 }
 

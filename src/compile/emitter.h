@@ -98,9 +98,13 @@ int32_t sfit_emit_value(sfit_emitter *e, int32_t unit);
 /* A real buffer with the extents of another. */
 int32_t sfit_emit_gradient_like(sfit_emitter *e, int32_t buffer);
 
+/* Stands for a buffer wherever one is named, with another height and width of as many pixels. */
+int32_t sfit_emit_view(sfit_emitter *e, int32_t buffer, sfit_frame frame);
+
 static inline sfit_buffer_note sfit_note(sfit_tensor shape, sfit_memory_kind kind,
                                          const char *owner, const char *role) {
-    const sfit_buffer_note note = {shape, kind, owner, role, false, 0, SFIT_PORT_NONE, 0, false};
+    const sfit_buffer_note note = {shape,          kind, owner, role,  false, 0,
+                                   SFIT_PORT_NONE, 0,    false, false, 0};
     return note;
 }
 

@@ -109,6 +109,8 @@ typedef struct sfit_buffer_note {
     sfit_port port;
     int32_t entry; /* which of the outputs */
     bool in_place; /* it takes no room in the arena, and stands for the caller's array */
+    bool is_view;  /* it is only another shape of the buffer `viewed`, which ops use in its place */
+    int32_t viewed;
 } sfit_buffer_note;
 
 typedef struct sfit_block_plan {

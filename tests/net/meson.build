@@ -21,6 +21,7 @@ net_test = executable(
   'planning_test.cpp',
   'recipe_test.cpp',
   'tied_test.cpp',
+  'tokens_test.cpp',
   dependencies: [choices_dep, train_dep],
   link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc',
   override_options: test_options,
