@@ -3,6 +3,7 @@
 #include "graph/reader.h"
 
 #include <math.h>
+#include <stdio.h>
 
 static sfit_status read_pool(sfit_layer_reader *reader, sfit_pooling pooling) {
     sfit_fields *fields = &reader->fields;
@@ -75,10 +76,54 @@ sfit_status sfit_read_dropout(sfit_layer_reader *reader) {
     return sfit_fields_finish(fields);
 }
 
+/* One extent may be -1, and is then what the input's elements leave for it. */
+static sfit_shape read_open_shape(sfit_layer_reader *reader) {
+    const json_t *given = sfit_field(&reader->fields, "shape");
+    sfit_shape shape = {(int32_t)sfit_min((int64_t)json_array_size(given), 3), {0}};
+    int64_t left = sfit_frame_elements(reader->input);
+    int32_t open = -1;
+    for (int32_t axis = 0; axis < shape.rank; axis++) {
+        int32_t extent = 0;
+        (void)sfit_json_int(json_array_get(given, (size_t)axis), -1, INT32_MAX, &extent);
+        shape.dims[axis] = extent;
+        if (extent == -1 && open < 0) {
+            open = axis;
+        } else {
+            left = extent > 0 && left % extent == 0 ? left / extent : 0;
+        }
+    }
+    if (open < 0 || json_array_size(given) > 3) {
+        return sfit_read_shape(&reader->fields);
+    }
+    if (left == 0) {
+        char expected[128];
+        (void)snprintf(expected, sizeof expected, "a shape that its input %s fills, with one -1",
+                       sfit_frame_format(reader->input).text);
+        sfit_field_reject(&reader->fields, "shape", expected);
+    }
+    shape.dims[open] = left;
+    return shape;
+}
+
 sfit_status sfit_read_unflatten(sfit_layer_reader *reader) {
-    const sfit_shape shape = sfit_read_shape(&reader->fields);
+    const json_t *other = sfit_field(&reader->fields, "shape_of");
+    if (!other) {
+        const sfit_shape shape = read_open_shape(reader);
+        SFIT_TRY(sfit_fields_finish(&reader->fields));
+        return sfit_set_reshaped_output(reader, shape);
+    }
+    if (sfit_field(&reader->fields, "shape")) {
+        sfit_field_reject(&reader->fields, "shape", "left out when there is a \"shape_of\"");
+    }
     SFIT_TRY(sfit_fields_finish(&reader->fields));
-    return sfit_set_reshaped_output(reader, shape);
+    const int32_t own = (int32_t)(reader->layer - reader->model->layers);
+    int32_t source = 0;
+    const sfit_status status = sfit_find_source(reader->model, own, other, &source, reader->error);
+    if (status != SFIT_OK) {
+        sfit_error_prefix(reader->error, "\"shape_of\"");
+        return status;
+    }
+    return sfit_set_reshaped_output(reader, sfit_frame_shape(sfit_frame_of(reader->model, source)));
 }
 
 sfit_status sfit_read_add(sfit_layer_reader *reader) {
