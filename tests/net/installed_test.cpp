@@ -15,13 +15,19 @@ struct Copy {
 const std::map<std::string, Copy> &copies() {
     static const std::vector<const char *> video = {
         "input.shape=[2,64,48]", "layers.expand.out_features=512", "layers.grid.shape=[512,1,1]"};
+    static const std::vector<const char *> small_image = {"input.shape=[3,32,32]",
+                                                          "layers.head.out_features=4"};
     static const std::map<std::string, Copy> all = {
         {"dvs-vgg", {16, {"input.shape=[2,16,16]"}}},
         {"fashion", {4, {}}},
         {"fashion-recipe", {4, {}}},
         {"ms-resnet18", {8, {"input.shape=[3,32,32]", "layers.head.out_features=4"}}},
         {"pose", {8, {"input.shape=[1,32,32]"}}},
+        {"qkformer-384", {16, small_image}},
+        {"qkformer-768", {32, small_image}},
+        {"sdt-384", {16, small_image}},
         {"sew-resnet34", {8, {"input.shape=[3,32,32]", "layers.fc.out_features=4"}}},
+        {"spikformer-ti", {8, small_image}},
         {"unet", {8, {"input.shape=[3,16,16]"}}},
         {"vgg16", {16, {"input.shape=[3,32,32]"}}},
         {"vgg16-3b", {76, {"input.shape=[3,32,32]"}}},
@@ -34,7 +40,7 @@ const std::map<std::string, Copy> &copies() {
 // Widths of 32 and more are those of hidden layers.
 std::string narrowed(const std::string &json, int divisor) {
     const std::regex width(
-        R"x((?:"out_channels"|"out_features"|"groups"|"shape")\s*:[\s\[]*(\d+))x");
+        R"x((?:"out_channels"|"out_features"|"groups"|"shape"|"start"|"stop")\s*:[\s\[]*(\d+))x");
     std::string result;
     size_t done = 0;
     for (std::sregex_iterator at(json.begin(), json.end(), width), end; at != end; ++at) {
