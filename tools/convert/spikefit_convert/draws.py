@@ -69,7 +69,7 @@ class Draws:
     @contextmanager
     def following(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> Iterator[None]:
         """Around a call that has no traced operand, whose result is put in `results`."""
-        name = name.strip("_")
+        is_read, name = name in READERS, name.strip("_")
         given = [draw for draw in map(self.of, tensors_in([args, kwargs])) if draw]
         draw = _drawn(name, args, kwargs) if name in FOLLOWED | OTHERS else None
         if given:
@@ -84,5 +84,4 @@ class Draws:
         outputs = tensors_in(results)
         for tensor in outputs if draw else ():
             self._known[tensor] = draw
-        is_read = any(name == reader.strip("_") for reader in READERS)
         self.escaped |= bool(given) and is_read
