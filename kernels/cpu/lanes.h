@@ -177,7 +177,18 @@ LANEWISE void store_lanes(float *to, int count, sfit_value value) {
 #if LANES == 16
     _mm512_mask_storeu_ps(to, first_lanes(count), value);
 #elif LANES == 8
-    _mm256_maskstore_ps(to, (__m256i)first_lanes(count), value);
+    __m128 rest = _mm256_castps256_ps128(value); /* AMD's masked store is slower than all this */
+    if (count & 4) {
+        _mm_storeu_ps(to, rest);
+        rest = _mm256_extractf128_ps(value, 1);
+    }
+    if (count & 2) {
+        _mm_storeu_si64(to + (count & 4), _mm_castps_si128(rest));
+        rest = _mm_movehl_ps(rest, rest);
+    }
+    if (count & 1) {
+        _mm_store_ss(to + (count & 6), rest);
+    }
 #else
     for (int i = 0; i < count; i++) {
         to[i] = value[i];

@@ -44,38 +44,42 @@ class Products : public testing::TestWithParam<ProductVariant> {
     sfit_cpu *cpu = nullptr;
 };
 
-// The CPU, but that one method takes every product that it can.
-sfit_method forced;
-int passes_forced[SFIT_PASSES];
+// The CPU, but that a product takes the first method from `earliest` on that serves it.
+sfit_method earliest;
+int passes_forced[SFIT_METHODS][SFIT_PASSES];
 
-bool is_forced(const sfit_op *op) {
-    const sfit_product p = sfit_product_of(op);
-    return sfit_cpu_is_own_product(op) && sfit_method_serves(forced, &p);
+sfit_method forced_method(const sfit_product &p) {
+    int method = earliest;
+    while (!sfit_method_serves(static_cast<sfit_method>(method), &p)) {
+        method++;
+    }
+    return static_cast<sfit_method>(method);
 }
 
 sfit_status forced_cost(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error) {
     const auto *cpu = static_cast<const sfit_cpu *>(model);
-    if (!is_forced(op)) {
+    if (!sfit_cpu_is_own_product(op)) {
         return sfit_cpu_cost(model, op, cost, error);
     }
     const sfit_product p = sfit_cpu_product(cpu, op);
     *cost = {};
-    cost->scratch_bytes = sfit_method_scratch_bytes(cpu, forced, &p);
+    cost->scratch_bytes = sfit_method_scratch_bytes(cpu, forced_method(p), &p);
     return SFIT_OK;
 }
 
 sfit_status forced_prepare(void *device, const sfit_op *op, sfit_error *error) {
-    return is_forced(op) ? SFIT_OK : sfit_cpu_backend.runtime->prepare(device, op, error);
+    return sfit_cpu_is_own_product(op) ? SFIT_OK
+                                       : sfit_cpu_backend.runtime->prepare(device, op, error);
 }
 
 sfit_status forced_launch(void *device, const sfit_op *op, const char *label, sfit_error *error) {
     const auto *cpu = static_cast<const sfit_cpu *>(device);
-    if (!is_forced(op)) {
+    if (!sfit_cpu_is_own_product(op)) {
         return sfit_cpu_backend.runtime->launch(device, op, label, error);
     }
     const sfit_product p = sfit_cpu_product(cpu, op);
-    sfit_method_run(cpu, forced, &p, op->scratch.data);
-    passes_forced[p.pass]++;
+    sfit_method_run(cpu, forced_method(p), &p, op->scratch.data);
+    passes_forced[forced_method(p)][p.pass]++;
     return SFIT_OK;
 }
 
@@ -86,16 +90,18 @@ TEST_P(Products, MatchTheReferencesByEveryMethod) {
     runtime.prepare = forced_prepare;
     runtime.launch = forced_launch;
     const sfit_backend backend = {"forced", &costs, &runtime, nullptr, nullptr};
-    for (const sfit_method method : {SFIT_BY_SPIKES, SFIT_BY_WINOGRAD, SFIT_BY_PATCHES}) {
-        forced = method;
-        std::fill_n(passes_forced, SFIT_PASSES, 0);
+    std::memset(passes_forced, 0, sizeof passes_forced);
+    for (const sfit_method method : {SFIT_BY_SPIKES, SFIT_BY_LANES, SFIT_BY_PATCHES}) {
+        earliest = method;
         for (const char *group : {"conv", "linear", "blocks"}) {
             EXPECT_THAT(op_cases::run(backend, config, group).failures, IsEmpty())
-                << group << " by method " << method;
+                << group << " from method " << method;
         }
-        EXPECT_GT(passes_forced[SFIT_FORWARD], 10);
-        EXPECT_GT(passes_forced[SFIT_WEIGHT_GRADIENT], 10);
-        EXPECT_EQ(passes_forced[SFIT_INPUT_GRADIENT] > 10, method != SFIT_BY_SPIKES);
+    }
+    for (int method = 0; method < SFIT_METHODS; method++) {
+        EXPECT_GT(passes_forced[method][SFIT_FORWARD], 10) << method;
+        EXPECT_GT(passes_forced[method][SFIT_WEIGHT_GRADIENT], 10) << method;
+        EXPECT_EQ(passes_forced[method][SFIT_INPUT_GRADIENT] > 10, method >= SFIT_BY_LANES);
     }
 }
 

@@ -441,6 +441,28 @@ void block_cases(Maker &make) {
     for (const auto &layer : layers) {
         layer_cases(make, layer.g, false, layer.turn);
     }
+    const Geometry pointwise[] = {{{2, 2, 11, 13, 40}, 35, square(1, 1, 0)}, // blocks of lists
+                                  {{1, 1, 2, 3, 420}, 20, square(1, 1, 0)},
+                                  {{1, 1, 2, 3, 20}, 400, square(1, 1, 0)},
+                                  {{1, 2, 7, 8, 210}, 24, square(1, 2, 0), 3},
+                                  {{1, 2, 4, 5, 20}, 9, square(1, 2, 1)}};
+    const Geometry grouped[] = {{{1, 2, 9, 19, 20}, 20, square(7, 1, 3), 20},
+                                {{1, 1, 5, 4, 300}, 300, square(3, 1, 1), 300}, // panels
+                                {{2, 1, 8, 9, 28}, 28, square(3, 2, 1), 7},
+                                {{1, 2, 7, 6, 15}, 10, square(4, 3, 0), 5, {1, 0}},
+                                {{1, 2, 6, 7, 12}, 24, square(2, 4, 1), 12, {0, 1}},
+                                {{1, 1, 8, 7, 48}, 51, square(3, 1, 1), 3},
+                                {{1, 1, 5, 6, 140}, 36, square(3, 2, 1), 2}};
+    for (int turn = 0; turn < 3; turn++) {
+        for (const Geometry &g : pointwise) {
+            layer_cases(make, g, false, turn);
+        }
+        for (const Geometry &g : grouped) {
+            layer_cases(make, g, false, turn);
+        }
+    }
+    layer_cases(make, {{1, 2, 9, 8, 20}, 70, square(4, 2, 1)}, false, 0); // phases, in blocks
+    layer_cases(make, {{1, 2, 11, 10, 9}, 5, square(3, 4, 2), 1, {1, 2}}, false, 0);
     layer_cases(make, {{1, 7, 1, 1, 1100}, 130, square(1, 1, 0)}, true, 1);
     layer_cases(make, {{3, 101, 1, 1, 9}, 270, square(1, 1, 0)}, true, 2);
 }

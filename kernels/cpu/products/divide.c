@@ -7,35 +7,10 @@ enum {
     FILTER_FLOATS = 5 << 19, /* of a panel of Winograd's filters: a share of the last cache */
     TILE_FLOATS = 1 << 20,   /* of a block of Winograd's tiles */
     SMALL_WEIGHTS = 1 << 18, /* few enough for every worker to have a copy of their gradient */
+    RING_FLOATS = 3 << 14,   /* well within the second cache */
     WIDEST_GUTTER = 16,
     WINOGRAD_FEWEST_CHANNELS = 16
 };
-
-sfit_product sfit_product_of(const sfit_op *op) {
-    const sfit_conv_args *a = &op->conv;
-    const bool linear = op->kind >= SFIT_OP_LINEAR;
-    sfit_product p = {
-        .pass = (sfit_product_pass)(op->kind - (linear ? SFIT_OP_LINEAR : SFIT_OP_CONV)),
-        .x = a->x,
-        .y = a->y,
-        .weight = a->weight.data,
-        .bias = a->bias.data,
-        .in = a->x.channels,
-        .out = a->weight.samples,
-        .window = linear ? (sfit_window){{1, 1}, {1, 1}, {0, 0}} : a->window,
-        .dilation = {a->gaps[0] + 1, a->gaps[1] + 1},
-        .accumulate = op->accumulate && op->kind != SFIT_OP_CONV && op->kind != SFIT_OP_LINEAR,
-        .frames = sfit_frames(&a->y)};
-    p.taps = p.window.size[0] * p.window.size[1];
-    if (linear && p.y.data) {
-        p.y.data = (char *)p.y.data + op->at.first_row * (sfit_row_bytes(&p.y) / p.y.channels);
-    }
-    return p;
-}
-
-static int32_t gutter_of(const sfit_product *p, int axis) {
-    return sfit_tap_shift(p, axis, p->window.size[axis] - 1) - sfit_tap_shift(p, axis, 0);
-}
 
 static bool has_window(const sfit_product *p, int32_t size, int32_t most_padding) {
     bool has = true;
@@ -46,23 +21,110 @@ static bool has_window(const sfit_product *p, int32_t size, int32_t most_padding
     return has;
 }
 
+bool sfit_is_pointwise(const sfit_product *p) {
+    return has_window(p, 1, 0);
+}
+
+static void *from_channel(const sfit_tensor *t, int64_t channel) {
+    const int64_t offset =
+        t->storage == SFIT_BITS ? channel / 32 * 4 : channel * (sfit_row_bytes(t) / t->channels);
+    return t->data ? (char *)t->data + offset : NULL;
+}
+
+sfit_product sfit_product_of(const sfit_op *op, int32_t lanes) {
+    const sfit_conv_args *a = &op->conv;
+    const bool linear = op->kind >= SFIT_OP_LINEAR;
+    const int32_t groups = linear ? 1 : sfit_conv_groups(a);
+    sfit_product p = {
+        .pass = (sfit_product_pass)(op->kind - (linear ? SFIT_OP_LINEAR : SFIT_OP_CONV)),
+        .x = a->x,
+        .y = a->y,
+        .weight = a->weight.data,
+        .bias = a->bias.data,
+        .in = a->x.channels / groups,
+        .out = a->weight.samples / groups,
+        .groups = groups,
+        .lanes = lanes,
+        .window = linear ? (sfit_window){{1, 1}, {1, 1}, {0, 0}} : a->window,
+        .dilation = {a->gaps[0] + 1, a->gaps[1] + 1},
+        .accumulate = op->accumulate && op->kind != SFIT_OP_CONV && op->kind != SFIT_OP_LINEAR,
+        .frames = sfit_frames(&a->y)};
+    p.taps = p.window.size[0] * p.window.size[1];
+    p.y.data = from_channel(&p.y, linear ? op->at.first_row : 0);
+    if (sfit_is_pointwise(&p) && sfit_pixels(&p.y) <= INT32_MAX) { /* one long row is quicker */
+        p.x.width = p.y.width = (int32_t)sfit_pixels(&p.y);
+        p.x.height = p.y.height = 1;
+    }
+    return p;
+}
+
+sfit_product sfit_group_of(const sfit_product *p, int32_t group) {
+    sfit_product one = *p;
+    const int64_t first_in = (int64_t)group * p->in;
+    const int64_t first_out = (int64_t)group * p->out;
+    one.groups = 1;
+    one.x.data = from_channel(&p->x, first_in);
+    one.y.data = from_channel(&p->y, first_out);
+    one.first_bit = p->x.storage == SFIT_BITS ? (int32_t)(first_in % 32) : 0;
+    one.weight = p->weight ? p->weight + first_out * p->taps * p->in : NULL;
+    one.bias = p->bias ? p->bias + first_out : NULL;
+    return one;
+}
+
+static int64_t common_divisor(int64_t a, int64_t b) {
+    return b == 0 ? a : common_divisor(b, a % b);
+}
+
+sfit_phase_taps sfit_phase_taps_of(const sfit_product *p, int axis, int32_t phase) {
+    const int32_t size = p->window.size[axis];
+    const int32_t stride = p->window.stride[axis];
+    const int32_t padding = p->window.padding[axis];
+    const int32_t dilation = p->dilation[axis];
+    if (p->pass != SFIT_INPUT_GRADIENT) {
+        return (sfit_phase_taps){size, 0, 1, stride, -padding, dilation};
+    }
+    const int32_t divisor = (int32_t)common_divisor(stride, dilation);
+    const int32_t period = stride / divisor;
+    int32_t last = size - 1;
+    while (last >= 0 && (phase + padding - last * dilation) % stride != 0) {
+        last--;
+    }
+    return (sfit_phase_taps){.count = (last + period) / period,
+                             .first = last,
+                             .every = -period,
+                             .stride = 1,
+                             .offset = (phase + padding - last * dilation) / stride,
+                             .step = dilation / divisor};
+}
+
+static int32_t gutter_of(const sfit_product *p, int axis) {
+    return sfit_tap_shift(p, axis, p->window.size[axis] - 1) - sfit_tap_shift(p, axis, 0);
+}
+
 /* A tile that is mostly padding takes more multiplications than the plain sum, and rounds worse. */
 static bool winograd_saves_work(const sfit_product *p) {
     return SFIT_WINOGRAD_POINTS * sfit_winograd_tiles(p) <= p->taps * sfit_pixels(&p->y);
 }
 
 bool sfit_method_serves(sfit_method method, const sfit_product *p) {
-    if (method == SFIT_BY_SPIKES) {
-        return p->pass != SFIT_INPUT_GRADIENT && sfit_is_packed(p->x.storage) &&
-               p->taps <= SFIT_SPIKE_MOST_TAPS && gutter_of(p, 0) <= WIDEST_GUTTER &&
-               gutter_of(p, 1) <= WIDEST_GUTTER;
-    }
-    if (method == SFIT_BY_WINOGRAD) {
+    const bool reads_spikes = p->pass != SFIT_INPUT_GRADIENT && sfit_is_packed(p->x.storage);
+    const bool unpadded_pixel = p->taps == 1 && p->window.padding[0] + p->window.padding[1] == 0;
+    switch (method) {
+    case SFIT_BY_SPIKES:
+        return reads_spikes && !unpadded_pixel && p->taps <= SFIT_SPIKE_MOST_TAPS &&
+               gutter_of(p, 0) <= WIDEST_GUTTER && gutter_of(p, 1) <= WIDEST_GUTTER;
+    case SFIT_BY_LISTS:
+        return reads_spikes && unpadded_pixel;
+    case SFIT_BY_LANES:
+        return p->groups > 1 && sfit_max(p->in, p->out) <= p->lanes;
+    case SFIT_BY_WINOGRAD:
         return has_window(p, 3, 2) && winograd_saves_work(p) &&
                sfit_min(p->in, p->out) >= WINOGRAD_FEWEST_CHANNELS &&
-               sfit_max(p->in, p->out) <= SFIT_WINOGRAD_MOST_CHANNELS;
+               sfit_max(p->in, p->out) <= SFIT_WINOGRAD_MOST_CHANNELS &&
+               (p->groups == 1 || p->x.storage != SFIT_BITS || p->in % p->lanes == 0);
+    default:
+        return true;
     }
-    return p->pass != SFIT_INPUT_GRADIENT || has_window(p, 1, 0);
 }
 
 /* The size of the fewest equal parts of at most `most`, which is a multiple of `unit`. */
@@ -102,7 +164,7 @@ static void divide_spikes(const sfit_product *p, sfit_division *d) {
     d->own_floats[1] = 2 * planes * sfit_grid_positions(&g, d->block);
     d->own_floats[2] = SFIT_SPIKE_CHUNK * SFIT_SPIKE_SLOTS * SFIT_LINE_FLOATS;
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
-        d->depth_panel = even_part(p->in, p->taps == 1 ? 1024 : 256, SFIT_SPIKE_CHUNK);
+        d->depth_panel = even_part(p->in, 256, SFIT_SPIKE_CHUNK);
         d->own_floats[2] = d->depth_panel * p->taps * d->column_panel;
     }
 }
@@ -137,34 +199,90 @@ static void divide_winograd(const sfit_product *p, sfit_division *d) {
 /* Its buffers: the two factors, their product, and the factors as pairs of bf16. */
 static void divide_patches(const sfit_product *p, sfit_division *d) {
     d->depth *= p->taps;
-    d->units = p->frames * sfit_pixels(&p->y);
-    const int64_t depth = even_part(d->depth, SFIT_PATCH_DEPTH, SFIT_LINE_FLOATS);
+    d->units = p->frames * sfit_cells(p, 0) * sfit_cells(p, 1);
+    d->column_panel = even_part(d->columns, 192, SFIT_GEMM_COLUMNS);
+    const int64_t width = sfit_min(d->column_panel, sfit_whole_lines(d->columns));
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
-        d->column_panel = even_part(d->columns, 256, SFIT_LINE_FLOATS);
-        d->depth_panel = depth;
-        d->block = sfit_min(d->units, 128);
-        d->own_floats[0] = d->block * d->column_panel;
-        d->own_floats[1] = d->block * depth;
-        d->own_floats[2] = d->column_panel * depth;
+        d->depth_panel = even_part(d->depth, 192, SFIT_LINE_FLOATS);
+        d->block = sfit_min(d->units, 144);
+        d->own_floats[0] = d->block * sfit_patch_pitch(width);
+        d->own_floats[1] = d->block * sfit_patch_pitch(d->depth_panel);
+        d->own_floats[2] = width * sfit_odd_lines(d->depth_panel);
     } else {
-        d->column_panel = even_part(d->columns, 256, SFIT_LINE_FLOATS);
+        const int64_t depth = sfit_min(sfit_whole_lines(d->depth), SFIT_PATCH_DEPTH);
         d->grain = SFIT_GEMM_ROWS;
-        d->block = sfit_min(sfit_ceil_to(d->units, d->grain), 288);
-        d->own_floats[0] = d->block * depth;
+        d->block = sfit_min(sfit_ceil_to(d->units, d->grain), 576);
+        d->own_floats[0] = (p->bf16_pairs ? d->block : SFIT_PATCH_RUN) * sfit_patch_pitch(depth);
         d->own_floats[1] = depth * d->column_panel;
-        d->own_floats[2] = d->block * d->column_panel;
+        d->own_floats[2] = d->block * width;
     }
     if (p->bf16_pairs) {
-        d->own_floats[3] = (d->own_floats[0] + d->own_floats[1]) / 2 + d->column_panel + depth;
+        d->own_floats[3] =
+            (d->own_floats[0] + d->own_floats[1]) / 2 + d->column_panel + SFIT_PATCH_DEPTH;
     }
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    return b == 0 ? a : common_divisor(b, a % b);
+/* Its buffers: the sums; the lists' entries and then their ends; their counts; and the table. */
+static void divide_lists(const sfit_product *p, sfit_division *d) {
+    d->units = p->frames * sfit_pixels(&p->y);
+    d->column_panel = even_part(d->columns, 384, SFIT_LIST_COLUMNS);
+    d->block = sfit_min(d->units, 512);
+    int64_t lists = d->block;
+    if (p->pass == SFIT_WEIGHT_GRADIENT) {
+        lists = d->depth_panel = even_part(p->in, 384, SFIT_SPIKE_CHUNK);
+    }
+    const bool sums_in_steps = p->pass == SFIT_WEIGHT_GRADIENT || p->in > SFIT_LIST_DEPTH;
+    d->own_floats[0] = sums_in_steps ? lists * d->column_panel : 0;
+    d->own_floats[1] = lists * (SFIT_LIST_ROOM / 4 + 1);
+    d->own_floats[2] = p->x.storage == SFIT_COUNTS ? lists * SFIT_LIST_ROOM : 0;
+    d->own_floats[3] = (SFIT_LIST_DEPTH + 1) * SFIT_LIST_COLUMNS;
+}
+
+sfit_ring sfit_ring_of(const sfit_product *p) {
+    const bool backward = p->pass == SFIT_INPUT_GRADIENT;
+    const sfit_tensor *source = sfit_source_of(p);
+    const int64_t high = (int64_t)(p->window.size[0] - 1) * p->dilation[0] + 1;
+    const int64_t wide = (int64_t)(p->window.size[1] - 1) * p->dilation[1] + 1;
+    const int64_t margin = backward ? wide : p->window.padding[1];
+    const int32_t groups = p->lanes / (int32_t)sfit_max(p->in, p->out);
+    const int32_t copies = backward ? p->out : p->in;
+    return (sfit_ring){.groups = groups,
+                       .copies = copies,
+                       .stored = groups > 1 ? copies : 1,
+                       .results = backward ? p->in : p->out,
+                       .rows = sfit_min(high, source->height),
+                       .columns = source->width + 2 * margin,
+                       .margin = margin};
+}
+
+/* Its units are rows of the result, and its columns that one's channels. Its buffers: the ring,
+ * the weights or their gradients, a row's taps, and a row of y's gradient. */
+static void divide_lanes(const sfit_product *p, sfit_division *d) {
+    const sfit_ring ring = sfit_ring_of(p);
+    const int64_t vector_floats = (int64_t)ring.stored * p->lanes;
+    const int64_t in_line = SFIT_LINE_FLOATS / p->lanes;
+    const int64_t filter_floats = (int64_t)p->taps * ring.copies * p->lanes;
+    const int64_t fit =
+        RING_FLOATS / (ring.rows * ring.columns * vector_floats + filter_floats) / in_line;
+    const int64_t vectors = even_part(sfit_ceil_div(p->groups, ring.groups),
+                                      sfit_min(sfit_max(fit, 1), 16) * in_line, in_line);
+    d->block = d->units = p->frames * sfit_result_of(p)->height;
+    d->columns = (int64_t)p->groups * ring.results;
+    d->column_panel = vectors * ring.groups * ring.results;
+    d->own_floats[0] = ring.rows * ring.columns * sfit_odd_lines(vectors * vector_floats);
+    d->own_floats[1] = vectors * filter_floats;
+    d->own_floats[2] = (int64_t)p->taps * ring.copies * 4;
+    if (p->pass == SFIT_WEIGHT_GRADIENT) {
+        d->own_floats[3] = p->y.width * sfit_odd_lines(vectors * p->lanes);
+    }
+}
+
+static int64_t weight_count(const sfit_product *p) {
+    return (int64_t)p->groups * p->out * p->taps * p->in;
 }
 
 static int64_t gradient_floats(const sfit_product *p) {
-    return sfit_whole_lines(((int64_t)p->taps * p->in + 1) * p->out);
+    return sfit_whole_lines(weight_count(p) + (int64_t)p->groups * p->out);
 }
 
 /* So many that the workers get equal numbers of tasks, where that costs little. */
@@ -187,7 +305,7 @@ static void cut_bands(sfit_method method, const sfit_product *p, int32_t workers
 
 sfit_division sfit_divide(sfit_method method, const sfit_product *p, int32_t workers) {
     static void (*const DIVIDE[SFIT_METHODS])(const sfit_product *, sfit_division *) = {
-        divide_spikes, divide_winograd, divide_patches};
+        divide_spikes, divide_lists, divide_lanes, divide_winograd, divide_patches};
     const bool backward = p->pass == SFIT_INPUT_GRADIENT;
     sfit_division d = {
         .columns = backward ? p->in : p->out, .depth = backward ? p->out : p->in, .grain = 1};
@@ -240,7 +358,7 @@ sfit_task sfit_task_at(const sfit_product *p, const sfit_division *d, int64_t in
     }
     if (p->pass == SFIT_WEIGHT_GRADIENT && band > 0) {
         task.weight = task.shared + (band - 1) * gradient_floats(p);
-        task.bias = p->bias ? task.weight + (int64_t)p->taps * p->in * p->out : NULL;
+        task.bias = p->bias ? task.weight + weight_count(p) : NULL;
         task.accumulate = false;
     }
     if (p->pass == SFIT_WEIGHT_GRADIENT && task.depth.begin > 0) {
@@ -259,12 +377,12 @@ static void add_share(float *restrict total, const float *restrict term, int64_t
 
 void sfit_join_bands(const sfit_product *p, const sfit_division *d, const void *scratch,
                      sfit_cpu_part part) {
-    const int64_t weights = (int64_t)p->taps * p->in * p->out;
+    const int64_t weights = weight_count(p);
     for (int64_t band = 1; band < d->bands; band++) {
         const float *gradient = (const float *)scratch + (band - 1) * gradient_floats(p);
         add_share(p->weight, gradient, weights, part);
         if (p->bias) {
-            add_share(p->bias, gradient + weights, p->out, part);
+            add_share(p->bias, gradient + weights, (int64_t)p->groups * p->out, part);
         }
     }
 }

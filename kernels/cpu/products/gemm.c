@@ -23,8 +23,10 @@ LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vecto
     const int64_t a_pitch = g->a_pitch;
     const float *next_rows = at.a + rows * a_pitch;
     for (int64_t k = 0; k < g->depth; k++, at.a += g->a_step, at.b += g->b_pitch) {
-        fetch(at.next, k * LANES * 4);
-        fetch(next_rows, k * rows * 4);
+        if (at.next) {
+            fetch(at.next, k * LANES * 4);
+            fetch(next_rows, k * rows * 4);
+        }
         UNROLLED for (int i = 0; i < rows; i++) {
             UNROLLED for (int j = 0; j < vectors; j++) {
                 sums[i][j] = step(at.a + i * a_pitch, load_vector(at.b + j * LANES), sums[i][j]);
@@ -40,16 +42,22 @@ LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vecto
     }
 }
 
-LANEWISE void multiply_strip(const sfit_gemm *g, int64_t column, int vectors, product_step *step) {
+LANEWISE void multiply_strip(const sfit_gemm *g, int64_t column, int vectors, fetcher *ahead,
+                             product_step *step) {
+    const float *b = g->b + column + column / STRIP * g->b_gap;
     for (int64_t row = 0, turn = 0; row < g->rows; turn++) {
-        corner at = {g->a + row * g->a_pitch, g->b + column, g->c + row * g->c_pitch + column,
-                     g->b};
-        if (g->next && turn < vectors) {
-            at.next = g->next + (column + turn * LANES) * g->depth;
+        corner at = {g->a + row * g->a_pitch, b, g->c + row * g->c_pitch + column, NULL};
+        if (g->next) {
+            at.next = turn < vectors ? g->next + (column + turn * LANES) * g->depth : g->b;
         }
+        fetch_share(&ahead[0]);
+        fetch_share(&ahead[1]);
         if (g->rows - row >= SFIT_GEMM_ROWS) {
             multiply_corner(g, at, SFIT_GEMM_ROWS, vectors, step);
             row += SFIT_GEMM_ROWS;
+        } else if (g->rows - row >= 4) {
+            multiply_corner(g, at, 4, vectors, step);
+            row += 4;
         } else if (g->rows - row >= 2) {
             multiply_corner(g, at, 2, vectors, step);
             row += 2;
@@ -61,16 +69,19 @@ LANEWISE void multiply_strip(const sfit_gemm *g, int64_t column, int vectors, pr
 }
 
 LANEWISE void multiply(const sfit_gemm *g, product_step *step) {
+    const int64_t corners =
+        sfit_ceil_div(g->rows, SFIT_GEMM_ROWS) * sfit_ceil_div(g->columns, STRIP);
+    fetcher ahead[2] = {{g->ahead[0], corners, 0, 0}, {g->ahead[1], corners, 0, 0}};
     for (int64_t column = 0; column < g->columns;) {
         const int64_t left = sfit_ceil_div(g->columns - column, LANES);
         if (left >= STRIP_VECTORS) {
-            multiply_strip(g, column, STRIP_VECTORS, step);
+            multiply_strip(g, column, STRIP_VECTORS, ahead, step);
             column += STRIP;
         } else if (left >= 2) {
-            multiply_strip(g, column, 2, step);
+            multiply_strip(g, column, 2, ahead, step);
             column += 2 * LANES;
         } else {
-            multiply_strip(g, column, 1, step);
+            multiply_strip(g, column, 1, ahead, step);
             column += LANES;
         }
     }
@@ -87,7 +98,9 @@ void VARIANT(gemm)(const sfit_gemm *g) {
 #if LANES == 16
 
 /* From here on a "float" is two bf16 values that are neighbours in depth. */
+#ifndef WITH_BF16
 #define WITH_BF16 __attribute__((target("avx512bf16")))
+#endif
 
 WITH_BF16 static inline sfit_value bf16_step(const float *a, sfit_value b, sfit_value sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_broadcastss_ps(_mm_load_ss(a)), (__m512bh)b);

@@ -5,14 +5,21 @@ cpu_divide_library = static_library(
   link_with: cpu_split_library,
 )
 cpu_kernel_libraries += cpu_divide_library
+cpu_product_sources = files(
+  'gemm.c',
+  'groups.c',
+  'lists.c',
+  'masks.c',
+  'patches.c',
+  'resident.c',
+  'spikes.c',
+  'table.c',
+  'winograd.c',
+)
 foreach isa, isa_args : cpu_variants
   cpu_kernel_libraries += static_library(
     'cpu_products_' + isa,
-    'gemm.c',
-    'patches.c',
-    'spikes.c',
-    'table.c',
-    'winograd.c',
+    cpu_product_sources,
     c_args: [
       cpu_kernel_args,
       isa_args,

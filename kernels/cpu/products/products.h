@@ -1,5 +1,5 @@
-/* Convolutions and linear layers without groups, by three methods. A linear layer is a 1x1
- * convolution of frames of one pixel.
+/* Convolutions and linear layers, by five methods. A linear layer is a 1x1 convolution of frames of
+ * one pixel.
  *
  * A method cuts a pass into tasks that may run in any order, on any worker. Going forward, a
  * frame's bits depend on that frame and the layer alone, never on the tasks or on the other frames.
@@ -18,6 +18,8 @@ typedef enum sfit_product_pass {
 
 typedef enum sfit_method {
     SFIT_BY_SPIKES,   /* adds a row for each set bit of x */
+    SFIT_BY_LISTS,    /* likewise for a window of one pixel, from lists of the spikes */
+    SFIT_BY_LANES,    /* for groups that fit a vector, several side by side */
     SFIT_BY_WINOGRAD, /* F(4x4, 3x3) */
     SFIT_BY_PATCHES,  /* a matrix product with the windows of x as rows */
     SFIT_METHODS
@@ -27,7 +29,10 @@ typedef struct sfit_product {
     sfit_product_pass pass;
     sfit_tensor x, y; /* y's data starts at the first of `out` channels in rows of y.channels */
     float *weight, *bias;
-    int32_t in, out, taps;
+    int32_t in, out, taps; /* `in` and `out` are one group's channels */
+    int32_t groups;
+    int32_t first_bit; /* of x's channels, in the word at which its data starts */
+    int32_t lanes;     /* of the instruction set's vectors */
     sfit_window window;
     int32_t dilation[2];
     bool accumulate;
@@ -36,7 +41,11 @@ typedef struct sfit_product {
     const int64_t *chosen; /* which; NULL for the first ones */
 } sfit_product;
 
-sfit_product sfit_product_of(const sfit_op *op);
+sfit_product sfit_product_of(const sfit_op *op, int32_t lanes);
+/* One group as a layer of its own, which is what every method but SFIT_BY_LANES takes. */
+sfit_product sfit_group_of(const sfit_product *p, int32_t group);
+/* Whether each pixel of y reads the same pixel of x and no other. */
+bool sfit_is_pointwise(const sfit_product *p);
 bool sfit_method_serves(sfit_method method, const sfit_product *p);
 
 static inline int64_t sfit_chosen_frame(const sfit_product *p, int64_t index) {
@@ -94,15 +103,67 @@ void sfit_join_bands(const sfit_product *p, const sfit_division *d, const void *
 #define SFIT_GEMM_ROWS 6
 #define SFIT_GEMM_COLUMNS 64 /* a multiple of every instruction set's strip */
 #define SFIT_PATCH_DEPTH 256
-#define SFIT_SPIKE_CHUNK 64 /* bits in a mask */
-#define SFIT_SPIKE_SLOTS 9  /* vectors that one spike adds at once */
-#define SFIT_SPIKE_PLANES 8 /* bits in a count */
+#define SFIT_PATCH_RUN 24   /* rows that are gathered and multiplied together */
+#define SFIT_LIST_DEPTH 192 /* rows of a table, which fills most of the first-level cache */
+#define SFIT_LIST_COLUMNS 32
+#define SFIT_LIST_ROOM (SFIT_LIST_DEPTH + 8) /* the most entries that making a list writes */
+#define SFIT_SPIKE_CHUNK 64                  /* bits in a mask */
+#define SFIT_SPIKE_SLOTS 9                   /* vectors that one spike adds at once */
+#define SFIT_SPIKE_PLANES 8                  /* bits in a count */
 #define SFIT_SPIKE_MOST_TAPS 49
 
 /* What a forward pass or an input gradient writes. */
 static inline const sfit_tensor *sfit_result_of(const sfit_product *p) {
     return p->pass == SFIT_INPUT_GRADIENT ? &p->x : &p->y;
 }
+
+/* What a forward pass or an input gradient reads, or a weight gradient's windows. */
+static inline const sfit_tensor *sfit_source_of(const sfit_product *p) {
+    return p->pass == SFIT_INPUT_GRADIENT ? &p->y : &p->x;
+}
+
+/* An input gradient with stride s is s convolutions along each axis, its phases, each with some of
+ * the taps. Pixel `cell` * s + `phase` of the result belongs to one. Other passes have one phase.
+ */
+static inline int32_t sfit_phases(const sfit_product *p, int axis) {
+    return p->pass == SFIT_INPUT_GRADIENT ? p->window.stride[axis] : 1;
+}
+
+static inline int64_t sfit_cells(const sfit_product *p, int axis) {
+    const sfit_tensor *result = sfit_result_of(p);
+    return sfit_ceil_div(axis ? result->width : result->height, sfit_phases(p, axis));
+}
+
+/* One phase along one axis. Its i-th tap is the filter's `first` + i * `every`, and reads the
+ * source's pixel cell * `stride` + `offset` + i * `step`. */
+typedef struct sfit_phase_taps {
+    int32_t count, first, every;
+    int32_t stride, offset, step;
+} sfit_phase_taps;
+
+sfit_phase_taps sfit_phase_taps_of(const sfit_product *p, int axis, int32_t phase);
+
+/* Between rows that are read down a column. An odd number of lines uses every set of a cache. */
+static inline int64_t sfit_odd_lines(int64_t floats) {
+    return sfit_whole_lines(floats) | SFIT_LINE_FLOATS;
+}
+
+/* Between patches, which leaves room to write a whole vector from their last element on. */
+static inline int64_t sfit_patch_pitch(int64_t depth) {
+    return sfit_odd_lines(depth + SFIT_LINE_FLOATS);
+}
+
+/* How SFIT_BY_LANES sees a layer. A vector has whole groups. The source is kept as a ring of rows
+ * with zeros on both sides, in which a pixel has `stored` vectors for each of the result's. */
+typedef struct sfit_ring {
+    int32_t groups;          /* in a vector */
+    int32_t copies, results; /* a group's channels in the source and in the result */
+    int32_t stored;          /* `copies`, or 1 if a vector has only one group */
+    int64_t rows, columns;
+    int64_t margin; /* columns before the source's first */
+} sfit_ring;
+
+sfit_ring sfit_ring_of(const sfit_product *p);
 
 /* In one frame of the result. */
 static inline int64_t sfit_winograd_tiles(const sfit_product *p) {
@@ -149,11 +210,16 @@ static inline int64_t sfit_grid_spacing(const sfit_spike_grid *g, int64_t pieces
 
 /* ---- Kernels ------------------------------------------------------------------------------- */
 
+struct sfit_resident; /* resident.h */
+
 typedef struct sfit_product_kernels {
     void (*run[SFIT_METHODS][SFIT_PASSES])(const sfit_task *task);
     /* Before Winograd's tasks for a panel of columns, but for weight gradients. */
     void (*transform_filters)(const sfit_task *task, sfit_cpu_part part);
     int64_t (*count_set_bits)(const void *data, int64_t bytes);
+    void (*pack_resident)(const struct sfit_resident *r, sfit_cpu_part part);
+    void (*resident)(const struct sfit_resident *r, sfit_cpu_part part);
+    int32_t lanes;
 } sfit_product_kernels;
 
 extern const sfit_product_kernels sfit_portable_products;

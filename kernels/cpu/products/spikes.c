@@ -4,15 +4,12 @@
  * registers. A slot is a tap and a vector of y's channels. Going forward a mask is 64 channels of a
  * pixel and the table holds weights; for the weight gradient a mask is 64 positions of a channel
  * and the table is y's gradient on the grid. Counts go a binary digit, or plane, at a time. */
-#include "kernels/cpu/products/vectors.h"
+#include "kernels/cpu/products/masks.h"
 
 enum {
-    CHUNK = SFIT_SPIKE_CHUNK,
     SLOTS = SFIT_SPIKE_SLOTS,
     SPAN = 6 /* masks of positions whose table fits in the first-level cache */
 };
-
-typedef uint64_t __attribute__((may_alias)) mask;
 
 /* A block of pieces on its grid. */
 typedef struct block {
@@ -105,36 +102,14 @@ static piece piece_at(const block *b, int64_t index) {
 
 /* ---- Masks --------------------------------------------------------------------------------- */
 
-/* One binary digit of each of `count` bytes. */
-LANEWISE uint64_t digits_of(const uint8_t *bytes, int count, int plane) {
-#if LANES == 16
-    const __m512i counts = _mm512_maskz_loadu_epi8(~UINT64_C(0) >> (CHUNK - count), bytes);
-    return _mm512_test_epi8_mask(counts, _mm512_set1_epi8((char)(1 << plane)));
-#else
-    uint64_t digits = 0;
-    int i = 0;
-#if LANES == 8
-    for (; i + 32 <= count; i += 32) {
-        const __m256i counts = _mm256_loadu_si256((const __m256i *)(bytes + i));
-        digits |= (uint64_t)(uint32_t)_mm256_movemask_epi8(_mm256_slli_epi16(counts, 7 - plane))
-                  << i;
-    }
-#endif
-    for (; i < count; i++) {
-        digits |= (uint64_t)(bytes[i] >> plane & 1) << i;
-    }
-    return digits;
-#endif
-}
-
 /* Of `count` pixels that lie `step` bytes apart. Returns the planes that hold any spike, as bits.
  */
 static unsigned gather_run(const block *b, const uint8_t *from, int64_t step, int64_t count,
                            int channels, mask *to) {
     if (b->task->product->x.storage == SFIT_BITS) {
+        const int first_bit = b->task->product->first_bit;
         for (int64_t i = 0; i < count; i++) {
-            const uint32_t *words = (const uint32_t *)(from + i * step);
-            to[i] = words[0] | (channels > 32 ? (uint64_t)words[1] << 32U : 0);
+            to[i] = bits_from((const uint32_t *)(from + i * step), first_bit, channels);
         }
         return 1;
     }
@@ -186,35 +161,6 @@ static unsigned gather_masks(const block *b, const phase *ph, int64_t channel) {
         }
     }
     return planes;
-}
-
-/* Exchanges the off-diagonal quarters of ever smaller squares. */
-static void transpose_masks(mask masks[CHUNK]) {
-    uint64_t low = UINT32_MAX;
-    UNROLLED for (unsigned half = CHUNK / 2; half > 0; half /= 2) {
-        UNROLLED for (unsigned first = 0; first < CHUNK; first += 2 * half) {
-            for (unsigned i = first; i < first + half; i++) {
-                const uint64_t differences = ((masks[i] >> half) ^ masks[i + half]) & low;
-                masks[i] ^= differences << half;
-                masks[i + half] ^= differences;
-            }
-        }
-        low ^= low << (half / 2);
-    }
-}
-
-int64_t VARIANT(count_set_bits)(const void *data, int64_t bytes) {
-    const uint8_t *from = data;
-    int64_t count = 0;
-    int64_t i = 0;
-    for (uint64_t word = 0; i + 8 <= bytes; i += 8) {
-        memcpy(&word, from + i, sizeof word);
-        count += __builtin_popcountll(word);
-    }
-    for (; i < bytes; i++) {
-        count += __builtin_popcount(from[i]);
-    }
-    return count;
 }
 
 /* ---- The inner loops ----------------------------------------------------------------------- */
@@ -416,7 +362,7 @@ static unsigned gather_transposed(const block *b, const phase *ph, int64_t chann
     const unsigned planes = gather_masks(b, ph, channel);
     for (int plane = 0; plane < SFIT_SPIKE_PLANES; plane++) {
         for (int64_t at = 0; (planes >> plane & 1U) && at < b->positions; at += CHUNK) {
-            transpose_masks(b->masks + plane * b->positions + at);
+            VARIANT(transpose_masks)(b->masks + plane * b->positions + at);
         }
     }
     return planes;

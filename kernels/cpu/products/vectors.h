@@ -9,10 +9,18 @@
 #include <string.h>
 
 #define UNROLLED _Pragma("GCC unroll 16")
+/* For a loop whose copies would cost much time to compile and save none in running. */
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* The columns of a matrix product whose sums, for SFIT_GEMM_ROWS rows, fit in the registers. */
 #define STRIP_VECTORS (LANES == 16 ? 4 : 2)
 #define STRIP (STRIP_VECTORS * LANES)
+
+/* Rows of memory that will be needed soon. They need not exist. */
+typedef struct sfit_ahead {
+    const void *at;
+    int64_t rows, bytes, pitch;
+} sfit_ahead;
 
 /* c = or += a b, for `rows` rows of c. Rows of b and c are padded to whole vectors. */
 typedef struct sfit_gemm {
@@ -21,8 +29,12 @@ typedef struct sfit_gemm {
     int64_t rows, columns, depth;
     int64_t a_pitch, a_step; /* along a's rows and along the depth */
     int64_t b_pitch, c_pitch;
+    int64_t b_gap; /* from the end of one strip's first row to the next's; 0 in a plain matrix */
     bool add;
-    const float *next; /* memory to fetch meanwhile, as much as b has; may be NULL */
+    /* Memory to fetch meanwhile, all optional. `next` is as much as b has, and comes a line at each
+     * step along with a's next rows, which suits short products. */
+    const float *next;
+    sfit_ahead ahead[2];
 } sfit_gemm;
 
 void VARIANT(gemm)(const sfit_gemm *g);
@@ -31,10 +43,13 @@ void VARIANT(gemm_bf16)(const sfit_gemm *g, float *pairs);
 
 typedef void sfit_task_kernel(const sfit_task *task);
 sfit_task_kernel VARIANT(spikes_forward), VARIANT(spikes_weight_gradient);
+sfit_task_kernel VARIANT(lists_forward), VARIANT(lists_weight_gradient);
+sfit_task_kernel VARIANT(groups), VARIANT(groups_weight_gradient);
 sfit_task_kernel VARIANT(winograd), VARIANT(winograd_weight_gradient);
 sfit_task_kernel VARIANT(patches), VARIANT(patches_weight_gradient);
 void VARIANT(transform_filters)(const sfit_task *task, sfit_cpu_part part);
-int64_t VARIANT(count_set_bits)(const void *data, int64_t bytes);
+void VARIANT(pack_resident)(const struct sfit_resident *r, sfit_cpu_part part);
+void VARIANT(resident)(const struct sfit_resident *r, sfit_cpu_part part);
 
 LANEWISE int64_t length_of(sfit_range range) {
     return range.end - range.begin;
@@ -66,6 +81,25 @@ LANEWISE sfit_value multiply_add(sfit_value a, sfit_value b, sfit_value c) {
 LANEWISE void fetch(const void *base, int64_t offset) {
     const uintptr_t address = (uintptr_t)base + (uintptr_t)offset;
     __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
+LANEWISE void fetch_bytes(const void *base, int64_t offset, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += SFIT_LINE_FLOATS * 4) {
+        fetch(base, offset + at);
+    }
+    fetch(base, offset + bytes - 1);
+}
+
+/* Fetches what lies ahead in so many `turns`, since a burst would wait for the memory. */
+typedef struct fetcher {
+    sfit_ahead from;
+    int64_t turns, credit, row;
+} fetcher;
+
+static inline void fetch_share(fetcher *f) {
+    for (f->credit += f->from.rows; f->credit > 0; f->credit -= f->turns, f->row++) {
+        fetch_bytes(f->from.at, f->row * f->from.pitch, f->from.bytes);
+    }
 }
 
 /* {a0, b0, a1, b1, ...} in two vectors. */
@@ -160,6 +194,38 @@ LANEWISE sfit_value load_channels(const void *row, sfit_storage storage, float s
         return load_count_lanes((const uint8_t *)row + at, count) * scale;
     }
     return load_real_lanes(row, storage, at, count);
+}
+
+/* A pixel of the result, or a cell of its phases, among the chosen frames. */
+typedef struct cursor {
+    int64_t index, row, column;
+    int64_t height, width;
+} cursor;
+
+static inline cursor cursor_at(const sfit_product *p, int64_t unit) {
+    const int64_t height = sfit_cells(p, 0);
+    const int64_t width = sfit_cells(p, 1);
+    return (cursor){unit / width / height, unit / width % height, unit % width, height, width};
+}
+
+/* Moves `pixels` on, but not past the end of the row. */
+LANEWISE void advance(cursor *at, int64_t pixels) {
+    at->column += pixels;
+    if (at->column == at->width) {
+        at->column = 0;
+        at->row = at->row + 1 == at->height ? 0 : at->row + 1;
+        at->index += at->row == 0;
+    }
+}
+
+LANEWISE char *pixel_in(const sfit_product *p, const sfit_tensor *t, int64_t index, int64_t row,
+                        int64_t column) {
+    const int64_t pixel = (sfit_chosen_frame(p, index) * t->height + row) * t->width + column;
+    return (char *)t->data + pixel * sfit_row_bytes(t);
+}
+
+LANEWISE int64_t real_bytes(sfit_storage real) {
+    return real == SFIT_F32 ? 4 : 2;
 }
 
 /* A weight gradient's task adds to the bias's as it goes, so it starts with this. */

@@ -94,7 +94,7 @@ LANEWISE void transform_columns(transform *along, sfit_value half[SIDE][SIDE], i
                                 square to, int to_side) {
     sfit_value line[SIDE];
     sfit_value result[SIDE];
-    UNROLLED for (int j = 0; j < to_side; j++) {
+    ROLLED for (int j = 0; j < to_side; j++) {
         UNROLLED for (int i = 0; i < from_side; i++) {
             line[i] = half[i][j];
         }
@@ -109,7 +109,7 @@ LANEWISE void transform_square(transform *along, square from, int from_side, squ
                                int to_side) {
     sfit_value half[SIDE][SIDE];
     sfit_value line[SIDE];
-    UNROLLED for (int i = 0; i < from_side; i++) {
+    ROLLED for (int i = 0; i < from_side; i++) {
         UNROLLED for (int j = 0; j < from_side; j++) {
             line[j] = load_vector(from.at + i * from.down + j * from.across);
         }
@@ -149,8 +149,7 @@ typedef struct tile {
 } tile;
 
 /* The pixels of `t` for the tile at `*at`, which then moves on. A SIDE has those around it too. */
-LANEWISE void take_tile(const sfit_product *p, place *at, const sfit_tensor *t, int side,
-                        tile *to) {
+static void take_tile(const sfit_product *p, place *at, const sfit_tensor *t, int side, tile *to) {
     int64_t corner[2] = {at->row, at->column};
     for (int axis = 0; side == SIDE && axis < 2; axis++) {
         const int32_t padding = p->window.padding[axis];
@@ -159,10 +158,10 @@ LANEWISE void take_tile(const sfit_product *p, place *at, const sfit_tensor *t, 
     const int64_t bytes = sfit_row_bytes(t);
     const int64_t first_row = sfit_chosen_frame(p, at->index) * t->height + corner[0];
     const uint64_t width = (uint64_t)t->width;
-    for (int i = 0; i < side; i++) {
+    ROLLED for (int i = 0; i < side; i++) {
         const uint64_t columns = (uint64_t)(corner[0] + i) < (uint64_t)t->height ? width : 0;
         const int64_t first = ((first_row + i) * t->width + corner[1]) * bytes;
-        UNROLLED for (int j = 0; j < side; j++) {
+        UNROLLED for (int j = 0; j < SIDE; j++) {
             to->pixel[i][j] = (uint64_t)(corner[1] + j) < columns
                                   ? (const char *)t->data + (first + j * bytes)
                                   : (const char *)NO_PIXEL;
@@ -212,7 +211,7 @@ LANEWISE sfit_value transform_tile(transform *along, const tile *t, int side, sf
     sfit_value half[SIDE][SIDE];
     sfit_value line[SIDE];
     sfit_value sum = {0};
-    UNROLLED for (int i = 0; i < side; i++) {
+    ROLLED for (int i = 0; i < side; i++) {
         UNROLLED for (int j = 0; j < side; j++) {
             line[j] = load_channels(t->pixel[i][j], storage, scale, channel, count);
             sum += line[j];
@@ -241,13 +240,14 @@ LANEWISE void transform_stored(const sfit_task *task, const sfit_tensor *from, s
                                sfit_range units, points to) {
     const sfit_range depth = task->depth;
     const float scale = from->scale;
+    const int64_t first = storage == SFIT_BITS ? task->product->first_bit : 0;
     tile_walk walk;
     begin_tiles(&walk, task->product, units, from, SIDE);
     for (int64_t row = 0; row < length_of(units); row++) {
         next_tile(&walk, task->product, from, SIDE);
         for (int64_t c = depth.begin; c < depth.end; c += LANES) {
             /* Rounding tells the compiler that a vector of bits lies within one word. */
-            const int64_t channel = (int64_t)((uint64_t)c / LANES * LANES);
+            const int64_t channel = (int64_t)((uint64_t)(first + c) / LANES * LANES);
             fetch_tile(walk.next, storage, c, SIDE);
             transform_tile(input_to_points, walk.now, SIDE, storage, scale, channel,
                            storage == SFIT_BITS ? LANES : lanes_left(c, depth.end),
@@ -289,7 +289,7 @@ LANEWISE void write_outputs(const sfit_task *task, sfit_storage real, sfit_range
             transform_square(points_to_output, points_at(from, row, c - columns.begin), SIDE,
                              square_at(result, TILE, LANES), TILE);
             const sfit_value bias = load_bias(p, c, count);
-            UNROLLED for (int i = 0; i < TILE * TILE; i++) {
+            _Pragma("GCC unroll 4") for (int i = 0; i < TILE * TILE; i++) {
                 const char *pixel = walk.now->pixel[i / TILE][i % TILE];
                 if (pixel != (const char *)NO_PIXEL) {
                     put_lanes((char *)pixel, real, c, count, load_vector(result + i * LANES) + bias,

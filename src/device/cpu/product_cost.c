@@ -8,6 +8,10 @@
 
 static const double SPIKE_ADD = 1.15;     /* one weight */
 static const double SPIKE_VISIT = 3.0;    /* one weight's slot, for each mask */
+static const double COUNT_ADD = 1.4;      /* one weight, times a count from a list */
+static const double LIST_VISIT = 12.0;    /* one column, for each list */
+static const double LANE_PRODUCT = 1.5;   /* one lane, which loads both of its factors */
+static const double LANE_COPY = 6.0;      /* one lane, into the ring */
 static const double TILE_TRANSFORM = 300; /* one channel of one tile, in or out */
 static const double ELEMENT_COPY = 10;    /* between a tensor and the scratch */
 static const double WEIGHT_COPY = 25;     /* likewise, with a transposition */
@@ -26,44 +30,73 @@ static sfit_product_time winograd_work(const sfit_product *p, double in, double 
                                tiles * (1.1 * products + TILE_TRANSFORM * (in + out)), 0};
 }
 
+static sfit_product_time patches_work(const sfit_product *p, double depth, double out) {
+    if (p->pass == SFIT_INPUT_GRADIENT) {
+        depth = (double)p->taps * p->out;
+        out = (double)sfit_whole_lines(p->in);
+    }
+    const double products = depth * out / (p->bf16_pairs ? BF16_GAIN : 1.0);
+    return (sfit_product_time){
+        WEIGHT_COPY * depth * out,
+        (double)sfit_pixels(&p->y) * (products + ELEMENT_COPY * (depth + out)), 0};
+}
+
+/* For one group. A set bit reaches that group's outputs alone. */
 static sfit_product_time work_of(sfit_method method, const sfit_product *p) {
     const double out = (double)sfit_whole_lines(p->out);
     const double pixels = (double)sfit_pixels(&p->y);
     const double depth = (double)p->taps * p->in;
-    if (method == SFIT_BY_WINOGRAD) {
-        return winograd_work(p, (double)sfit_whole_lines(p->in), out);
-    }
-    if (method == SFIT_BY_PATCHES) {
-        const double products = depth * out / (p->bf16_pairs ? BF16_GAIN : 1.0);
-        return (sfit_product_time){WEIGHT_COPY * depth * out,
-                                   pixels * (products + ELEMENT_COPY * (depth + out)), 0};
-    }
-    const double masks = (double)sfit_ceil_div(p->in, SFIT_SPIKE_CHUNK) * p->taps *
-                         (p->x.storage == SFIT_COUNTS ? 2.0 : 1.0);
     const double reach = p->taps * pixels / (double)sfit_pixels(&p->x);
-    return (sfit_product_time){WEIGHT_COPY * depth * out,
-                               pixels * out * (SPIKE_VISIT * masks + ELEMENT_COPY),
-                               SPIKE_ADD * reach * out};
+    const bool counts = p->x.storage == SFIT_COUNTS;
+    switch (method) {
+    case SFIT_BY_SPIKES: {
+        const double masks =
+            (double)sfit_ceil_div(p->in, SFIT_SPIKE_CHUNK) * p->taps * (counts ? 2.0 : 1.0);
+        return (sfit_product_time){WEIGHT_COPY * depth * out,
+                                   pixels * out * (SPIKE_VISIT * masks + ELEMENT_COPY),
+                                   SPIKE_ADD * reach * out};
+    }
+    case SFIT_BY_LISTS: {
+        const double lists = (double)sfit_ceil_div(p->in, SFIT_LIST_DEPTH);
+        const double columns = (double)sfit_ceil_to(p->out, SFIT_LIST_COLUMNS);
+        return (sfit_product_time){WEIGHT_COPY * depth * columns,
+                                   pixels * columns * (LIST_VISIT * lists + ELEMENT_COPY),
+                                   (counts ? COUNT_ADD : SPIKE_ADD) * reach * columns};
+    }
+    case SFIT_BY_LANES: {
+        const double lanes = (double)p->lanes / sfit_ring_of(p).groups;
+        const double staged = (double)sfit_pixels(&p->x) * sfit_ring_of(p).stored * lanes;
+        return (sfit_product_time){WEIGHT_COPY * depth * lanes,
+                                   pixels * lanes * LANE_PRODUCT * depth + LANE_COPY * staged, 0};
+    }
+    case SFIT_BY_WINOGRAD:
+        return winograd_work(p, (double)sfit_whole_lines(p->in), out);
+    default:
+        return patches_work(p, depth, out);
+    }
 }
 
 sfit_product_time sfit_method_time(const sfit_cpu *cpu, sfit_method method, const sfit_product *p) {
     const sfit_product_time work = work_of(method, p);
     const double each = 1 / cpu->isa->multiply_adds;
-    return (sfit_product_time){work.call * each, work.frame * each, work.set_bit * each};
+    return (sfit_product_time){work.call * p->groups * each, work.frame * p->groups * each,
+                               work.set_bit * each};
 }
 
 sfit_method_choice sfit_choose_method(const sfit_cpu *cpu, const sfit_product *p) {
-    sfit_method_choice choice = {SFIT_BY_PATCHES, 0};
+    sfit_method_choice choice = {SFIT_BY_PATCHES, SFIT_BY_SPIKES, 0};
     double dense = INFINITY;
-    for (int method = SFIT_BY_WINOGRAD; method < SFIT_METHODS; method++) {
-        const double seconds = sfit_method_time(cpu, (sfit_method)method, p).frame;
-        if (seconds < dense && sfit_method_serves((sfit_method)method, p)) {
+    for (sfit_method method = SFIT_BY_LANES; method < SFIT_METHODS; method++) {
+        const double seconds =
+            sfit_method_serves(method, p) ? sfit_method_time(cpu, method, p).frame : INFINITY;
+        if (seconds < dense) {
             dense = seconds;
-            choice.dense = (sfit_method)method;
+            choice.dense = method;
         }
     }
-    if (sfit_method_serves(SFIT_BY_SPIKES, p)) {
-        const sfit_product_time sparse = sfit_method_time(cpu, SFIT_BY_SPIKES, p);
+    choice.sparse = sfit_method_serves(SFIT_BY_LISTS, p) ? SFIT_BY_LISTS : SFIT_BY_SPIKES;
+    if (sfit_method_serves(choice.sparse, p)) {
+        const sfit_product_time sparse = sfit_method_time(cpu, choice.sparse, p);
         choice.break_even = fmax((dense - sparse.frame) / sparse.set_bit, 0);
     }
     return choice;
@@ -75,12 +108,12 @@ sfit_op_cost sfit_product_cost(const sfit_cpu *cpu, const sfit_op *op) {
     int64_t scratch = sfit_method_scratch_bytes(cpu, choice.dense, &p);
     if (choice.break_even > 0) {
         scratch = sfit_frame_list_bytes(&p) +
-                  sfit_max(scratch, sfit_method_scratch_bytes(cpu, SFIT_BY_SPIKES, &p));
+                  sfit_max(scratch, sfit_method_scratch_bytes(cpu, choice.sparse, &p));
     }
     const double set_bits = (p.x.storage == SFIT_BITS ? USUAL_SPIKES : USUAL_COUNT_BITS) *
-                            (double)sfit_pixels(&p.x) * p.in;
+                            (double)sfit_pixels(&p.x) * p.x.channels;
     const sfit_product_time time =
-        sfit_method_time(cpu, set_bits < choice.break_even ? SFIT_BY_SPIKES : choice.dense, &p);
+        sfit_method_time(cpu, set_bits < choice.break_even ? choice.sparse : choice.dense, &p);
     const double arithmetic = time.call + (double)p.frames * (time.frame + set_bits * time.set_bit);
     const double traffic = sfit_op_bytes_moved(op) / sfit_cpu_bandwidth(cpu->threads);
     return (sfit_op_cost){.scratch_bytes = scratch,

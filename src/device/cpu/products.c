@@ -6,11 +6,12 @@
 enum {
     WORKER_MULTIPLY_ADDS = 1 << 20, /* the least that pay for waking a thread */
     COUNTED_ALONE_BYTES = 1 << 17,
+    THIN_CHANNELS = 8, /* fewer would leave most of a vector idle */
     MOST_QUEUES = 64
 };
 
 sfit_product sfit_cpu_product(const sfit_cpu *cpu, const sfit_op *op) {
-    sfit_product p = sfit_product_of(op);
+    sfit_product p = sfit_product_of(op, cpu->isa->products->lanes);
     p.bf16_pairs = cpu->bf16_pairs;
     return p;
 }
@@ -19,22 +20,28 @@ bool sfit_cpu_is_own_product(const sfit_op *op) {
     if (!sfit_is_conv(op->kind)) {
         return sfit_is_linear(op->kind);
     }
-    const sfit_product p = sfit_product_of(op);
-    return sfit_conv_groups(&op->conv) == 1 &&
-           (sfit_method_serves(SFIT_BY_PATCHES, &p) || sfit_method_serves(SFIT_BY_WINOGRAD, &p));
+    const sfit_product p = sfit_product_of(op, 0);
+    return p.pass != SFIT_INPUT_GRADIENT || p.groups > 1 || p.in >= THIN_CHANNELS ||
+           sfit_is_pointwise(&p);
 }
 
-int32_t sfit_product_workers(const sfit_cpu *cpu, const sfit_product *p) {
+/* What a method takes at one time: all groups, or one. */
+static sfit_product piece_of(sfit_method method, const sfit_product *p, int32_t index) {
+    return method == SFIT_BY_LANES ? *p : sfit_group_of(p, index);
+}
+
+static int32_t workers_for(const sfit_cpu *cpu, const sfit_product *p) {
     /* A weight costs as much to fetch as this many rows take to use it. */
     const double rows = 32.0 + (double)p->frames * (double)sfit_pixels(&p->y);
-    const double work = rows * p->taps * p->in * (double)sfit_whole_lines(p->out);
+    const double work = rows * p->taps * p->in * (double)sfit_whole_lines(p->out) * p->groups;
     const double workers = 1 + work / WORKER_MULTIPLY_ADDS;
     return workers < cpu->threads ? (int32_t)workers : cpu->threads;
 }
 
 int64_t sfit_method_scratch_bytes(const sfit_cpu *cpu, sfit_method method, const sfit_product *p) {
-    const int32_t workers = sfit_product_workers(cpu, p);
-    const sfit_division division = sfit_divide(method, p, workers);
+    const sfit_product piece = piece_of(method, p, 0);
+    const int32_t workers = workers_for(cpu, &piece);
+    const sfit_division division = sfit_divide(method, &piece, workers);
     return sfit_division_bytes(&division, workers);
 }
 
@@ -87,12 +94,9 @@ static void join_bands(void *context, sfit_cpu_part part) {
     sfit_join_bands(j->product, &j->division, j->scratch, part);
 }
 
-void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product *p,
-                     void *scratch) {
-    if (p->frames == 0) {
-        return;
-    }
-    const int32_t workers = sfit_product_workers(cpu, p);
+static void run_piece(const sfit_cpu *cpu, sfit_method method, const sfit_product *p,
+                      void *scratch) {
+    const int32_t workers = workers_for(cpu, p);
     job j = {cpu->isa->products, method, p, sfit_divide(method, p, workers), scratch, 0, {0}};
     const bool gradient = p->pass == SFIT_WEIGHT_GRADIENT;
     if (method == SFIT_BY_WINOGRAD && !gradient) {
@@ -106,6 +110,15 @@ void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product
     sfit_team_run(cpu->team, workers, run_tasks, &j);
     if (gradient && j.division.bands > 1) {
         sfit_team_run(cpu->team, workers, join_bands, &j);
+    }
+}
+
+void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product *p,
+                     void *scratch) {
+    const int32_t pieces = method == SFIT_BY_LANES ? 1 : p->groups;
+    for (int32_t i = 0; p->frames > 0 && i < pieces; i++) {
+        const sfit_product piece = piece_of(method, p, i);
+        run_piece(cpu, method, &piece, scratch);
     }
 }
 
@@ -157,11 +170,10 @@ void sfit_product_run(const sfit_cpu *cpu, const sfit_op *op) {
     const int64_t total = count_set_bits(cpu, &p, counts);
     if (p.pass == SFIT_WEIGHT_GRADIENT) {
         const bool sparse = (double)total < choice.break_even * (double)frames;
-        sfit_method_run(cpu, sparse ? SFIT_BY_SPIKES : choice.dense, &p, scratch);
+        sfit_method_run(cpu, sparse ? choice.sparse : choice.dense, &p, scratch);
         return;
     }
     int64_t *chosen = counts + frames;
-    p.chosen = chosen;
     for (int sparse = 0; sparse < 2; sparse++) {
         p.frames = 0;
         for (int64_t i = 0; i < frames; i++) {
@@ -169,6 +181,7 @@ void sfit_product_run(const sfit_cpu *cpu, const sfit_op *op) {
                 chosen[p.frames++] = i;
             }
         }
-        sfit_method_run(cpu, sparse ? SFIT_BY_SPIKES : choice.dense, &p, scratch);
+        p.chosen = p.frames < frames ? chosen : NULL;
+        sfit_method_run(cpu, sparse ? choice.sparse : choice.dense, &p, scratch);
     }
 }

@@ -17,13 +17,12 @@ sfit_product_time sfit_method_time(const sfit_cpu *cpu, sfit_method method, cons
 
 /* These two depend on the layer alone, not on the frames at hand or the threads. */
 typedef struct sfit_method_choice {
-    sfit_method dense;
+    sfit_method dense, sparse;
     double break_even; /* spikes win in a frame with fewer set bits than this, which may be 0 */
 } sfit_method_choice;
 
 sfit_method_choice sfit_choose_method(const sfit_cpu *cpu, const sfit_product *p);
 
-int32_t sfit_product_workers(const sfit_cpu *cpu, const sfit_product *p);
 int64_t sfit_method_scratch_bytes(const sfit_cpu *cpu, sfit_method method, const sfit_product *p);
 void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product *p, void *scratch);
 

@@ -1,0 +1,167 @@
+/* See resident.h. */
+#include "kernels/cpu/products/vectors.h"
+
+#include "kernels/cpu/products/resident.h"
+
+enum {
+    WIDE = SFIT_GEMM_COLUMNS, /* a strip for spikes, whose sums are all of one row */
+    WIDE_VECTORS = WIDE / LANES,
+    COUNT_BITS = 8 /* of an entry in a list; the rest is the channel */
+};
+
+typedef uint32_t __attribute__((may_alias)) entry;
+
+static int64_t strip_width(const sfit_product *p) {
+    return sfit_resident_lists(p) ? WIDE : STRIP;
+}
+
+/* The strip that starts at a column: [depth][its width]. */
+static float *strip_at(const sfit_resident *r, int64_t column) {
+    return r->packed + column * sfit_whole_lines(sfit_resident_depth(&r->product));
+}
+
+static void pack_vector(const sfit_product *p, int64_t column, float *to) {
+    const int64_t width = strip_width(p);
+    const int count = (int)sfit_max(lanes_left(column, sfit_resident_columns(p)), 0);
+    const int64_t from = count ? column : 0;
+    for (int64_t k = 0; p->pass == SFIT_FORWARD && k < p->in; k += LANES) {
+        copy_transposed(p->weight + from * p->in + k, p->in, count, lanes_left(k, p->in),
+                        to + k * width, width);
+    }
+    for (int64_t k = 0; p->pass != SFIT_FORWARD && k < p->out; k++) {
+        store_vector(to + k * width,
+                     count ? load_lanes(p->weight + k * p->in + from, count) : sfit_all(0.0F));
+    }
+}
+
+void VARIANT(pack_resident)(const sfit_resident *r, sfit_cpu_part part) {
+    const int64_t width = strip_width(&r->product);
+    const sfit_range mine = sfit_share(sfit_resident_columns(&r->product), WIDE, part);
+    for (int64_t column = mine.begin; column < mine.end; column += width) {
+        for (int64_t at = 0; at < width; at += LANES) {
+            pack_vector(&r->product, column + at, strip_at(r, column) + at);
+        }
+    }
+}
+
+/* A few rows, and some of their columns. */
+typedef struct band {
+    const sfit_resident *r;
+    const sfit_product *p;
+    int64_t first, rows, pitch;
+    sfit_range columns;
+    float *own;
+} band;
+
+static const char *source_row(const band *b, int64_t row) {
+    const sfit_tensor *t = b->p->pass == SFIT_FORWARD ? &b->p->x : &b->p->y;
+    return (const char *)t->data + (b->first + row) * sfit_row_bytes(t);
+}
+
+LANEWISE void put_vector(const band *b, int64_t row, int64_t column, sfit_value sum) {
+    const sfit_tensor *t = sfit_result_of(b->p);
+    if (column < b->columns.end) {
+        const int count = lanes_left(column, b->columns.end);
+        store_real_lanes((char *)t->data + (b->first + row) * sfit_row_bytes(t), t->storage, column,
+                         count, sum + load_bias(b->p, column, count));
+    }
+}
+
+/* Returns the list's length. */
+static int64_t list_spikes(const sfit_tensor *x, const char *row, entry *list) {
+    int64_t length = 0;
+    for (uint32_t c = 0; x->storage == SFIT_COUNTS && c < (uint32_t)x->channels; c++) {
+        list[length] = c << COUNT_BITS | (uint8_t)row[c];
+        length += row[c] != 0;
+    }
+    for (uint32_t c = 0; x->storage == SFIT_BITS && c < (uint32_t)x->channels; c += 32) {
+        for (uint32_t word = ((const uint32_t *)row)[c / 32]; word; word &= word - 1) {
+            list[length++] = (c + (uint32_t)__builtin_ctz(word)) << COUNT_BITS | 1U;
+        }
+    }
+    return length;
+}
+
+LANEWISE void add_listed(const band *b, int64_t row, int64_t length, int64_t column, bool counts) {
+    const float *strip = strip_at(b->r, column);
+    const entry *list = (const entry *)b->own + row * b->pitch;
+    sfit_value sums[WIDE_VECTORS] = {0};
+    for (int64_t i = 0; i < length; i++) {
+        const float *weights = strip + (size_t)(list[i] >> COUNT_BITS) * WIDE;
+        const sfit_value count = sfit_all((float)(uint8_t)list[i]);
+        UNROLLED for (int j = 0; j < WIDE_VECTORS; j++) {
+            const sfit_value weight = load_vector(weights + j * LANES);
+            sums[j] = counts ? multiply_add(count, weight, sums[j]) : sums[j] + weight;
+        }
+    }
+    UNROLLED for (int j = 0; j < WIDE_VECTORS; j++) {
+        put_vector(b, row, column + j * LANES, sums[j] * b->p->x.scale);
+    }
+}
+
+static void multiply_spikes(const band *b) {
+    int64_t lengths[SFIT_RESIDENT_ROWS];
+    for (int64_t row = 0; row < b->rows; row++) {
+        lengths[row] = list_spikes(&b->p->x, source_row(b, row), (entry *)b->own + row * b->pitch);
+    }
+    for (int64_t column = b->columns.begin; column < b->columns.end; column += WIDE) {
+        for (int64_t row = 0; row < b->rows; row++) {
+            if (b->p->x.storage == SFIT_COUNTS) {
+                add_listed(b, row, lengths[row], column, true);
+            } else {
+                add_listed(b, row, lengths[row], column, false);
+            }
+        }
+    }
+}
+
+static void multiply_reals(const band *b) {
+    const sfit_storage real = sfit_result_of(b->p)->storage;
+    const int64_t depth = sfit_resident_depth(b->p);
+    for (int64_t row = 0; row < b->rows; row++) {
+        const char *from = source_row(b, row);
+        for (int64_t k = 0; k < depth; k += LANES) {
+            store_vector(b->own + row * b->pitch + k,
+                         load_real_lanes(from, real, k, lanes_left(k, depth)));
+        }
+    }
+    sfit_gemm g = {.a = b->own,
+                   .c = b->own + b->rows * b->pitch,
+                   .rows = b->rows,
+                   .columns = STRIP,
+                   .depth = depth,
+                   .a_pitch = b->pitch,
+                   .a_step = 1,
+                   .b_pitch = STRIP,
+                   .c_pitch = STRIP};
+    for (int64_t column = b->columns.begin; column < b->columns.end; column += STRIP) {
+        g.b = strip_at(b->r, column);
+        g.next = strip_at(b->r, column + STRIP);
+        VARIANT(gemm)(&g);
+        for (int64_t row = 0; row < b->rows; row++) {
+            UNROLLED for (int j = 0; j < STRIP_VECTORS; j++) {
+                put_vector(b, row, column + j * LANES, load_vector(g.c + row * STRIP + j * LANES));
+            }
+        }
+    }
+}
+
+/* Parts share out the rows, which the ops before and after share out alike. Where rows are few
+ * they share out the columns too, and each then keeps its own strips in its cache. */
+void VARIANT(resident)(const sfit_resident *r, sfit_cpu_part part) {
+    const sfit_product *p = &r->product;
+    const int32_t bands =
+        (int32_t)sfit_min(part.count, sfit_ceil_div(p->frames, 4 * SFIT_GEMM_ROWS));
+    const sfit_cpu_part own = {part.index % bands, bands};
+    const sfit_cpu_part across = {part.index / bands, (part.count - own.index + bands - 1) / bands};
+    const sfit_range rows = sfit_share(p->frames, 1, own);
+    band b = {.r = r,
+              .p = p,
+              .pitch = sfit_resident_pitch(p),
+              .columns = sfit_share(sfit_resident_columns(p), WIDE, across),
+              .own = r->own + part.index * sfit_resident_own_floats(p)};
+    for (b.first = rows.begin; b.first < rows.end; b.first += b.rows) {
+        b.rows = sfit_min(rows.end - b.first, SFIT_RESIDENT_ROWS);
+        (sfit_resident_lists(p) ? multiply_spikes : multiply_reals)(&b);
+    }
+}
