@@ -237,6 +237,16 @@ static sfit_status share(sfit_layer_reader *reader, int role, int32_t earlier) {
     return SFIT_OK;
 }
 
+sfit_status sfit_share_if_named_alike(sfit_layer_reader *reader, int role) {
+    const sfit_model_tensor_spec *tensors = reader->model->tensors;
+    const int32_t own = reader->layer->tensors[role];
+    int32_t first = 0;
+    while (strcmp(tensors[first].name, tensors[own].name) != 0) {
+        first++;
+    }
+    return first == own ? SFIT_OK : share(reader, role, first);
+}
+
 static sfit_status read_tensor(const sfit_parameter_reader *self, const char *name,
                                json_t *object) {
     sfit_layer_reader *reader = self->reader;
@@ -269,11 +279,7 @@ static sfit_status read_tensor(const sfit_parameter_reader *self, const char *na
         .trained = p.layout->learns,
         .spread = spread};
     SFIT_TRY(tensor->name ? read_value(&p, by_axes, tensor) : SFIT_FAIL_MEMORY(reader->error));
-    int32_t first = 0;
-    while (strcmp(model->tensors[first].name, tensor->name) != 0) {
-        first++;
-    }
-    return &model->tensors[first] == tensor ? SFIT_OK : share(reader, role, first);
+    return sfit_share_if_named_alike(reader, role);
 }
 
 static sfit_status read_parameter(const sfit_parameter_reader *self, const char *name,

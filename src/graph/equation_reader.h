@@ -21,5 +21,8 @@ typedef struct sfit_parameter_reader {
 
 /* Declares the names in "parameters" and adds their tensors. The output's frame is known. */
 sfit_status sfit_read_parameters(const sfit_parameter_reader *self, json_t *section);
+/* For the model's newest tensor, which the layer has in `role`. If an earlier layer's equations
+ * have one of that name, it gives way to that. */
+sfit_status sfit_share_if_named_alike(sfit_layer_reader *reader, int role);
 
 #endif
