@@ -4,6 +4,9 @@
 #include "graph/patterns.h"
 #include "graph/reader.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 typedef enum loss_name {
     CROSS_ENTROPY,
     MSE,
@@ -127,7 +130,8 @@ static void read_variant(sfit_fields *fields, loss_name name, sfit_model *model)
     }
     if ((name == CROSS_ENTROPY || name == TET) && is_given(fields, "ignore_index")) {
         variant->ignores = true;
-        variant->ignore_index = sfit_field_int(fields, "ignore_index", -(1 << 24), 1 << 24, 0);
+        variant->ignore_index =
+            sfit_field_int(fields, "ignore_index", -SFIT_MASK_COLOUR, SFIT_MASK_COLOUR - 1, 0);
     }
 }
 
@@ -156,6 +160,54 @@ static sfit_status read_class_weights(sfit_model *model, const json_t *list, sfi
     }
     return any ? SFIT_OK
                : SFIT_FAIL(error, SFIT_INVALID, "\"weight\" is 0 for every class; raise one");
+}
+
+/* A whole number, "#rrggbb" or [red, green, blue]. */
+static bool read_mask_value(const json_t *given, int32_t *value) {
+    const char *text = json_string_value(given);
+    int32_t rgb[3] = {0};
+    bool is_colour = json_array_size(given) == 3;
+    for (size_t at = 0; is_colour && at < 3; at++) {
+        is_colour = sfit_json_int(json_array_get(given, at), 0, UINT8_MAX, &rgb[at]);
+    }
+    if (text && text[0] == '#' && strspn(text + 1, "0123456789abcdefABCDEF") == 6 && !text[7]) {
+        const int32_t all = (int32_t)strtol(text + 1, NULL, 16);
+        *value = sfit_mask_colour(all / 65536, all / 256 % 256, all % 256);
+        return true;
+    }
+    *value = sfit_mask_colour(rgb[0], rgb[1], rgb[2]);
+    return is_colour || sfit_json_int(given, -SFIT_MASK_COLOUR, SFIT_MASK_COLOUR - 1, value);
+}
+
+static sfit_status read_mask_values(sfit_model *model, const json_t *list, sfit_error *error) {
+    const int32_t classes = sfit_class_count(model);
+    const sfit_loss_variant *variant = &model->loss.variant;
+    if (json_array_size(list) != (size_t)classes) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "\"mask_values\" must be a list of %d values, one for each channel of the "
+                         "last layer, not %s",
+                         classes, sfit_json_show(list).text);
+    }
+    if (variant->ignores && variant->ignore_index >= 0 && variant->ignore_index < classes) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "with \"mask_values\", \"ignore_index\" stands for the values that are "
+                         "not listed, so it cannot be a class; make it -1");
+    }
+    int32_t *values = sfit_allocate(&model->hooks, (size_t)classes, sizeof *values);
+    model->mask_values = values;
+    for (int32_t at = 0; values && at < classes; at++) {
+        bool is_valid = read_mask_value(json_array_get(list, (size_t)at), &values[at]);
+        for (int32_t other = 0; other < at; other++) {
+            is_valid &= values[other] != values[at];
+        }
+        if (!is_valid) {
+            return SFIT_FAIL(error, SFIT_INVALID,
+                             "\"mask_values\" has %s for class %d; each must have its own whole "
+                             "number, or colour such as \"#800000\" or [128, 0, 0]",
+                             sfit_json_show(json_array_get(list, (size_t)at)).text, at);
+        }
+    }
+    return values ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
 /* ---- The penalty on firing rates ----------------------------------------------------------- */
@@ -246,11 +298,14 @@ sfit_status sfit_read_loss(sfit_model *model, json_t *section, sfit_error *error
     read_common(&fields, name, model);
     read_variant(&fields, name, model);
     const bool is_weighted = model->loss.type == SFIT_CROSS_ENTROPY && is_given(&fields, "weight");
+    const bool has_code = sfit_takes_masks(model) && is_given(&fields, "mask_values");
     const bool is_penalized = is_given(&fields, "firing_rate");
     SFIT_TRY(sfit_fields_finish(&fields));
     SFIT_TRY(check_last_layer(model, name, error));
     SFIT_TRY(is_weighted ? read_class_weights(model, sfit_field(&fields, "weight"), error)
                          : SFIT_OK);
+    SFIT_TRY(has_code ? read_mask_values(model, sfit_field(&fields, "mask_values"), error)
+                      : SFIT_OK);
     const sfit_status status =
         is_penalized ? read_penalty(model, sfit_field(&fields, "firing_rate"), error) : SFIT_OK;
     if (status != SFIT_OK) {

@@ -6,6 +6,7 @@ data_test = executable(
   'frames_test.cpp',
   'layouts_test.cpp',
   'limits_test.cpp',
+  'masks_test.cpp',
   'samples_test.cpp',
   dependencies: [test_dep, data_dep, codec_deps, threads_dep],
   override_options: test_options,

@@ -228,7 +228,7 @@ TEST_F(Augmentation, DrawsBoxesAsTorchvisionDoes) {
 
 TEST_F(Augmentation, ResizesABoxAsTorchvisionDoes) {
     std::vector<float> values = values_of(answers, "planes");
-    std::vector<uint8_t> memory(sfit_crop_workspace({2, 9, 11, false}));
+    std::vector<uint8_t> memory(sfit_crop_workspace({2, 9, 11, false, false}));
     sfit_workspace workspace{memory.data(), memory.size(), 0, false};
     ASSERT_OK(sfit_crop_planes({values.data(), 2, 9, 11}, {{3, 7}, {2, 5}}, &workspace, &error));
     EXPECT_THAT(values, Pointwise(FloatNear(1e-5), values_of(answers, "box 2 3 5 7")));

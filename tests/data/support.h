@@ -44,10 +44,10 @@ using Owned = std::unique_ptr<Handle, void (*)(Handle *)>;
 
 struct Sample {
     int64_t index;
-    std::string name; // from the scratch folder
-    int32_t label;    // -1 if there is none
-    std::vector<float> values, targets;
-    int32_t length; // -1 if its batch has no lengths
+    std::string name;                   // from the scratch folder
+    int32_t label;                      // -1 if there is none
+    std::vector<float> values, targets; // or a mask
+    int32_t length;                     // -1 if its batch has no lengths
 };
 
 inline bool operator==(const Sample &a, const Sample &b) {
@@ -188,13 +188,18 @@ class DataTest : public testing::Test {
             return rows ? std::vector<float>(rows + row * size, rows + (row + 1) * size)
                         : std::vector<float>();
         };
+        std::vector<float> targets = row_of(batch.targets, about.output, batch.targets_per_step);
+        if (batch.masks) {
+            const int64_t pixels = about.output.dims[1] * about.output.dims[2];
+            targets.assign(batch.masks + row * pixels, batch.masks + (row + 1) * pixels);
+        }
         sfit_sample_name name{};
         EXPECT_TRUE(sfit_dataset_sample(dataset.get(), loaded.indices[row], &name));
         return {loaded.indices[row],
                 fs::path(name.text).lexically_relative(root),
                 batch.labels ? batch.labels[row] : -1,
                 row_of(batch.inputs, about.input, about.encoding == SFIT_ENCODING_SEQUENCE),
-                row_of(batch.targets, about.output, batch.targets_per_step),
+                targets,
                 batch.lengths ? batch.lengths[row] : -1};
     }
 };

@@ -58,11 +58,13 @@ static sfit_status fill(sfit_dataset *self, const char *path, sfit_error *error)
     SFIT_TRY(check_parts(self, error));
     if (self->labelled && !self->spec.output.flat) {
         const sfit_frame output = self->spec.output;
-        return SFIT_FAIL(error, SFIT_INVALID,
-                         "%s has class labels, which need a flat output, but the model's is "
-                         "[%d, %d, %d]; end it with global_avg_pool or flatten, give dense "
-                         "\"targets\", or set the loss's \"target\" to \"input\"",
-                         path, output.channels, output.height, output.width);
+        return SFIT_FAIL(
+            error, SFIT_INVALID,
+            "%s has class labels, which need a flat output, but the model's is "
+            "[%d, %d, %d]; end it with global_avg_pool or flatten, give dense "
+            "\"targets\", or set the loss's \"target\" to \"input\"%s",
+            path, output.channels, output.height, output.width,
+            self->spec.takes_masks ? "; for masks, name the folders \"images\" and \"masks\"" : "");
     }
     const sfit_status status = self->labelled ? sfit_dataset_find_classes(self, error) : SFIT_OK;
     if (status == SFIT_INVALID) {
@@ -251,7 +253,8 @@ void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info)
         .classes = dataset->classes.list,
         .extra_bytes = with_saving + sfit_dataset_pool_bytes(dataset),
         .saving_bytes = with_saving - beyond_allowance(bytes),
-        .has_targets = dataset->targets != SFIT_NO_TARGETS,
+        .has_targets = sfit_are_dense(dataset->targets),
+        .has_masks = dataset->targets == SFIT_MASK_TARGETS,
         .rules = dataset->spec.rules,
     };
     sfit_versioned_write(info, &ours, sizeof ours);

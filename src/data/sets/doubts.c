@@ -10,6 +10,10 @@ const char *sfit_advise_on_labels(const sfit_source *source) {
     if (!sfit_is_tree(source)) {
         return "give the arrays a tensor \"labels\" or \"targets\"";
     }
+    if (source->spec->takes_masks && source->kind->gives_images) {
+        return "put the images in a folder \"images\" and their masks in \"masks\" beside it, and "
+               "give the folder that holds both";
+    }
     sfit_path path = {""};
     if (source->samples > 0) {
         source->kind->locate(source, 0, &path);
@@ -89,9 +93,9 @@ static sfit_status doubt_classes(const sfit_source *source, const char *path, sf
     if (images && answers) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s could mean two things: \"%s\" and \"%s\" could be classes, or inputs "
-                         "and their answers, which are not read from folders. Put images in a "
-                         "folder for each class, or save arrays with \"targets\"; if they are "
-                         "classes, rename them",
+                         "and their answers. Masks need a model with a channel for each class at "
+                         "each pixel, and the loss cross_entropy; for other answers save arrays "
+                         "with \"targets\"; if they are classes, rename them",
                          path, images, answers);
     }
     return SFIT_OK;

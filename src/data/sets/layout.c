@@ -12,7 +12,8 @@
 
 /* The first that recognises a place opens it. Files come last, as they take any folder. */
 static const sfit_source_kind *const kinds[] = {
-    &sfit_idx_source, &sfit_safetensors_source, &sfit_npz_source, &sfit_file_source, NULL,
+    &sfit_masked_image_source, &sfit_idx_source,  &sfit_safetensors_source,
+    &sfit_npz_source,          &sfit_file_source, NULL,
 };
 
 /* The listing must be freed even if this fails. */

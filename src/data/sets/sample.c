@@ -89,6 +89,29 @@ static sfit_status check_arrays(const sfit_dataset *dataset, int64_t index, sfit
     return sample->is_spoiled ? SFIT_INVALID : SFIT_OK;
 }
 
+static sfit_planes mask_of(const sfit_sample_spec *spec, const sfit_sample *sample) {
+    return (sfit_planes){sample->targets, 1, spec->output.height, spec->output.width};
+}
+
+/* A mask that is an image has had this done as it was decoded. */
+static sfit_status prepare_mask(const sfit_dataset *dataset, int64_t index, sfit_sample *sample,
+                                sfit_error *error) {
+    const sfit_sample_spec *spec = &dataset->spec;
+    const sfit_planes mask = mask_of(spec, sample);
+    if (sfit_mask_translate(&spec->mask_code, "its mask", mask.values,
+                            sfit_target_elements(spec, SFIT_MASK_TARGETS), error) != SFIT_OK) {
+        sfit_sample_name name = {""};
+        (void)sfit_dataset_sample(dataset, index, &name);
+        sfit_error_prefix(error, "%s", name.text);
+        sample->is_spoiled = true;
+        return SFIT_INVALID;
+    }
+    return sfit_crops(sample->variation.augmentation)
+               ? sfit_mask_crop(mask, sfit_draw_box(&sample->variation, mask.width, mask.height),
+                                sample->workspace, error)
+               : SFIT_OK;
+}
+
 static sfit_status complete_arrays(const sfit_dataset *dataset, sfit_sample *sample,
                                    sfit_error *error) {
     const sfit_sample_spec *spec = &dataset->spec;
@@ -101,7 +124,7 @@ static sfit_status complete_arrays(const sfit_dataset *dataset, sfit_sample *sam
     if (spec->normalizes_arrays) {
         normalise(spec, sample);
     }
-    if (dataset->targets == SFIT_NO_TARGETS) {
+    if (dataset->targets == SFIT_NO_TARGETS || dataset->targets == SFIT_MASK_TARGETS) {
         return SFIT_OK;
     }
     const uint64_t targets = filled_targets(dataset, sample);
@@ -115,6 +138,7 @@ sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_s
                               sfit_error *error) {
     const sfit_origin origin = sfit_origin_of(dataset, index);
     const sfit_source *source = &dataset->sources[origin.source];
+    const bool has_mask = dataset->targets == SFIT_MASK_TARGETS;
     sfit_workspace_clear(sample->workspace);
     sample->length = 1;
     SFIT_TRY(source->kind->read(source, origin.index, sample, error));
@@ -123,10 +147,14 @@ sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_s
     }
     if (!source->kind->gives_images) {
         SFIT_TRY(check_arrays(dataset, index, sample, error));
-        return complete_arrays(dataset, sample, error);
-    }
-    if (sample->variation.augmentation) {
+        SFIT_TRY(complete_arrays(dataset, sample, error));
+        SFIT_TRY(has_mask ? prepare_mask(dataset, index, sample, error) : SFIT_OK);
+    } else if (sample->variation.augmentation) {
         augment_image(&dataset->spec.image, sample);
+    }
+    if (has_mask) {
+        sfit_mask_finish(&dataset->spec.mask_code, mask_of(&dataset->spec, sample),
+                         &sample->variation);
     }
     return SFIT_OK;
 }

@@ -47,6 +47,8 @@ static void append_answers(const sfit_dataset *self, sfit_dataset_text *line) {
             append(line, "%s %.64s", i ? "," : "", sfit_name_at(classes, i));
         }
         append(line, "%s", classes->count > CLASSES_NAMED ? ", ..." : "");
+    } else if (self->targets == SFIT_MASK_TARGETS) {
+        append(line, "; masks of %d classes", self->spec.mask_code.classes);
     } else if (self->targets != SFIT_NO_TARGETS) {
         append(line, "; targets for each %s",
                self->targets == SFIT_STEP_TARGETS ? "step" : "sample");
@@ -161,6 +163,14 @@ static void warn_of_inner_parts(const sfit_dataset *self, sfit_dataset_text *lin
     }
 }
 
+static void warn_of_unpaired(const sfit_dataset *self, sfit_dataset_text *line) {
+    const sfit_source *source = &self->sources[self->sources[0].unpaired > 0 ? 0 : 1];
+    if (source->unpaired > 0) {
+        append(line, "images that have no mask are left out: %" PRId64 ", such as \"%s\"",
+               self->sources[0].unpaired + self->sources[1].unpaired, source->first_unpaired);
+    }
+}
+
 static void warn_of_pool(const sfit_dataset *self, sfit_dataset_text *line) {
     if (sfit_dataset_pool_bytes(self) > NOTABLE_POOL_BYTES) {
         append(line,
@@ -173,7 +183,7 @@ static void warn_of_pool(const sfit_dataset *self, sfit_dataset_text *line) {
 bool sfit_dataset_warning(const sfit_dataset *dataset, size_t index, sfit_dataset_text *warning) {
     static void (*const checks[])(const sfit_dataset *, sfit_dataset_text *) = {
         warn_of_normalising, warn_of_scale,       warn_of_resizing, warn_of_unread_part,
-        warn_of_classes,     warn_of_inner_parts, warn_of_pool,
+        warn_of_classes,     warn_of_inner_parts, warn_of_unpaired, warn_of_pool,
     };
     *warning = (sfit_dataset_text){""};
     if (index < dataset->warnings.count) {

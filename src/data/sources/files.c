@@ -25,7 +25,7 @@ static bool is_named_numpy(const char *name) {
     return sfit_has_ending(name, " npy npz ");
 }
 
-static bool is_named_image(const char *name) {
+bool sfit_is_named_image(const char *name) {
     return sfit_has_ending(name, " jpg jpeg png gif bmp webp tif tiff ppm pgm pbm pnm ");
 }
 
@@ -99,7 +99,7 @@ static void sniff(const sfit_tree *tree, census *found) {
 static sfit_status refuse_unreadable(const sfit_source *source, const census *found,
                                      const char *path, sfit_error *error) {
     const sfit_tree *tree = source->state;
-    if (tree->files == 0 || found->readable > 0 || sfit_tree_count(tree, is_named_image) > 0) {
+    if (tree->files == 0 || found->readable > 0 || sfit_tree_count(tree, sfit_is_named_image) > 0) {
         return SFIT_OK;
     }
     SFIT_TRY(sfit_refuse_foreign(path, found->unreadable.text, error));
@@ -130,7 +130,7 @@ static sfit_status choose_kind(sfit_source *source, const char *path, sfit_error
     const bool are_arrays = found.arrays > (source->spec->takes_images ? found.images : 0);
     source->kind = are_arrays ? &sfit_frame_source : &sfit_image_source;
     if (is_newer) {
-        sfit_tree_leave_out(source, are_arrays ? is_named_image : is_named_numpy);
+        sfit_tree_leave_out(source, are_arrays ? sfit_is_named_image : is_named_numpy);
     }
     return SFIT_OK;
 }

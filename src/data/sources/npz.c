@@ -16,6 +16,7 @@
 enum {
     INPUTS,
     ANSWERS, /* labels or targets */
+    MASKS,   /* read only if there are none of those */
     LENGTHS,
     CONTENTS
 };
@@ -23,6 +24,7 @@ enum {
 static const char *const content_words[CONTENTS] = {
     [INPUTS] = " x inputs input images image imgs data features spikes ",
     [ANSWERS] = " y labels label targets target ",
+    [MASKS] = " masks mask ",
     [LENGTHS] = " lengths ",
 };
 
@@ -40,12 +42,12 @@ static void enter_key(catalogue *self, const char *key) {
     for (int content = 0; content < CONTENTS; content++) {
         const char **entry = &self->keys[named.role][content];
         /* What np.savez(path, x, y) calls them. */
-        const bool is_in_place = self->listed.count == 2 && content != LENGTHS &&
+        const bool is_in_place = self->listed.count == 2 && content <= ANSWERS &&
                                  strcmp(key, content == INPUTS ? "arr_0" : "arr_1") == 0;
         if (!is_in_place && !sfit_is_among(named.rest, content_words[content])) {
             continue;
         }
-        if (*entry) {
+        if (*entry && content != MASKS) {
             self->rivalled = *entry;
             self->rival = key;
         }
@@ -69,7 +71,8 @@ static bool names_parts(const catalogue *self) {
 
 static bool is_set(const catalogue *self) {
     const char *const *plain = self->keys[SFIT_ROLE_NONE];
-    return !self->is_one_sample && (names_parts(self) || (plain[INPUTS] && plain[ANSWERS]));
+    return !self->is_one_sample &&
+           (names_parts(self) || (plain[INPUTS] && (plain[ANSWERS] || plain[MASKS])));
 }
 
 /* ---- Recognising --------------------------------------------------------------------------- */
@@ -232,8 +235,9 @@ static sfit_status find_arrays(opening *self, const sfit_place *place, sfit_shar
     }
     SFIT_TRY(open_array(self, keys[INPUTS], &arrays->inputs, error));
     SFIT_TRY(open_array(self, keys[LENGTHS], &arrays->lengths, error));
-    SFIT_TRY(open_array(self, source->spec->wants_labels ? keys[ANSWERS] : NULL, &arrays->targets,
-                        error));
+    const char *answers = keys[ANSWERS] || !source->spec->takes_masks ? keys[ANSWERS] : keys[MASKS];
+    SFIT_TRY(
+        open_array(self, source->spec->wants_labels ? answers : NULL, &arrays->targets, error));
     if (arrays->targets.name && are_labels(source->spec, arrays)) {
         arrays->labels = arrays->targets;
         arrays->targets = (sfit_array){0};

@@ -64,15 +64,21 @@ static sfit_array array_named(const sfit_safetensors *header, const char *name) 
 
 static sfit_status add_opened(sfit_source *source, const sfit_safetensors *header,
                               sfit_error *error) {
-    const sfit_shard_arrays arrays = {sfit_safetensors_file(header), array_named(header, "inputs"),
-                                      array_named(header, "labels"), array_named(header, "targets"),
-                                      array_named(header, "lengths")};
+    sfit_shard_arrays arrays = {sfit_safetensors_file(header), array_named(header, "inputs"),
+                                array_named(header, "labels"), array_named(header, "targets"),
+                                array_named(header, "lengths")};
     if (!arrays.inputs.name) {
         const sfit_stored_tensor *first = sfit_safetensors_tensor(header, 0);
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s has no tensor \"inputs\" (its first is \"%s\"); a data file holds "
                          "\"inputs\", and \"labels\" or \"targets\"",
                          arrays.file->path, first ? first->name : "");
+    }
+    if (source->spec->takes_masks && !arrays.targets.name && arrays.labels.shape.rank > 1) {
+        arrays.targets = arrays.labels; /* as PyTorch's losses call them */
+        arrays.labels = (sfit_array){0};
+    } else if (source->spec->takes_masks && !arrays.targets.name && !arrays.labels.name) {
+        arrays.targets = array_named(header, "masks");
     }
     sfit_raise(&source->header_bytes, sfit_safetensors_bytes(header));
     return sfit_shards_add(source, &arrays, error);

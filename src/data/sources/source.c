@@ -97,6 +97,7 @@ sfit_status sfit_source_note_targets(sfit_source *source, sfit_target_form form,
         [SFIT_NO_TARGETS] = "no \"targets\"",
         [SFIT_SAMPLE_TARGETS] = "one target for each sample",
         [SFIT_STEP_TARGETS] = "a target for every step",
+        [SFIT_MASK_TARGETS] = "masks",
     };
     if (!is_first && form != source->targets) {
         return SFIT_FAIL(error, SFIT_INVALID, "%s has %s, but the files before it have %s", path,

@@ -79,13 +79,15 @@ struct sfit_source {
     const char *layout;
     char origin[96];  /* the part's folder, first shard or key; empty if there are no parts */
     int64_t left_out; /* files that only go with samples */
+    int64_t unpaired; /* images that have no mask */
+    char first_unpaired[96];
     bool has_floats;
     bool has_added_formats;   /* that release 0.1.0 skipped */
     sfit_arrangement changed; /* of an array that is not plain; all zeros if there is none */
 };
 
 extern const sfit_source_kind sfit_safetensors_source, sfit_npz_source, sfit_idx_source,
-    sfit_file_source;
+    sfit_masked_image_source, sfit_file_source;
 /* The kinds that sfit_file_source hands a source over to, once it has listed the files. */
 extern const sfit_source_kind sfit_image_source, sfit_frame_source;
 

@@ -36,6 +36,10 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
         .rules = SFIT_DATA_RULES_NEWEST,
         .takes_labels = !model->loss.targets_input,
         .takes_step_targets = sfit_takes_step_targets(model),
+        .takes_masks = sfit_takes_masks(model),
+        .needs_labels = model->loss.needs_labels,
+        .mask_code = {sfit_class_count(model), model->mask_values, model->loss.variant.ignores,
+                      model->loss.variant.ignore_index},
         .augmentation = model->augmentation,
     };
     spec.outputs = sfit_min(
@@ -49,7 +53,16 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
     return spec;
 }
 
+static sfit_frame mask_frame(const sfit_sample_spec *spec) {
+    sfit_frame frame = spec->output;
+    frame.channels = 1;
+    return frame;
+}
+
 uint64_t sfit_target_elements(const sfit_sample_spec *spec, sfit_target_form form) {
+    if (form == SFIT_MASK_TARGETS) {
+        return elements_of(mask_frame(spec), 1);
+    }
     return elements_of(spec->output,
                        form == SFIT_STEP_TARGETS ? spec->timesteps : form == SFIT_SAMPLE_TARGETS);
 }
@@ -57,6 +70,9 @@ uint64_t sfit_target_elements(const sfit_sample_spec *spec, sfit_target_form for
 sfit_target_form sfit_largest_targets(const sfit_sample_spec *spec) {
     if (!spec->takes_labels) {
         return SFIT_NO_TARGETS;
+    }
+    if (spec->mask_code.ignores) {
+        return SFIT_MASK_TARGETS;
     }
     return spec->takes_step_targets ? SFIT_STEP_TARGETS : SFIT_SAMPLE_TARGETS;
 }
@@ -91,7 +107,7 @@ static int64_t target_steps(const sfit_sample_spec *spec, sfit_extent inputs) {
     return spec->is_sequence ? inputs.steps : spec->timesteps;
 }
 
-sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_shape *targets,
+static sfit_status match_dense(const sfit_sample_spec *spec, const sfit_stored_shape *targets,
                                sfit_extent inputs, const char *path, const char *name,
                                sfit_target_form *form, sfit_error *error) {
     const sfit_stored_shape of_samples =
@@ -123,6 +139,37 @@ sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_s
     return SFIT_OK;
 }
 
+sfit_status sfit_match_targets(const sfit_sample_spec *spec, const sfit_stored_shape *targets,
+                               sfit_extent inputs, const char *path, const char *name,
+                               sfit_target_form *form, sfit_error *error) {
+    if (spec->needs_labels) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "%s has \"%s\", but the model's type of loss needs labels; give those, or "
+                         "use cross_entropy or mse",
+                         path, name);
+    }
+    const sfit_status dense = match_dense(spec, targets, inputs, path, name, form, error);
+    if (!spec->takes_masks || (dense == SFIT_OK && !spec->mask_code.ignores)) {
+        return dense;
+    }
+    const sfit_stored_shape of_masks =
+        sfit_shape_of_array((sfit_extent){inputs.rows, SFIT_NO_AXIS}, mask_frame(spec));
+    const sfit_stored_shape shown = sfit_stored_squeeze(&of_masks);
+    *form = SFIT_MASK_TARGETS;
+    if (sfit_stored_shapes_agree(targets, &of_masks)) {
+        return SFIT_OK;
+    }
+    if (spec->mask_code.ignores) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "%s: \"%s\" has shape %s, but loss.ignore_index needs masks of shape %s",
+                         path, name, sfit_stored_shape_text(targets).text,
+                         sfit_stored_shape_text(&shown).text);
+    }
+    const sfit_error reason = error ? *error : (sfit_error){""};
+    return SFIT_FAIL(error, SFIT_INVALID, "%.900s; masks of classes would have the shape %s",
+                     reason.message, sfit_stored_shape_text(&shown).text);
+}
+
 static sfit_stretch stretch_of(sfit_frame frame, int64_t steps, int64_t row, int64_t length) {
     return (sfit_stretch){sfit_mul(elements_of(frame, steps), (uint64_t)row),
                           elements_of(frame, length)};
@@ -131,7 +178,7 @@ static sfit_stretch stretch_of(sfit_frame frame, int64_t steps, int64_t row, int
 sfit_stretch sfit_target_stretch(const sfit_sample_spec *spec, sfit_target_form form,
                                  sfit_extent inputs, int64_t row, int64_t length) {
     if (form != SFIT_STEP_TARGETS) {
-        return stretch_of(spec->output, 1, row, 1);
+        return stretch_of(form == SFIT_MASK_TARGETS ? mask_frame(spec) : spec->output, 1, row, 1);
     }
     return stretch_of(spec->output, target_steps(spec, inputs), row,
                       spec->is_sequence ? length : spec->timesteps);

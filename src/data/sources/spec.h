@@ -19,7 +19,9 @@ typedef struct sfit_sample_spec {
     sfit_resize_mode resize;
     int64_t outputs;   /* the most classes that there may be */
     bool takes_labels; /* or targets; false if the loss is against the input */
-    bool takes_step_targets;
+    bool takes_step_targets, takes_masks;
+    bool needs_labels; /* one for each sample */
+    sfit_mask_code mask_code;
     sfit_augmentation augmentation;
     /* From the data set's options. */
     bool wants_labels; /* or targets */
@@ -33,8 +35,13 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
 typedef enum sfit_target_form {
     SFIT_NO_TARGETS,
     SFIT_SAMPLE_TARGETS,
-    SFIT_STEP_TARGETS
+    SFIT_STEP_TARGETS,
+    SFIT_MASK_TARGETS /* a class for each pixel of the output */
 } sfit_target_form;
+
+static inline bool sfit_are_dense(sfit_target_form form) {
+    return form == SFIT_SAMPLE_TARGETS || form == SFIT_STEP_TARGETS;
+}
 
 /* Of one sample's targets. */
 uint64_t sfit_target_elements(const sfit_sample_spec *spec, sfit_target_form form);

@@ -37,6 +37,7 @@ sfit_status sfit_tree_list(sfit_source *source, sfit_place *place, sfit_error *e
 
 /* By its name, such as 7.xml or classes.txt. */
 bool sfit_is_annotation(const char *name);
+bool sfit_is_named_image(const char *name);
 
 /* The files whose names pass the test. */
 int64_t sfit_tree_count(const sfit_tree *tree, bool (*test)(const char *name));

@@ -10,6 +10,14 @@ static size_t plane_size(const sfit_image_target *target) {
     return (size_t)target->height * (size_t)target->width;
 }
 
+static void note_view(sfit_view *view, int axis, sfit_span span, int64_t extent, int64_t resized,
+                      int64_t kept) {
+    const double scale = (double)span.size / (double)resized;
+    view->start[axis] =
+        (span.first + (double)sfit_crop_start(resized, kept) * scale) / (double)extent;
+    view->size[axis] = (double)kept * scale / (double)extent;
+}
+
 static void choose_taps(sfit_canvas *canvas) {
     const sfit_image_target *target = canvas->target;
     const int64_t width = canvas->width;
@@ -21,11 +29,14 @@ static void choose_taps(sfit_canvas *canvas) {
         box = sfit_draw_box(&canvas->variation, canvas->width, canvas->height);
     } else if (width == new_width && height == new_height) {
         canvas->across = canvas->down = NULL;
+        canvas->view = (sfit_view){{0, 0}, {1, 1}};
         return;
     } else { /* the smallest size of the same proportions that covers the target */
         new_width = sfit_max(target->width, target->height * width / height);
         new_height = sfit_max(target->height, target->width * height / width);
     }
+    note_view(&canvas->view, 0, box.across, width, new_width, target->width);
+    note_view(&canvas->view, 1, box.down, height, new_height, target->height);
     canvas->across = sfit_taps_make(canvas->workspace, box.across, new_width, target->width);
     canvas->down = sfit_taps_make(canvas->workspace, box.down, new_height, target->height);
 }
@@ -49,15 +60,20 @@ sfit_status sfit_canvas_begin(sfit_canvas *canvas, int64_t width, int64_t height
     const sfit_image_target *target = canvas->target;
     canvas->width = (int32_t)width;
     canvas->height = (int32_t)height;
-    choose_taps(canvas);
+    canvas->rows_added = 0;
     canvas->row = sfit_workspace_take(canvas->workspace, (uint64_t)width, 4);
+    if (canvas->mask) {
+        const sfit_planes mask = canvas->mask->mask;
+        memset(mask.values, 0, (size_t)mask.height * (size_t)mask.width * sizeof(float));
+        return canvas->row ? SFIT_OK : SFIT_FAIL_MEMORY(error);
+    }
+    choose_taps(canvas);
     canvas->narrowed =
         sfit_workspace_take(canvas->workspace, (uint64_t)target->width, 3 * sizeof(float));
     if (canvas->workspace->exhausted) {
         return SFIT_FAIL_MEMORY(error);
     }
     memset(canvas->values, 0, (size_t)target->channels * plane_size(target) * sizeof(float));
-    canvas->rows_added = 0;
     return SFIT_OK;
 }
 
@@ -115,7 +131,18 @@ static bool is_cropped_away(const sfit_canvas *canvas, int32_t y) {
     return y < canvas->down[0].first || y >= last->first + last->count;
 }
 
+static void add_to_mask(sfit_canvas *canvas, int32_t y, int32_t bytes,
+                        const sfit_palette *palette) {
+    canvas->rows_added++;
+    sfit_mask_add_row(canvas->mask, (sfit_mask_row){canvas->row, bytes, y, canvas->width,
+                                                    canvas->height, palette});
+}
+
 void sfit_canvas_add_row(sfit_canvas *canvas, int32_t y, int32_t channels) {
+    if (canvas->mask) {
+        add_to_mask(canvas, y, channels, NULL);
+        return;
+    }
     const sfit_image_target *target = canvas->target;
     canvas->rows_added++;
     if (y < 0 || y >= canvas->height || (canvas->down && is_cropped_away(canvas, y))) {
@@ -143,6 +170,10 @@ void sfit_canvas_add_row(sfit_canvas *canvas, int32_t y, int32_t channels) {
 }
 
 void sfit_canvas_add_indexed_row(sfit_canvas *canvas, int32_t y, const sfit_palette *palette) {
+    if (canvas->mask) {
+        add_to_mask(canvas, y, 1, palette);
+        return;
+    }
     for (size_t x = (size_t)canvas->width; x-- > 0;) {
         memcpy(canvas->row + 3 * x, palette->colours[canvas->row[x]], 3);
     }

@@ -5,7 +5,7 @@
 #define SFIT_DATA_TRANSFORMS_CANVAS_H
 
 #include "data/pool.h"
-#include "data/transforms/augment.h"
+#include "data/transforms/mask.h"
 
 #define SFIT_IMAGE_MAX_SIDE 32768
 #define SFIT_IMAGE_MAX_PIXELS (INT64_C(1) << 28)
@@ -24,7 +24,9 @@ typedef struct sfit_canvas {
     sfit_pool *pool;          /* for the codecs that cannot use the workspace */
     float *values;            /* [channels][height][width] */
     sfit_variation variation; /* its crop takes the place of the one in the centre */
+    sfit_mask_canvas *mask;   /* NULL, or where the rows go in place of `target` and `values` */
     /* Set by sfit_canvas_begin. */
+    sfit_view view;
     int32_t width, height;    /* the image's */
     uint8_t *row;             /* for the codec to fill: room for 4 bytes a pixel */
     sfit_taps *across, *down; /* NULL if the image is taken as it is */
@@ -37,10 +39,6 @@ sfit_status sfit_canvas_begin(sfit_canvas *canvas, int64_t width, int64_t height
 
 /* Adds `canvas->row`, of grey (1 channel) or RGB (3) pixels, as row `y`. May overwrite it. */
 void sfit_canvas_add_row(sfit_canvas *canvas, int32_t y, int32_t channels);
-
-typedef struct sfit_palette {
-    uint8_t colours[256][3];
-} sfit_palette;
 
 /* The same for a row of indices. */
 void sfit_canvas_add_indexed_row(sfit_canvas *canvas, int32_t y, const sfit_palette *palette);

@@ -68,7 +68,7 @@ static size_t frame_size(const sfit_placer *placer) {
 }
 
 sfit_status sfit_placer_begin(sfit_placer *placer, sfit_workspace *workspace, sfit_error *error) {
-    static const sfit_axis orders[2][SFIT_AXES] = {
+    static const sfit_placed_axis orders[2][SFIT_AXES] = {
         {SFIT_AXIS_ROW, SFIT_AXIS_STEP, SFIT_AXIS_CHANNEL, SFIT_AXIS_DOWN, SFIT_AXIS_ACROSS},
         {SFIT_AXIS_ROW, SFIT_AXIS_STEP, SFIT_AXIS_DOWN, SFIT_AXIS_ACROSS, SFIT_AXIS_CHANNEL},
     };
@@ -120,7 +120,7 @@ void sfit_placer_add(sfit_placer *placer, const float *stored, size_t count) {
             at[SFIT_AXIS_STEP] < placer->length) {
             place(placer, stored[i]);
         }
-        for (const sfit_axis *axis = placer->order;
+        for (const sfit_placed_axis *axis = placer->order;
              axis < placer->order + SFIT_AXES && ++at[*axis] == placer->sizes[*axis]; axis++) {
             at[*axis] = 0;
         }

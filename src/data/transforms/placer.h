@@ -10,14 +10,14 @@
 #define SFIT_MAX_RESIZED_SIDE 4096
 #define SFIT_PLACER_PIECE 2048 /* values that it is worth reading at a time */
 
-typedef enum sfit_axis {
+typedef enum sfit_placed_axis {
     SFIT_AXIS_ROW,
     SFIT_AXIS_STEP,
     SFIT_AXIS_CHANNEL,
     SFIT_AXIS_DOWN,
     SFIT_AXIS_ACROSS,
     SFIT_AXES
-} sfit_axis;
+} sfit_placed_axis;
 
 /* How one axis is resized; both NULL if it is not. */
 typedef struct sfit_scaling {
@@ -34,7 +34,7 @@ typedef struct sfit_placer {
     sfit_resize_mode resampling;
     float *values; /* [length][channels][height][width] */
     /* Set by sfit_placer_begin. */
-    sfit_axis order[SFIT_AXES]; /* the fastest first */
+    sfit_placed_axis order[SFIT_AXES]; /* the fastest first */
     int64_t at[SFIT_AXES];
     sfit_scaling down, across;
 } sfit_placer;

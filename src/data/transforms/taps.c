@@ -5,7 +5,7 @@
 #include "kernels/tensor.h"
 
 /* torchvision's CenterCrop rounds a half to the even neighbour. */
-static int64_t crop_start(int64_t resized, int64_t kept) {
+int64_t sfit_crop_start(int64_t resized, int64_t kept) {
     const int64_t spare = resized - kept;
     return spare / 2 + (spare % 4 == 3);
 }
@@ -34,7 +34,7 @@ sfit_taps *sfit_taps_make(sfit_workspace *workspace, sfit_span span, int64_t res
     if (!taps || !weights) {
         return NULL;
     }
-    const int64_t start = crop_start(resized, kept);
+    const int64_t start = sfit_crop_start(resized, kept);
     for (int32_t i = 0; i < kept; i++) {
         taps[i].weights = weights + (size_t)i * most;
         fill_taps(&taps[i], ((double)(start + i) + 0.5) * scale, support, span.size);

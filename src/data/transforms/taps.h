@@ -18,6 +18,9 @@ typedef struct sfit_span {
  * the workspace is exhausted. Enlarging takes under SFIT_TAP_BYTES for each pixel that is kept. */
 sfit_taps *sfit_taps_make(sfit_workspace *workspace, sfit_span span, int64_t resized, int32_t kept);
 
+/* The first of the middle `kept` pixels. */
+int64_t sfit_crop_start(int64_t resized, int64_t kept);
+
 #define SFIT_TAP_BYTES 32
 
 #endif

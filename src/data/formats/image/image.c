@@ -122,6 +122,9 @@ static sfit_status decode(sfit_stream *stream, sfit_image_support newest, sfit_c
                          "release 0.1.0, whose rules this run keeps, did not read %s files",
                          found->name);
     }
+    if (canvas->mask) {
+        canvas->mask->is_lossy = found->decode == sfit_decode_jpeg;
+    }
     const sfit_status status = found->measure ? decode_in_pool(found, stream, canvas, error)
                                               : found->decode(stream, canvas, error);
     if (status == SFIT_INVALID) {
@@ -138,6 +141,9 @@ static sfit_status conclude(sfit_status status, const sfit_stream *stream, sfit_
     }
     if (canvas->workspace->exhausted) {
         return SFIT_FAIL_MEMORY(error);
+    }
+    if (canvas->mask) { /* half a mask would teach wrong answers */
+        return status;
     }
     if (status == SFIT_OK || (status == SFIT_INVALID && canvas->rows_added > 0)) {
         sfit_canvas_finish(canvas);

@@ -11,6 +11,7 @@
 
 typedef struct raster {
     bool is_text, is_bits;
+    bool is_mask; /* whose levels are not scaled */
     int32_t channels;
     int64_t brightest;
 } raster;
@@ -88,10 +89,11 @@ static bool read_row(sfit_stream *stream, const raster *form, uint8_t *row, size
     }
     for (size_t i = 0; i < count; i++) {
         const int64_t level = next_level(stream, form);
-        if (level == END) {
+        if (level == END || (form->is_mask && level > UINT8_MAX && level < form->brightest)) {
             return false;
         }
-        row[i] = (uint8_t)fmin(rint((double)level / (double)form->brightest * 255), 255);
+        const double scaled = rint((double)level / (double)form->brightest * 255);
+        row[i] = (uint8_t)fmin(form->is_mask ? (double)level : scaled, 255);
     }
     return true;
 }
@@ -99,8 +101,10 @@ static bool read_row(sfit_stream *stream, const raster *form, uint8_t *row, size
 sfit_status sfit_decode_netpbm(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
     stream->position = 1;
     const int kind = next_byte(stream) - '1';
-    raster form = {
-        .is_text = kind < 3, .is_bits = kind % 3 == 0, .channels = kind % 3 == 2 ? 3 : 1};
+    raster form = {.is_text = kind < 3,
+                   .is_bits = kind % 3 == 0,
+                   .is_mask = canvas->mask != NULL,
+                   .channels = kind % 3 == 2 ? 3 : 1};
     const int64_t width = next_number(stream);
     const int64_t height = next_number(stream);
     form.brightest = form.is_bits ? 1 : next_number(stream);

@@ -50,15 +50,60 @@ static void spread(uint8_t *row, size_t width, size_t channels, unsigned pass) {
     }
 }
 
-static void read_pass(png_structp png, sfit_canvas *canvas, int32_t channels, unsigned pass) {
+typedef struct row_form {
+    int32_t bytes; /* of a pixel */
+    bool is_indexed;
+    sfit_palette palette;
+} row_form;
+
+static void add_row(sfit_canvas *canvas, int32_t y, const row_form *form) {
+    if (form->is_indexed) {
+        sfit_canvas_add_indexed_row(canvas, y, &form->palette);
+    } else {
+        sfit_canvas_add_row(canvas, y, form->bytes);
+    }
+}
+
+/* A picture becomes 8-bit grey or RGB. A mask keeps its indices, its bits and its 16-bit numbers.
+ */
+static void choose_form(png_structp png, png_infop info, sfit_mask_canvas *mask, row_form *form) {
+    const int depth = png_get_bit_depth(png, info);
+    const unsigned type = png_get_color_type(png, info);
+    const bool is_grey = !(type & PNG_COLOR_MASK_COLOR);
+    png_colorp colours = NULL;
+    int count = 0;
+    form->is_indexed = mask && type == PNG_COLOR_TYPE_PALETTE;
+    if (form->is_indexed && png_get_PLTE(png, info, &colours, &count)) {
+        memcpy(form->palette.colours, colours, (size_t)count * sizeof *colours);
+    }
+    if (form->is_indexed || (mask && depth == 1)) {
+        png_set_packing(png);
+    } else {
+        png_set_expand(png);
+    }
+    if (mask && is_grey && depth == 16) {
+        mask->has_numbers = true;
+    } else {
+        png_set_strip_16(png);
+    }
+    png_set_strip_alpha(png);
+    png_read_update_info(png, info);
+    form->bytes = png_get_channels(png, info) * png_get_bit_depth(png, info) / 8;
+}
+
+static void read_pass(png_structp png, sfit_canvas *canvas, const row_form *form, unsigned pass) {
+    if (canvas->mask) {
+        canvas->mask->first = (int32_t)PNG_PASS_START_COL(pass);
+        canvas->mask->step = PNG_PASS_COL_OFFSET(pass);
+    }
     if (PNG_PASS_START_COL(pass) >= (unsigned)canvas->width) {
         return;
     }
     for (int32_t y = (int32_t)PNG_PASS_START_ROW(pass); y < canvas->height;
          y += PNG_PASS_ROW_OFFSET(pass)) {
         png_read_row(png, canvas->row, NULL);
-        spread(canvas->row, (size_t)canvas->width, (size_t)channels, pass);
-        sfit_canvas_add_row(canvas, y, channels);
+        spread(canvas->row, (size_t)canvas->width, (size_t)form->bytes, pass);
+        add_row(canvas, y, form);
     }
 }
 
@@ -69,20 +114,17 @@ static sfit_status read_image(png_structp png, png_infop info, sfit_canvas *canv
     png_read_info(png, info);
     SFIT_TRY(sfit_canvas_begin(canvas, png_get_image_width(png, info),
                                png_get_image_height(png, info), error));
-    png_set_expand(png);
-    png_set_strip_16(png);
-    png_set_strip_alpha(png);
-    png_read_update_info(png, info);
-    const int32_t channels = png_get_channels(png, info);
+    row_form form = {0};
+    choose_form(png, info, canvas->mask, &form);
     if (png_get_interlace_type(png, info) == PNG_INTERLACE_ADAM7) {
         for (unsigned pass = 0; pass < PNG_INTERLACE_ADAM7_PASSES; pass++) {
-            read_pass(png, canvas, channels, pass);
+            read_pass(png, canvas, &form, pass);
         }
         return SFIT_OK;
     }
     for (int32_t y = 0; y < canvas->height; y++) {
         png_read_row(png, canvas->row, NULL);
-        sfit_canvas_add_row(canvas, y, channels);
+        add_row(canvas, y, &form);
     }
     return SFIT_OK;
 }

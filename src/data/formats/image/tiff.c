@@ -243,6 +243,55 @@ static sfit_status read_numbers(TIFF *tiff, const page *about, band *next, sfit_
     return SFIT_OK;
 }
 
+/* A mask's sample as three bytes for `unpack`, the highest first. What they cannot hold becomes the
+ * largest number, which is no class. */
+static uint32_t mask_number(const uint8_t *sample, const page *about, uint16_t form) {
+    const double largest = (1 << 23) - 1;
+    union {
+        uint16_t natural16;
+        int16_t whole16;
+        int32_t whole32;
+        float real;
+    } as = {.whole32 = 0};
+    memcpy(&as, sample, about->bits / 8U);
+    double number = about->bits == 8 ? *sample : as.whole32;
+    number = about->bits == 16 ? form == SAMPLEFORMAT_INT ? as.whole16 : as.natural16 : number;
+    number = form == SAMPLEFORMAT_IEEEFP ? as.real : number;
+    const int32_t whole =
+        (int32_t)(fabs(number) < largest && number == floor(number) ? number : largest);
+    return __builtin_bswap32((uint32_t)whole << 8U);
+}
+
+static bool has_mask_numbers(TIFF *tiff, const page *about) {
+    uint16_t colours = 0;
+    TIFFGetField(tiff, TIFFTAG_PHOTOMETRIC, &colours);
+    return about->samples == 1 && (about->bits == 16 || about->bits == 32 ||
+                                   (about->bits == 8 && colours == PHOTOMETRIC_PALETTE));
+}
+
+/* libtiff's colours would lose a mask's indices and its low bytes. */
+static sfit_status read_mask(TIFF *tiff, const page *about, band *next, sfit_canvas *canvas,
+                             sfit_error *error) {
+    const size_t size = about->bits / 8U;
+    uint16_t form = 0;
+    TIFFGetFieldDefaulted(tiff, TIFFTAG_SAMPLEFORMAT, &form);
+    if (TIFFIsTiled(tiff) || is_transposed(about) ||
+        TIFFScanlineSize64(tiff) != size * about->width) {
+        return SFIT_FAIL(error, SFIT_INVALID, "it is tiled or turned; save the masks as PNG");
+    }
+    canvas->mask->has_numbers = true;
+    for (next->rows = 1; next->first < about->height; next->first++) {
+        if (TIFFReadScanline(tiff, next->pixels, next->first, 0) < 0) {
+            return SFIT_INVALID;
+        }
+        for (size_t x = about->width; x-- > 0;) {
+            next->pixels[x] = mask_number((const uint8_t *)next->pixels + x * size, about, form);
+        }
+        add_band(about, next, canvas);
+    }
+    return SFIT_OK;
+}
+
 static sfit_status read_page(TIFF *tiff, const page *about, sfit_canvas *canvas,
                              sfit_error *error) {
     SFIT_TRY(sfit_canvas_begin(canvas, is_transposed(about) ? about->height : about->width,
@@ -252,9 +301,14 @@ static sfit_status read_page(TIFF *tiff, const page *about, sfit_canvas *canvas,
     if (!next.pixels) {
         return SFIT_FAIL_MEMORY(error);
     }
-    const sfit_status status = about->bits == 32 && about->samples == 1
-                                   ? read_numbers(tiff, about, &next, canvas)
-                                   : read_colours(tiff, about, &next, canvas, error);
+    sfit_status status = SFIT_OK;
+    if (canvas->mask && has_mask_numbers(tiff, about)) {
+        status = read_mask(tiff, about, &next, canvas, error);
+    } else if (about->bits == 32 && about->samples == 1) {
+        status = read_numbers(tiff, about, &next, canvas);
+    } else {
+        status = read_colours(tiff, about, &next, canvas, error);
+    }
     sfit_release(next.pixels);
     return status;
 }
