@@ -3,6 +3,7 @@ slow_disk = shared_module('slow_disk', 'slow_disk.c')
 cli_test = executable(
   'cli_test',
   'cli_test.cpp',
+  'figures_test.cpp',
   'ranks_test.cpp',
   'recipe_test.cpp',
   'resume_test.cpp',

@@ -3,6 +3,7 @@
 #include "common/launch.h"
 #include "common/process.h"
 #include "common/text.h"
+#include "mask_watch.h"
 #include "results.h"
 #include "session.h"
 
@@ -13,7 +14,8 @@
 typedef struct census {
     sfit_session session;
     uint64_t samples, validation_samples; /* readable ones */
-    uint64_t *class_samples;
+    uint64_t *class_samples;              /* or, for masks, their pixels */
+    sfit_mask_watch watch;
     /* Each path and reason, with a zero after it. They wait on disk, as there may be millions. */
     FILE *skipped;
     bool lost_skipped;
@@ -42,6 +44,19 @@ static sfit_status check_budget(const sfit_job *job, sfit_error *error) {
     return SFIT_OK;
 }
 
+static size_t class_count(const sfit_session *session) {
+    return session->data.has_masks ? (size_t)session->model.classes : session->data.class_count;
+}
+
+static void count_pixels(census *self, const sfit_batch *batch) {
+    for (int64_t i = 0; batch->masks && i < batch->samples * sfit_mask_pixels(&self->session);
+         i++) {
+        if (batch->masks[i] >= 0 && batch->masks[i] < self->session.model.classes) {
+            self->class_samples[batch->masks[i]]++;
+        }
+    }
+}
+
 static sfit_status count_samples(census *self, sfit_error *error) {
     sfit_session *session = &self->session;
     const sfit_pass pass = SFIT_INIT(sfit_pass);
@@ -58,6 +73,8 @@ static sfit_status count_samples(census *self, sfit_error *error) {
                 self->class_samples[batch.labels[i]]++;
             }
         }
+        count_pixels(self, &batch);
+        SFIT_TOOL_TRY(sfit_mask_watch_see(&self->watch, session, &batch, loaded.samples, error));
         sfit_progress_update(&session->progress, loaded.position, NULL);
     } while (loaded.samples > 0);
     sfit_progress_clear(&session->progress);
@@ -66,7 +83,7 @@ static sfit_status count_samples(census *self, sfit_error *error) {
 
 static sfit_status add_up_ranks(census *self, sfit_error *error) {
     const sfit_ranks *ranks = &self->session.ranks;
-    for (size_t i = 0; i < self->session.data.class_count; i++) {
+    for (size_t i = 0; i < class_count(&self->session); i++) {
         SFIT_TOOL_TRY(sfit_ranks_sum(ranks, &self->class_samples[i], "counting samples", error));
     }
     return sfit_ranks_sum(ranks, &self->validation_samples, "counting samples", error);
@@ -77,7 +94,7 @@ static sfit_status add_up_ranks(census *self, sfit_error *error) {
 static json_t *describe(const census *self) {
     const sfit_dataset_info *data = &self->session.data;
     json_t *counts = json_array();
-    for (size_t i = 0; i < data->class_count; i++) {
+    for (size_t i = 0; i < class_count(&self->session); i++) {
         counts = sfit_json_append(counts, json_integer((json_int_t)self->class_samples[i]));
     }
     sfit_dataset_text line;
@@ -86,12 +103,16 @@ static json_t *describe(const census *self) {
         warnings = sfit_json_append(warnings, sfit_json_text(line.text));
     }
     sfit_dataset_summary(self->session.dataset, &line);
-    const char *dense = data->has_targets ? "dense" : "none";
-    return json_pack("{ss so ss sI sI so so so}", "kind", data->kind, "layout",
-                     sfit_json_text(line.text), "targets", data->labelled ? "labels" : dense,
-                     "samples", (json_int_t)self->samples, "val_samples",
-                     (json_int_t)self->validation_samples, "classes",
-                     sfit_json_texts(data->classes), "class_samples", counts, "warnings", warnings);
+    const char *other = data->has_targets ? "dense" : "none";
+    other = data->has_masks ? "masks" : other;
+    json_t *pixels = data->has_masks ? json_pack("{so}", "class_pixels", counts) : json_object();
+    counts = data->has_masks ? json_array() : counts;
+    json_t *results = json_pack(
+        "{ss so ss sI sI so so so}", "kind", data->kind, "layout", sfit_json_text(line.text),
+        "targets", data->labelled ? "labels" : other, "samples", (json_int_t)self->samples,
+        "val_samples", (json_int_t)self->validation_samples, "classes",
+        sfit_json_texts(data->classes), "class_samples", counts, "warnings", warnings);
+    return sfit_json_merge(results, pixels);
 }
 
 static bool print_skipped_file(const char *path, const char *reason, bool as_json) {
@@ -125,19 +146,6 @@ static bool print_skipped(FILE *list, bool as_json) {
     return printed && !ferror(list);
 }
 
-/* The object's text, without its end, so that the list can follow. */
-static sfit_status print_opening(json_t *results, sfit_error *error) {
-    char *text = json_dumps(results, SFIT_JSON_STYLE);
-    json_decref(results);
-    if (!text) {
-        return SFIT_TOOL_FAIL_MEMORY(error);
-    }
-    *strrchr(text, '\n') = '\0';
-    fputs(text, stdout);
-    free(text);
-    return SFIT_OK;
-}
-
 static sfit_status print_results(const census *self, bool as_json, sfit_error *error) {
     if (self->lost_skipped) {
         return SFIT_TOOL_FAIL(error, SFIT_IO, "cannot list the skipped files: /tmp has no room");
@@ -147,8 +155,7 @@ static sfit_status print_results(const census *self, bool as_json, sfit_error *e
         return sfit_results_print(sfit_json_merge(results, json_pack("{s[]}", "skipped")), as_json,
                                   error);
     }
-    SFIT_TOOL_TRY(as_json ? print_opening(results, error)
-                          : sfit_results_print(results, false, error));
+    SFIT_TOOL_TRY(sfit_results_print_opening(results, as_json, error));
     return print_skipped(self->skipped, as_json)
                ? SFIT_OK
                : SFIT_TOOL_FAIL(error, SFIT_IO, "cannot print the skipped files");
@@ -164,7 +171,7 @@ static sfit_status check_data(census *self, bool as_json, sfit_error *error) {
     SFIT_TOOL_TRY(sfit_launch_begin(&session->settings, error));
     SFIT_TOOL_TRY(sfit_session_open(session, SFIT_LABELS_IF_ANY, error));
     SFIT_TOOL_TRY(check_budget(&session->job, error));
-    self->class_samples = calloc(session->data.class_count + 1, sizeof *self->class_samples);
+    self->class_samples = calloc(class_count(session) + 1, sizeof *self->class_samples);
     if (!self->class_samples) {
         return SFIT_TOOL_FAIL_MEMORY(error);
     }

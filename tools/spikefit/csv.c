@@ -20,11 +20,16 @@ static void write_field(FILE *stream, const char *text, const char *guard) {
         }
         fputc(*text, stream);
     }
-    fprintf(stream, "%s,", quote);
+    fputs(quote, stream);
+}
+
+void sfit_csv_write_class(FILE *stream, const char *name) {
+    write_field(stream, name, "'");
 }
 
 void sfit_csv_write_row(FILE *stream, const char *path, const char *class_name, float score) {
     write_field(stream, path, "./");
-    write_field(stream, class_name, "'");
-    fprintf(stream, "%.7g\n", (double)score);
+    fputc(',', stream);
+    sfit_csv_write_class(stream, class_name);
+    fprintf(stream, ",%.7g\n", (double)score);
 }

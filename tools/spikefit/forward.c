@@ -16,16 +16,16 @@ static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward
         if (loaded.samples == 0) {
             return SFIT_OK;
         }
-        const bool is_late = forward->deadline != 0 && sfit_clock() >= forward->deadline;
+        const bool is_late = forward->deadline != 0 && sfit_seconds() >= forward->deadline;
         forward->pause = is_late ? SFIT_PAUSE_TIME : SFIT_PAUSE_NONE;
         SFIT_TOOL_TRY(sfit_stop_agree(&session->ranks, &forward->pause, error));
         if (forward->pause != SFIT_PAUSE_NONE) {
             return SFIT_OK;
         }
-        batch.position = forward->tally.samples;
+        batch.position = forward->scores.samples;
         SFIT_TOOL_TRY(sfit_net_evaluate(session->net, &batch, &forward->result, error));
-        sfit_tally_add(&forward->tally, &forward->result);
-        if (session->labels != SFIT_LABELS_IGNORED && !isfinite(forward->tally.loss_sum)) {
+        sfit_scores_add(&forward->scores, &forward->result);
+        if (session->labels != SFIT_LABELS_IGNORED && !isfinite(forward->scores.loss_sum)) {
             sfit_suspects_name(session, pass, loaded.position);
             return SFIT_OK;
         }
@@ -34,25 +34,47 @@ static sfit_status run_batches(sfit_session *session, sfit_forward_pass *forward
             SFIT_TOOL_TRY(forward->on_batch(forward->context, &batch, &loaded, error));
         }
         sfit_progress_update(&session->progress, loaded.position,
-                             session->labels == SFIT_LABELS_IGNORED ? NULL : &forward->tally);
+                             session->labels == SFIT_LABELS_IGNORED ? NULL : &forward->scores);
     }
+}
+
+static sfit_status begin_figures(sfit_session *session, sfit_forward_pass *forward,
+                                 sfit_error *error) {
+    if (!forward->counts && !session->data.has_masks) {
+        return SFIT_OK;
+    }
+    const sfit_figures_options options = {sizeof options, forward->confuses};
+    sfit_figures_destroy(session->figures);
+    const sfit_status status =
+        sfit_figures_create(session->net, &options, &session->figures, error);
+    forward->result.figures = session->figures;
+    return sfit_world_settle(session->ranks.world, status, "making room for the figures", error);
+}
+
+static sfit_status finish_figures(sfit_forward_pass *forward, sfit_error *error) {
+    forward->figures.struct_size = sizeof forward->figures;
+    SFIT_TOOL_TRY(sfit_figures_finish(forward->result.figures, &forward->figures, error));
+    forward->scores.has_iou = !isnan(forward->figures.mean_iou);
+    forward->scores.mean_iou = forward->scores.has_iou ? forward->figures.mean_iou : 0;
+    return SFIT_OK;
 }
 
 sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, sfit_error *error) {
     sfit_pass pass = SFIT_INIT(sfit_pass);
     pass.part = forward->part;
-    forward->tally = sfit_session_tally(session);
+    forward->scores = sfit_session_scores(session);
     forward->result.struct_size = sizeof forward->result;
+    SFIT_TOOL_TRY(begin_figures(session, forward, error));
     SFIT_TOOL_TRY(sfit_loader_start(session->loader, &pass, error));
     sfit_progress_begin(&session->progress, forward->label,
                         sfit_session_samples(session, forward->part));
     const sfit_status status = run_batches(session, forward, pass, error);
     sfit_progress_clear(&session->progress);
-    if (status == SFIT_OK && forward->tally.samples == 0 && forward->pause == SFIT_PAUSE_NONE) {
+    if (status == SFIT_OK && forward->scores.samples == 0 && forward->pause == SFIT_PAUSE_NONE) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "%s has no readable sample for %s",
                               session->data_path, forward->label);
     }
-    return status;
+    return status == SFIT_OK && forward->result.figures ? finish_figures(forward, error) : status;
 }
 
 sfit_flag_group sfit_forward_flags(sfit_session *session) {
@@ -87,6 +109,7 @@ sfit_status sfit_forward_find_weights(sfit_session *session, sfit_error *error) 
                               source == SFIT_MODEL_INSTALLED ? model : "run");
     }
     sfit_session_find_weights(session);
+    session->saves_nothing = true;
     return SFIT_OK;
 }
 

@@ -8,20 +8,22 @@
 typedef struct sfit_forward_pass {
     const char *label; /* for the progress bar */
     sfit_part part;
-    double deadline;    /* by sfit_clock; 0 for none */
-    sfit_result result; /* where classes, scores and outputs go, if they are wanted */
+    double deadline;       /* by sfit_seconds; 0 for none */
+    sfit_result result;    /* where classes, scores and outputs go, if they are wanted */
+    bool counts, confuses; /* the figures, which masks always get; with the confusion matrix */
     /* NULL, or called after each batch. */
     sfit_status (*on_batch)(void *context, const sfit_batch *batch, const sfit_loaded *loaded,
                             sfit_error *error);
     void *context;
 
     /* Out. */
-    sfit_tally tally;
-    sfit_pause pause; /* what stopped it before the end, if anything */
+    sfit_scores scores;
+    sfit_figures_info figures; /* its arrays are the session's */
+    sfit_pause pause;          /* what stopped it before the end, if anything */
 } sfit_forward_pass;
 
 /* A part without one readable sample is an error. A loss that is not finite ends the pass and has
- * its batch named; the caller finds it in the tally. */
+ * its batch named; the caller finds it in the scores. */
 sfit_status sfit_forward_run(sfit_session *session, sfit_forward_pass *forward, sfit_error *error);
 
 /* The flags that eval and predict share, for sfit_command.groups. */

@@ -27,7 +27,7 @@ typedef struct epoch {
     flight flights[MOST_IN_FLIGHT];
     int64_t submitted, collected; /* batches */
     int64_t steps_in_flight;      /* whose last batch is */
-    sfit_tally step;              /* the batches collected since the last whole step */
+    sfit_scores step;             /* the batches collected since the last whole step */
     int64_t samples;              /* trained on by this process */
     double last_step_end;
 } epoch;
@@ -79,12 +79,12 @@ static double deadline(const sfit_loop *loop, int64_t steps_to_come) {
 static sfit_status record_step(sfit_loop *loop, epoch *current, const sfit_result *result,
                                bool is_observed, sfit_error *error) {
     sfit_standing *standing = &loop->standing;
-    const double now = sfit_clock();
+    const double now = sfit_seconds();
     const sfit_step_record record = {
         .step = standing->steps + 1,
         .epoch = standing->epochs + 1,
-        .tally = current->step,
-        .learning_rate = sfit_schedule_rate(&loop->schedule, standing->steps),
+        .scores = current->step,
+        .learning_rate = sfit_run_schedule_rate(&loop->schedule, standing->steps),
         .seconds = now - current->last_step_end,
         .update_skipped = result->update_skipped,
         .observer = is_observed ? &loop->observer : NULL,
@@ -93,10 +93,10 @@ static sfit_status record_step(sfit_loop *loop, epoch *current, const sfit_resul
     loop->step_seconds = record.seconds;
     loop->has_advanced = true;
     current->steps_in_flight--;
-    current->step = sfit_session_tally(loop->session);
+    current->step = sfit_session_scores(loop->session);
     current->last_step_end = now;
     if (is_observed) {
-        sfit_observer_warn(&loop->observer, loop->session, record.step, record.tally.loss_sum);
+        sfit_observer_warn(&loop->observer, loop->session, record.step, record.scores.loss_sum);
     }
     return sfit_metrics_step(loop->metrics, &record, error);
 }
@@ -134,8 +134,8 @@ static sfit_status collect(sfit_loop *loop, epoch *current, sfit_error *error) {
         current->pass.position = batch.position;
     }
     current->samples += result.samples;
-    sfit_tally_add(&current->step, &result);
-    sfit_tally_add(&standing->training, &result);
+    sfit_scores_add(&current->step, &result);
+    sfit_scores_add(&standing->training, &result);
     sfit_progress_update(&loop->session->progress, batch.position, &standing->training);
     return batch.ends_step ? record_step(loop, current, &result, batch.is_observed, error)
                            : SFIT_OK;
@@ -169,7 +169,7 @@ static sfit_status load(sfit_loop *loop, epoch *current, bool is_mid_step, sfit_
 static sfit_status submit_step(sfit_loop *loop, epoch *current, sfit_error *error) {
     const sfit_session *session = loop->session;
     const int64_t steps_before = loop->standing.steps + current->steps_in_flight;
-    const double rate = sfit_schedule_rate(&loop->schedule, steps_before);
+    const double rate = sfit_run_schedule_rate(&loop->schedule, steps_before);
     SFIT_TOOL_TRY(sfit_net_set_learning_rate(session->net, rate, error));
     bool more_follow = false;
     int64_t batches = 0;
@@ -180,6 +180,8 @@ static sfit_status submit_step(sfit_loop *loop, epoch *current, sfit_error *erro
         if (loaded.samples == 0) {
             return SFIT_OK;
         }
+        SFIT_TOOL_TRY(
+            sfit_mask_watch_see(&loop->watch, loop->session, &batch, loaded.samples, error));
         more_follow =
             ++batches < session->model.accumulate && loaded.position < current->readable_end;
         batch.more_follow = more_follow;
@@ -195,7 +197,7 @@ static sfit_status submit_step(sfit_loop *loop, epoch *current, sfit_error *erro
 
 static sfit_status agree_on_pause(sfit_loop *loop, const epoch *current, sfit_error *error) {
     loop->pause = sfit_saver_is_overdue(&loop->saver) ? SFIT_PAUSE_SAVE : SFIT_PAUSE_NONE;
-    if (sfit_clock() >= deadline(loop, current->steps_in_flight + 1)) {
+    if (sfit_seconds() >= deadline(loop, current->steps_in_flight + 1)) {
         loop->pause = SFIT_PAUSE_TIME;
     }
     return sfit_stop_agree(&loop->session->ranks, &loop->pause, error);
@@ -227,7 +229,7 @@ static sfit_status run_steps(sfit_loop *loop, epoch *current, sfit_error *error)
             return SFIT_OK;
         }
         SFIT_TOOL_TRY(save(loop, error));
-        current->last_step_end = sfit_clock();
+        current->last_step_end = sfit_seconds();
     }
 }
 
@@ -254,12 +256,12 @@ static void begin_progress(const sfit_loop *loop, epoch *current) {
 
 static void print_summary(const sfit_loop *loop, const epoch *current, double seconds) {
     const sfit_standing *standing = &loop->standing;
-    const sfit_tally_text validated = standing->validation.samples > 0
-                                          ? sfit_tally_format(&standing->validation, "val_")
-                                          : (sfit_tally_text){""};
+    const sfit_scores_text validated = standing->validation.samples > 0
+                                           ? sfit_scores_format(&standing->validation, "val_")
+                                           : (sfit_scores_text){""};
     const double rate = (double)current->samples / seconds;
     fprintf(stderr, "%s  step %" PRId64 "%s%s  %.*f samples/s  %s\n", current->label,
-            standing->steps, sfit_tally_format(&standing->training, "").text, validated.text,
+            standing->steps, sfit_scores_format(&standing->training, "").text, validated.text,
             rate < 10 ? 2 : 0, rate, sfit_duration_format(seconds).text);
 }
 
@@ -276,14 +278,14 @@ static sfit_status finish_epoch(sfit_loop *loop, sfit_error *error) {
         const sfit_status status = sfit_forward_run(loop->session, &forward, error);
         SFIT_TOOL_TRY(status == SFIT_OK ? SFIT_OK : save_and_fail(loop, status));
     }
-    if (!isfinite(forward.tally.loss_sum)) {
+    if (!isfinite(forward.scores.loss_sum)) {
         return fail_diverged("the validation loss is not finite", standing->steps, error);
     }
     if (forward.pause != SFIT_PAUSE_NONE) {
         loop->pause = forward.pause;
         return SFIT_OK;
     }
-    standing->validation = forward.tally;
+    standing->validation = forward.scores;
     standing->epochs++;
     standing->position = 0;
     loop->has_advanced = true;
@@ -329,14 +331,14 @@ static sfit_status begin_epoch(sfit_loop *loop, epoch *current, sfit_error *erro
                  .position = standing->position,
                  .augment = true},
         .depth = net.queue_depth < MOST_IN_FLIGHT ? net.queue_depth : MOST_IN_FLIGHT,
-        .step = sfit_session_tally(session),
+        .step = sfit_session_scores(session),
     };
     if (session->model.accumulate > 1) {
         const sfit_status status = find_readable_end(session, current, error);
         SFIT_TOOL_TRY(status == SFIT_OK ? SFIT_OK : save_and_fail(loop, status));
     }
     if (standing->position == 0) {
-        standing->training = standing->validation = sfit_session_tally(session);
+        standing->training = standing->validation = sfit_session_scores(session);
     }
     begin_progress(loop, current);
     return sfit_loader_start(session->loader, &current->pass, error);
@@ -346,7 +348,7 @@ static sfit_status run_epoch(sfit_loop *loop, sfit_error *error) {
     sfit_session *session = loop->session;
     epoch current;
     SFIT_TOOL_TRY(begin_epoch(loop, &current, error));
-    const double start = sfit_clock();
+    const double start = sfit_seconds();
     current.last_step_end = start;
     SFIT_TOOL_TRY(run_steps(loop, &current, error));
     sfit_progress_clear(&session->progress);
@@ -364,10 +366,10 @@ static bool is_finished(const sfit_loop *loop) {
 
 sfit_status sfit_loop_run(sfit_loop *loop, sfit_error *error) {
     loop->first_step = loop->standing.steps;
-    loop->schedule = sfit_schedule_of(loop->session, loop->max_epochs, loop->max_steps);
-    sfit_schedule_note_change(&loop->schedule, loop->standing.total_steps, loop->first_step,
-                              &loop->session->ranks);
-    sfit_schedule_note_long_warmup(&loop->schedule, &loop->session->ranks);
+    loop->schedule = sfit_run_schedule_of(loop->session, loop->max_epochs, loop->max_steps);
+    sfit_run_schedule_note_change(&loop->schedule, loop->standing.total_steps, loop->first_step,
+                                  &loop->session->ranks);
+    sfit_run_schedule_note_long_warmup(&loop->schedule, &loop->session->ranks);
     loop->standing.total_steps = loop->schedule.total_steps;
     if (loop->first_step > 0 && is_finished(loop)) {
         SFIT_RANKS_NOTE(&loop->session->ranks,

@@ -3,6 +3,7 @@
 #ifndef SFIT_TOOL_LOOP_H
 #define SFIT_TOOL_LOOP_H
 
+#include "mask_watch.h"
 #include "saver.h"
 #include "schedule.h"
 #include "stop.h"
@@ -13,8 +14,9 @@ typedef struct sfit_loop {
     sfit_session *session;
     sfit_metrics *metrics;
     sfit_saver saver;
+    sfit_mask_watch watch;
     sfit_observer observer;
-    sfit_schedule schedule;
+    sfit_run_schedule schedule;
     int64_t max_epochs, max_steps; /* whichever comes first ends the run */
 
     sfit_standing standing;

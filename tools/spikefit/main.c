@@ -1,8 +1,9 @@
+#include "base/suggestion.h"
 #include "commands.h"
 #include "common/flags.h"
 #include "common/process.h"
-#include "common/text.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static const struct {
@@ -11,7 +12,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"train", sfit_command_train, "train a model inside a memory budget"},
-    {"eval", sfit_command_eval, "measure the loss and accuracy of trained weights"},
+    {"eval", sfit_command_eval, "measure the accuracy, operations and energy of trained weights"},
     {"predict", sfit_command_predict, "write the classes or outputs for new data"},
     {"report", sfit_command_report, "draw a run's curves and firing rates as one page"},
     {"check-data", sfit_command_check_data, "read a data set once and list what is unreadable"},
@@ -37,12 +38,12 @@ static void print_usage(FILE *stream) {
 }
 
 static int run_command(const char *name, int argc, char *const *argv) {
-    sfit_nearest nearest = {.word = name};
+    sfit_suggestion nearest = {.wanted = name};
     for (size_t i = 0; i < COMMANDS; i++) {
         if (strcmp(name, commands[i].name) == 0) {
             return commands[i].run(argc, argv);
         }
-        sfit_nearest_offer(&nearest, commands[i].name);
+        sfit_suggestion_offer(&nearest, commands[i].name);
     }
     if (nearest.best) {
         sfit_process_note("unknown command '%s'; did you mean '%s'?", name, nearest.best);

@@ -2,7 +2,7 @@ run_page = []
 foreach kind, sources : {
   'html': files('page/page.html'),
   'css': files('page/page.css'),
-  'js': files('page/charts.js', 'page/page.js'),
+  'js': files('page/charts.js', 'page/page.js', 'page/evaluation.js'),
 }
   run_page += custom_target(input: sources, output: 'run.' + kind + '.inc', kwargs: embedding)
 endforeach
@@ -14,11 +14,13 @@ spikefit_program = executable(
   'doctor.c',
   'duration.c',
   'eval.c',
+  'evaluation.c',
   'forward.c',
   'history.c',
   'locked_file.c',
   'loop.c',
   'main.c',
+  'mask_watch.c',
   'metrics.c',
   'observer.c',
   'predict.c',
@@ -31,12 +33,12 @@ spikefit_program = executable(
   'run_summary.c',
   'saver.c',
   'schedule.c',
+  'scores.c',
   'series.c',
   'session.c',
   'split.c',
   'stop.c',
   'suspects.c',
-  'tally.c',
   'train.c',
   'weights_cost.c',
   'whole_file.c',

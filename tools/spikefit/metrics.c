@@ -76,10 +76,13 @@ static sfit_status end_line(sfit_metrics *metrics, sfit_error *error) {
     return status;
 }
 
-static void print_tally(FILE *stream, const char *prefix, const sfit_tally *tally) {
-    fprintf(stream, ", \"%sloss\": %.15g", prefix, sfit_tally_loss(tally));
-    if (tally->has_accuracy) {
-        fprintf(stream, ", \"%saccuracy\": %.15g", prefix, sfit_tally_accuracy(tally));
+static void print_scores(FILE *stream, const char *prefix, const sfit_scores *scores) {
+    fprintf(stream, ", \"%sloss\": %.15g", prefix, sfit_scores_loss(scores));
+    if (scores->has_accuracy) {
+        fprintf(stream, ", \"%saccuracy\": %.15g", prefix, sfit_scores_accuracy(scores));
+    }
+    if (scores->has_iou) {
+        fprintf(stream, ", \"%smean_iou\": %.15g", prefix, scores->mean_iou);
     }
 }
 
@@ -90,7 +93,7 @@ sfit_status sfit_metrics_step(sfit_metrics *metrics, const sfit_step_record *rec
         return SFIT_OK;
     }
     fprintf(stream, "{\"step\": %" PRId64 ", \"epoch\": %" PRId64, record->step, record->epoch);
-    print_tally(stream, "", &record->tally);
+    print_scores(stream, "", &record->scores);
     fprintf(stream, ", \"lr\": %.9g, \"seconds\": %.6g%s", record->learning_rate, record->seconds,
             record->update_skipped ? ", \"update_skipped\": true" : "");
     if (record->observer) {
@@ -99,16 +102,16 @@ sfit_status sfit_metrics_step(sfit_metrics *metrics, const sfit_step_record *rec
     return end_line(metrics, error);
 }
 
-sfit_status sfit_metrics_epoch(sfit_metrics *metrics, int64_t epoch, const sfit_tally *training,
-                               const sfit_tally *validation, bool is_best, sfit_error *error) {
+sfit_status sfit_metrics_epoch(sfit_metrics *metrics, int64_t epoch, const sfit_scores *training,
+                               const sfit_scores *validation, bool is_best, sfit_error *error) {
     if (!metrics->stream) {
         return SFIT_OK;
     }
     fprintf(metrics->stream, "{\"epoch\": %" PRId64 ", \"samples\": %" PRId64, epoch,
             training->samples);
-    print_tally(metrics->stream, "train_", training);
+    print_scores(metrics->stream, "train_", training);
     if (validation->samples > 0) {
-        print_tally(metrics->stream, "val_", validation);
+        print_scores(metrics->stream, "val_", validation);
     }
     fputs(is_best ? ", \"best\": true" : "", metrics->stream);
     return end_line(metrics, error);

@@ -3,7 +3,7 @@
 #define SFIT_TOOL_METRICS_H
 
 #include "observer.h"
-#include "tally.h"
+#include "scores.h"
 
 #include <stdio.h>
 
@@ -23,7 +23,7 @@ void sfit_metrics_close(sfit_metrics *metrics);
 
 typedef struct sfit_step_record {
     int64_t step, epoch;
-    sfit_tally tally; /* of all its batches */
+    sfit_scores scores; /* of all its batches */
     double learning_rate, seconds;
     bool update_skipped;
     const sfit_observer *observer; /* NULL unless it has this step's figures */
@@ -33,7 +33,7 @@ typedef struct sfit_step_record {
 sfit_status sfit_metrics_step(sfit_metrics *metrics, const sfit_step_record *record,
                               sfit_error *error);
 /* A `validation` without samples is left out. */
-sfit_status sfit_metrics_epoch(sfit_metrics *metrics, int64_t epoch, const sfit_tally *training,
-                               const sfit_tally *validation, bool is_best, sfit_error *error);
+sfit_status sfit_metrics_epoch(sfit_metrics *metrics, int64_t epoch, const sfit_scores *training,
+                               const sfit_scores *validation, bool is_best, sfit_error *error);
 
 #endif

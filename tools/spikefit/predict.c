@@ -126,13 +126,18 @@ static sfit_status reserve_results(prediction *self, sfit_error *error) {
     return SFIT_OK;
 }
 
+static sfit_status name_sample(const prediction *self, int64_t index, sfit_sample_name *name,
+                               sfit_error *error) {
+    return sfit_dataset_sample(self->session.dataset, index, name)
+               ? SFIT_OK
+               : SFIT_TOOL_FAIL(error, SFIT_IO, "cannot recall the name of a sample");
+}
+
 static sfit_status write_rows(const prediction *self, parcel rows, sfit_error *error) {
     const char *const *names = sfit_net_classes(self->session.net);
     for (int64_t i = 0; i < *rows.samples; i++) {
         sfit_sample_name path;
-        if (!sfit_dataset_sample(self->session.dataset, rows.indices[i], &path)) {
-            return SFIT_TOOL_FAIL(error, SFIT_IO, "cannot recall the name of a sample");
-        }
+        SFIT_TOOL_TRY(name_sample(self, rows.indices[i], &path, error));
         char number[16];
         snprintf(number, sizeof number, "%d", rows.classes[i]);
         const size_t predicted = (size_t)rows.classes[i];
@@ -141,6 +146,15 @@ static sfit_status write_rows(const prediction *self, parcel rows, sfit_error *e
                            rows.values[i]);
     }
     return ferror(self->table.stream) ? sfit_fail_to_write(self->out, SFIT_IO, error) : SFIT_OK;
+}
+
+static sfit_status append_outputs(const prediction *self, parcel rows, sfit_error *error) {
+    for (int64_t i = 0; i < *rows.samples; i++) {
+        sfit_sample_name name;
+        SFIT_TOOL_TRY(name_sample(self, rows.indices[i], &name, error));
+        SFIT_TOOL_TRY(sfit_outputs_identify(self->outputs, rows.indices[i], name.text, error));
+    }
+    return sfit_outputs_append(self->outputs, rows.values, *rows.samples, error);
 }
 
 static sfit_status begin_table(prediction *self, sfit_error *error) {
@@ -176,9 +190,7 @@ static sfit_status write_batch(void *context, const sfit_batch *batch, const sfi
     for (size_t i = ranks->count > 1;
          ranks->is_first && i < parcel_count(self) && status == SFIT_OK; i++) {
         const parcel rows = unpack(self, i);
-        status = self->is_table
-                     ? write_rows(self, rows, error)
-                     : sfit_outputs_append(self->outputs, rows.values, *rows.samples, error);
+        status = self->is_table ? write_rows(self, rows, error) : append_outputs(self, rows, error);
     }
     sfit_world_await_files(ranks->world, false);
     return status;
@@ -234,17 +246,18 @@ static sfit_status predict(prediction *self, sfit_error *error) {
                                               : sfit_outputs_commit(self->outputs, error);
     sfit_world_await_files(session->ranks.world, false);
     SFIT_TOOL_TRY(status);
-    return sfit_results_print(
-        json_pack("{sI sI so}", "samples", (json_int_t)self->forward.tally.samples, "skipped_files",
-                  (json_int_t)session->skipped_files, "out", sfit_json_text(self->out)),
-        self->as_json, error);
+    return sfit_results_print(json_pack("{sI sI so}", "samples",
+                                        (json_int_t)self->forward.scores.samples, "skipped_files",
+                                        (json_int_t)session->skipped_files, "out",
+                                        sfit_json_text(self->out)),
+                              self->as_json, error);
 }
 
 int sfit_command_predict(int argc, char *const *argv) {
     static const sfit_flag flags[] = {
         {"--out", "FILE",
          "a .csv gets each sample's path, class and score; a .safetensors gets 'outputs' [samples, "
-         "timesteps, ...], the values that the loss reads",
+         "timesteps, ...], the values that the loss reads, and each row's 'indices' and 'names'",
          SFIT_FLAG_TEXT, offsetof(prediction, out), .required = true},
         {"--layer", "NAME", "write this layer's output instead, to a .safetensors", SFIT_FLAG_TEXT,
          .offset = offsetof(prediction, layer)},

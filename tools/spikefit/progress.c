@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
 #define SECONDS_BETWEEN_BARS 0.1
@@ -20,15 +19,9 @@ enum {
     WIDEST_BAR = 30
 };
 
-double sfit_clock(void) {
-    struct timespec time = {0};
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 void sfit_progress_begin(sfit_progress *progress, const char *label, int64_t total) {
     const char *terminal = getenv("TERM");
-    const double now = sfit_clock();
+    const double now = sfit_seconds();
     *progress = (sfit_progress){
         .silent = progress->silent,
         .total = total,
@@ -60,8 +53,8 @@ static void draw_bar(const char *label, double fraction, const char *figures) {
     fprintf(stderr, "\r%.*s" CLEAR_TO_END_OF_LINE, columns, line);
 }
 
-void sfit_progress_update(sfit_progress *progress, int64_t done, const sfit_tally *tally) {
-    const double now = sfit_clock();
+void sfit_progress_update(sfit_progress *progress, int64_t done, const sfit_scores *scores) {
+    const double now = sfit_seconds();
     const double pause = progress->on_terminal ? SECONDS_BETWEEN_BARS : SECONDS_BETWEEN_LINES;
     if (progress->silent || done <= progress->before ||
         (now - progress->shown < pause && (progress->bar_is_drawn || !progress->on_terminal))) {
@@ -69,13 +62,13 @@ void sfit_progress_update(sfit_progress *progress, int64_t done, const sfit_tall
     }
     progress->shown = now;
 
-    const sfit_tally_text scores = tally ? sfit_tally_format(tally, "") : (sfit_tally_text){""};
+    const sfit_scores_text shown = scores ? sfit_scores_format(scores, "") : (sfit_scores_text){""};
     const double total = fmax((double)progress->total, (double)done);
     const double rate = (double)(done - progress->before) / fmax(now - progress->started, 1e-9);
     const double left = (total - (double)done + progress->beyond) / rate;
     char figures[192];
     snprintf(figures, sizeof figures, "%3.0f%%%s  %.*f samples/s  %s left",
-             floor(100 * (double)done / total), scores.text, rate < 10 ? 2 : 0, rate,
+             floor(100 * (double)done / total), shown.text, rate < 10 ? 2 : 0, rate,
              sfit_duration_format(left).text);
     if (progress->on_terminal) {
         draw_bar(progress->label, (double)done / total, figures);

@@ -2,7 +2,8 @@
 #ifndef SFIT_TOOL_PROGRESS_H
 #define SFIT_TOOL_PROGRESS_H
 
-#include "tally.h"
+#include "base/clock.h"
+#include "scores.h"
 
 typedef struct sfit_progress {
     char label[64];
@@ -15,12 +16,9 @@ typedef struct sfit_progress {
     bool bar_is_drawn;
 } sfit_progress;
 
-/* Seconds on a clock that never jumps. */
-double sfit_clock(void);
-
 void sfit_progress_begin(sfit_progress *progress, const char *label, int64_t total);
-/* `tally` is NULL where there is no loss to show. */
-void sfit_progress_update(sfit_progress *progress, int64_t done, const sfit_tally *tally);
+/* `scores` is NULL where there is no loss to show. */
+void sfit_progress_update(sfit_progress *progress, int64_t done, const sfit_scores *scores);
 /* Takes the bar away, before a message or for good. The next update draws it again. */
 void sfit_progress_clear(sfit_progress *progress);
 

@@ -1,5 +1,6 @@
 /* spikefit report */
 #include "commands.h"
+#include "common/models.h"
 #include "common/page.h"
 #include "common/process.h"
 #include "history.h"
@@ -10,6 +11,7 @@
 
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 static const unsigned char markup[] = {
 #include "run.html.inc"
@@ -49,6 +51,30 @@ static json_t *describe_run(const sfit_run_folder *folder) {
                      SFIT_SATURATED_ABOVE, "advice", SFIT_SATURATED_ADVICE);
 }
 
+static bool is_later(struct timespec a, struct timespec b) {
+    return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
+}
+
+/* What eval has left in the folder, if anything. */
+static json_t *read_evaluation(const sfit_run_folder *folder) {
+    struct stat evaluated;
+    if (stat(folder->evaluation, &evaluated) != 0) {
+        return json_object();
+    }
+    json_t *evaluation = json_load_file(folder->evaluation, 0, NULL);
+    const char *weights = json_string_value(json_object_get(evaluation, "weights"));
+    if (!weights) {
+        sfit_process_note("warning: cannot read %s; run eval again", folder->evaluation);
+        json_decref(evaluation);
+        return json_object();
+    }
+    struct stat saved;
+    const bool is_stale =
+        stat(strcmp(weights, SFIT_RUN_BEST) == 0 ? folder->best : folder->weights, &saved) == 0 &&
+        is_later(saved.st_mtim, evaluated.st_mtim);
+    return json_pack("{so sb}", "evaluation", evaluation, "evaluation_is_stale", is_stale);
+}
+
 static sfit_status write_report(report *self, sfit_error *error) {
     SFIT_TOOL_TRY(sfit_run_folder_name(&self->folder, error));
     const char *out = self->out ? self->out : self->folder.page;
@@ -58,6 +84,7 @@ static sfit_status write_report(report *self, sfit_error *error) {
     }
     SFIT_TOOL_TRY(sfit_history_read(self->folder.metrics, &self->data, error));
     self->data = sfit_json_merge(self->data, describe_run(&self->folder));
+    self->data = sfit_json_merge(self->data, read_evaluation(&self->folder));
     SFIT_TOOL_TRY(sfit_whole_file_begin(&self->file, out, error));
     SFIT_TOOL_TRY(
         sfit_page_write(self->file.stream, &(sfit_page){markup, style, script}, self->data, error));
@@ -75,8 +102,10 @@ int sfit_command_report(int argc, char *const *argv) {
     const sfit_command command = {
         .name = "spikefit report",
         .usage = "DIR [flags]",
-        .summary = "Draws a run, finished or not, as one self-contained page: loss, accuracy,\n"
-                   "learning rate, and each layer's firing rate and gradient norm.",
+        .summary =
+            "Draws a run, finished or not, as one self-contained page: loss, accuracy,\n"
+            "learning rate, and each layer's firing rate and gradient norm. After 'spikefit\n"
+            "eval DIR --activity' it has the confusion matrix and the operations too.",
         .operand = &self.folder.path,
         .operand_help = "DIR: the --out of 'spikefit train'",
         .groups = {{"Output", flags, &self}, sfit_results_flags(&self.as_json)},

@@ -3,16 +3,21 @@
 #include "common/process.h"
 #include "common/text.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-json_t *sfit_json_scores(const sfit_tally *tally, const char *prefix) {
-    if (tally->samples == 0) {
+json_t *sfit_json_scores(const sfit_scores *scores, const char *prefix) {
+    if (scores->samples == 0) {
         return json_object();
     }
-    json_t *loss = json_pack("{s+f}", prefix, "loss", sfit_tally_loss(tally));
-    return tally->has_accuracy ? sfit_json_merge(loss, json_pack("{s+f}", prefix, "accuracy",
-                                                                 sfit_tally_accuracy(tally)))
-                               : loss;
+    json_t *all = json_pack("{s+f}", prefix, "loss", sfit_scores_loss(scores));
+    if (scores->has_accuracy) {
+        all = sfit_json_merge(all,
+                              json_pack("{s+f}", prefix, "accuracy", sfit_scores_accuracy(scores)));
+    }
+    return scores->has_iou
+               ? sfit_json_merge(all, json_pack("{s+f}", prefix, "mean_iou", scores->mean_iou))
+               : all;
 }
 
 static bool is_size(const char *key) {
@@ -52,7 +57,7 @@ static void print_members(json_t *object, int indent) {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach(object, key, value) {
-        printf("%*s%s:", indent, "", key);
+        printf("%*s%s:", indent, "", sfit_text_safe(key).text);
         if (json_is_object(value)) {
             putchar('\n');
             print_members(value, indent + 2);
@@ -79,6 +84,21 @@ sfit_status sfit_results_print(json_t *results, bool as_json, sfit_error *error)
     }
     json_decref(results);
     return printed ? SFIT_OK : SFIT_TOOL_FAIL(error, SFIT_IO, "cannot print the results");
+}
+
+sfit_status sfit_results_print_opening(json_t *results, bool as_json, sfit_error *error) {
+    if (!as_json) {
+        return sfit_results_print(results, false, error);
+    }
+    char *text = json_dumps(results, SFIT_JSON_STYLE);
+    json_decref(results);
+    if (!text) {
+        return SFIT_TOOL_FAIL_MEMORY(error);
+    }
+    *strrchr(text, '\n') = '\0';
+    fputs(text, stdout);
+    free(text);
+    return SFIT_OK;
 }
 
 sfit_flag_group sfit_results_flags(bool *as_json) {

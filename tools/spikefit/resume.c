@@ -27,9 +27,10 @@ static json_t *encode_machine(const sfit_session *session) {
                      job->threads, "ranks", session->ranks.count);
 }
 
-static json_t *encode_tally(const sfit_tally *tally) {
-    return json_pack("[IIf]", (json_int_t)tally->samples, (json_int_t)tally->correct,
-                     tally->loss_sum);
+static json_t *encode_scores(const sfit_scores *scores) {
+    return json_pack("[IIfIfo]", (json_int_t)scores->samples, (json_int_t)scores->correct,
+                     scores->loss_sum, (json_int_t)scores->answers, scores->weight,
+                     scores->has_iou ? json_real(scores->mean_iou) : json_null());
 }
 
 char *sfit_resume_encode(const sfit_session *session, const sfit_standing *standing) {
@@ -40,14 +41,14 @@ char *sfit_resume_encode(const sfit_session *session, const sfit_standing *stand
         "machine", encode_machine(session), "plan", "budget", (json_int_t)session->job.budget,
         "zero", planned->zero_stage, "arena", (json_int_t)planned->arena_bytes, "ops",
         (json_int_t)planned->ops, "epochs", (json_int_t)standing->epochs, "position",
-        (json_int_t)standing->position, "training", encode_tally(&standing->training), "validation",
-        encode_tally(&standing->validation));
+        (json_int_t)standing->position, "training", encode_scores(&standing->training),
+        "validation", encode_scores(&standing->validation));
     /* A checkpoint may lack these, and they then read as 0. */
     json_t *recipe =
         json_pack("{sI sf sI sI so sI}", "data_rules", (json_int_t)session->data.rules, "val_split",
                   session->split.fraction, "split_seed", (json_int_t)session->split.seed,
                   "best_epoch", (json_int_t)standing->best_epoch, "best",
-                  encode_tally(&standing->best), "total_steps", (json_int_t)standing->total_steps);
+                  encode_scores(&standing->best), "total_steps", (json_int_t)standing->total_steps);
     state = sfit_json_merge(state, recipe);
     char *text = json_dumps(state, JSON_COMPACT);
     json_decref(state);
@@ -58,11 +59,18 @@ static int64_t integer_at(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
 }
 
-static sfit_tally tally_at(const json_t *object, const char *key, const sfit_session *session) {
+static sfit_scores scores_at(const json_t *object, const char *key, const sfit_session *session) {
     const json_t *sums = json_object_get(object, key);
-    return (sfit_tally){json_integer_value(json_array_get(sums, 0)),
-                        json_integer_value(json_array_get(sums, 1)),
-                        json_number_value(json_array_get(sums, 2)), session->has_accuracy};
+    /* Older checkpoints end after the loss's sum. Each sample was then one answer, of weight 1. */
+    const bool is_short = json_array_size(sums) <= 3;
+    return (sfit_scores){.samples = json_integer_value(json_array_get(sums, 0)),
+                         .correct = json_integer_value(json_array_get(sums, 1)),
+                         .loss_sum = json_number_value(json_array_get(sums, 2)),
+                         .answers = json_integer_value(json_array_get(sums, is_short ? 0 : 3)),
+                         .weight = json_number_value(json_array_get(sums, is_short ? 0 : 4)),
+                         .mean_iou = json_number_value(json_array_get(sums, 5)),
+                         .has_accuracy = session->has_accuracy,
+                         .has_iou = json_is_number(json_array_get(sums, 5))};
 }
 
 /* ---- Finding the checkpoint ----------------------------------------------------------------- */
@@ -174,23 +182,20 @@ static sfit_status keep_installed_model(const char *json, const sfit_run_folder 
 }
 
 /* A run's weights write its --timesteps into their model, and its checkpoint does not. So where the
- * run itself is MODEL, the checkpoint's model stands in if that is all that they differ by. */
-static sfit_status keep_own_model(const char *json, sfit_session *session, sfit_error *error) {
-    char timesteps[48];
-    snprintf(timesteps, sizeof timesteps, "timesteps=%" PRId64, session->model.timesteps);
+ * run itself is MODEL, the model gets the checkpoint's back. The job keeps the timesteps that it
+ * runs for, and they are checked as the flag. */
+static sfit_status keep_own_timesteps(const char *json, sfit_session *session, sfit_error *error) {
+    json_t *saved = json_loads(json, 0, NULL);
+    char *value = json_dumps(json_object_get(saved, "timesteps"), JSON_ENCODE_ANY);
+    char timesteps[64];
+    snprintf(timesteps, sizeof timesteps, "timesteps=%s", value ? value : "");
+    free(value);
+    json_decref(saved);
     const char *const overrides[] = {timesteps, NULL};
-    sfit_model_options options = sfit_models_options(overrides);
+    const sfit_model_options options = sfit_models_options(overrides);
     sfit_model *kept = NULL;
-    sfit_model_info info = SFIT_INIT(sfit_model_info);
-    SFIT_TOOL_TRY(sfit_model_parse(json, strlen(json), &options, &kept, error));
-    sfit_model_describe(kept, &info);
-    const bool is_same = strcmp(info.json, session->model.json) == 0;
-    sfit_model_destroy(kept);
-    if (!is_same) {
-        return SFIT_OK;
-    }
-    options.overrides = NULL;
-    SFIT_TOOL_TRY(sfit_model_parse(json, strlen(json), &options, &kept, error));
+    SFIT_TOOL_TRY(
+        sfit_model_parse(session->model.json, strlen(session->model.json), &options, &kept, error));
     sfit_model_destroy(session->job.model);
     session->job.model = kept;
     sfit_model_describe(kept, &session->model);
@@ -211,7 +216,7 @@ sfit_status sfit_resume_find(sfit_resume *resume, sfit_session *session,
     const json_t *rules = json_object_get(resume->saved, "data_rules");
     session->data_rules = rules ? json_integer_value(rules) : SFIT_DATA_RULES_0_1_0;
     const sfit_status status = sfit_models_source(session->settings.model) == SFIT_MODEL_RUN
-                                   ? keep_own_model(info.model, session, error)
+                                   ? keep_own_timesteps(info.model, session, error)
                                    : keep_installed_model(info.model, folder, session, error);
     return sfit_world_settle(session->ranks.world, status, "taking the checkpoint's model", error);
 }
@@ -235,10 +240,10 @@ sfit_status sfit_resume_check(const sfit_resume *resume, const sfit_session *ses
     *standing = (sfit_standing){info.steps,
                                 integer_at(saved, "epochs"),
                                 integer_at(saved, "position"),
-                                tally_at(saved, "training", session),
-                                tally_at(saved, "validation", session),
+                                scores_at(saved, "training", session),
+                                scores_at(saved, "validation", session),
                                 integer_at(saved, "best_epoch"),
-                                tally_at(saved, "best", session),
+                                scores_at(saved, "best", session),
                                 integer_at(saved, "total_steps")};
     SFIT_RANKS_NOTE(&session->ranks, "resuming after step %" PRId64 " from %s", info.steps,
                     resume->path);

@@ -14,10 +14,10 @@
 typedef struct sfit_standing {
     int64_t steps, epochs; /* completed */
     int64_t position;      /* in the next epoch's order; at its end, only validation is left */
-    sfit_tally training, validation; /* of the latest epoch */
-    int64_t best_epoch;              /* whose weights are kept; 0 for none */
-    sfit_tally best;                 /* its validation */
-    int64_t total_steps;             /* that the schedule takes the run to have */
+    sfit_scores training, validation; /* of the latest epoch */
+    int64_t best_epoch;               /* whose weights are kept; 0 for none */
+    sfit_scores best;                 /* its validation */
+    int64_t total_steps;              /* that the schedule takes the run to have */
 } sfit_standing;
 
 /* Start from {0}, and close it whatever happens. */

@@ -30,10 +30,18 @@ sfit_status sfit_run_folder_name(sfit_run_folder *folder, sfit_error *error) {
                        join(folder->path, SFIT_RUN_SETTINGS, folder->settings) &&
                        join(folder->path, ".lock", folder->lock) &&
                        join(folder->path, "report.html", folder->page) &&
+                       join(folder->path, "evaluation.json", folder->evaluation) &&
                        join(folder->path, "checkpoint.safetensors", folder->checkpoint) &&
                        join(folder->path, "checkpoint.previous.safetensors", folder->previous);
     return named ? SFIT_OK
                  : SFIT_TOOL_FAIL(error, SFIT_INVALID, "the path of the run's folder is too long");
+}
+
+bool sfit_run_folder_has_weights(const sfit_run_folder *folder, const char *file) {
+    const char *slash = strrchr(file, '/');
+    const char *name = slash ? slash + 1 : file;
+    return (strcmp(name, SFIT_RUN_WEIGHTS) == 0 || strcmp(name, SFIT_RUN_BEST) == 0) &&
+           access(folder->settings, F_OK) == 0 && access(folder->metrics, F_OK) == 0;
 }
 
 /* Finds the size of one of the run's files, or ABSENT. */
@@ -129,11 +137,14 @@ static sfit_status make_folders(const char *file, sfit_error *error) {
     return SFIT_OK;
 }
 
-static sfit_status write_settings(const char *path, const json_t *settings, sfit_error *error) {
+sfit_status sfit_run_folder_write(const char *path, const json_t *content, sfit_error *error) {
+    if (!content) {
+        return SFIT_TOOL_FAIL_MEMORY(error);
+    }
     sfit_whole_file file = {0};
     sfit_status status = sfit_whole_file_begin(&file, path, error);
     if (status == SFIT_OK) {
-        const bool written = json_dumpf(settings, file.stream, SFIT_JSON_STYLE) == 0 &&
+        const bool written = json_dumpf(content, file.stream, SFIT_JSON_STYLE) == 0 &&
                              fputc('\n', file.stream) != EOF;
         status = written ? sfit_whole_file_commit(&file, error)
                          : sfit_fail_to_write(path, SFIT_IO, error);
@@ -180,8 +191,9 @@ sfit_status sfit_run_folder_open(sfit_run_folder *folder, const json_t *settings
         SFIT_TOOL_TRY(remove_file(folder->previous, error));
         SFIT_TOOL_TRY(remove_file(folder->checkpoint, error));
         SFIT_TOOL_TRY(remove_file(folder->page, error));
+        SFIT_TOOL_TRY(remove_file(folder->evaluation, error));
     }
-    return write_settings(folder->settings, settings, error);
+    return sfit_run_folder_write(folder->settings, settings, error);
 }
 
 sfit_status sfit_run_folder_drop_best(const sfit_run_folder *folder, sfit_error *error) {

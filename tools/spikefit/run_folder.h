@@ -14,6 +14,7 @@ typedef struct sfit_run_folder {
     bool overwrite, resume;
     char weights[PATH_MAX], best[PATH_MAX], metrics[PATH_MAX], settings[PATH_MAX];
     char checkpoint[PATH_MAX], previous[PATH_MAX], page[PATH_MAX], lock[PATH_MAX];
+    char evaluation[PATH_MAX];
     bool has_checkpoint; /* either of the two */
     DIR *opened;
     bool has_lock;
@@ -22,6 +23,11 @@ typedef struct sfit_run_folder {
 
 /* Fills in the paths. The rest is for the first rank alone. */
 sfit_status sfit_run_folder_name(sfit_run_folder *folder, sfit_error *error);
+
+/* Whether the folder is a run's, and the file is its last or its best weights. */
+bool sfit_run_folder_has_weights(const sfit_run_folder *folder, const char *file);
+/* Replaces one of the folder's JSON files. NULL means that memory ran out. */
+sfit_status sfit_run_folder_write(const char *path, const json_t *content, sfit_error *error);
 
 /* Refuses a folder that holds a run, unless that may be resumed or overwritten. If the folder
  * exists, other runs are kept out of it until it is closed. Changes none of its files. */

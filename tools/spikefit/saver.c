@@ -17,7 +17,7 @@
 void sfit_saver_begin(sfit_saver *saver, const sfit_resume *resume, const sfit_standing *standing) {
     saver->save_seconds =
         (double)saver->session->model.parameters * BYTES_A_PARAMETER / BYTES_A_SECOND;
-    saver->saved_at = sfit_clock();
+    saver->saved_at = sfit_seconds();
     saver->saved = *standing;
     saver->has_checkpoint = resume->checkpoint && !resume->newest_is_damaged;
     saver->keep_newest = saver->has_checkpoint;
@@ -45,7 +45,7 @@ static sfit_status write_checkpoint(sfit_saver *saver, const sfit_standing *stan
 /* The checkpoint comes before the weights: a folder with weights alone cannot be resumed. */
 sfit_status sfit_saver_save(sfit_saver *saver, const sfit_standing *standing, sfit_error *error) {
     const sfit_session *session = saver->session;
-    const double start = sfit_clock();
+    const double start = sfit_seconds();
     const bool moved_on = !saver->has_checkpoint || standing->steps != saver->saved.steps ||
                           standing->epochs != saver->saved.epochs;
     SFIT_TOOL_TRY(moved_on ? write_checkpoint(saver, standing, error) : SFIT_OK);
@@ -60,7 +60,7 @@ sfit_status sfit_saver_save(sfit_saver *saver, const sfit_standing *standing, sf
             SFIT_TOOL_TRY(status);
         }
     }
-    saver->saved_at = sfit_clock();
+    saver->saved_at = sfit_seconds();
     saver->save_seconds = moved_on ? saver->saved_at - start : saver->save_seconds;
     return SFIT_OK;
 }
@@ -70,7 +70,7 @@ sfit_status sfit_saver_keep_best(const sfit_saver *saver, sfit_standing *standin
     const sfit_session *session = saver->session;
     if (standing->validation.samples == 0 ||
         (standing->best_epoch > 0 &&
-         !sfit_tally_is_better(&standing->validation, &standing->best))) {
+         !sfit_scores_are_better(&standing->validation, &standing->best))) {
         return SFIT_OK;
     }
     SFIT_TOOL_TRY(
@@ -81,7 +81,7 @@ sfit_status sfit_saver_keep_best(const sfit_saver *saver, sfit_standing *standin
 }
 
 bool sfit_saver_is_overdue(const sfit_saver *saver) {
-    return saver->every_steps == 0 && sfit_clock() - saver->saved_at >= SECONDS_BETWEEN_SAVES;
+    return saver->every_steps == 0 && sfit_seconds() - saver->saved_at >= SECONDS_BETWEEN_SAVES;
 }
 
 double sfit_saver_deadline(const sfit_saver *saver) {

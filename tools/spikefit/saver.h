@@ -11,7 +11,7 @@ typedef struct sfit_saver {
     sfit_metrics *metrics;
     int64_t every_steps; /* 0: after each epoch, and every 15 minutes */
     double max_seconds;  /* 0: no limit */
-    double started;      /* the process, by sfit_clock */
+    double started;      /* the process, by sfit_seconds */
 
     bool has_checkpoint, has_weights; /* on disk, for `saved` */
     bool keep_newest;                 /* it is sound, so the next save makes it the previous one */

@@ -56,7 +56,7 @@ static sfit_status list_data(sfit_session *session, sfit_error *error) {
     SFIT_TOOL_TRY(open_data(session, labels, &session->dataset, error));
     session->data.struct_size = sizeof session->data;
     sfit_dataset_describe(session->dataset, &session->data);
-    session->has_accuracy = data->labelled && !session->model.targets_input;
+    session->has_accuracy = (data->labelled || data->has_masks) && !session->model.targets_input;
     return sfit_dataset_fingerprint(session->dataset, &session->fingerprint, error);
 }
 
@@ -94,7 +94,8 @@ sfit_status sfit_session_open_data(sfit_session *session, sfit_labels labels, sf
     sfit_world_await_files(ranks->world, false);
     SFIT_TOOL_TRY(sfit_world_settle(ranks->world, status, "opening the data", error));
     SFIT_TOOL_TRY(sfit_ranks_agree_on_data(ranks, &session->fingerprint, error));
-    session->job.extra_bytes = session->data.extra_bytes + weights_bytes;
+    session->job.extra_bytes = session->data.extra_bytes + weights_bytes -
+                               (session->saves_nothing ? session->data.saving_bytes : 0);
     /* Paths may differ in length from rank to rank, but all must make the same plan. */
     return sfit_ranks_most(ranks, &session->job.extra_bytes, "sizing the list of samples", error);
 }
@@ -137,6 +138,7 @@ void sfit_session_announce_plan(const sfit_session *session) {
 }
 
 sfit_status sfit_session_try_plan(sfit_session *session, sfit_plan_options use, sfit_error *error) {
+    use.masks = session->data.has_masks;
     SFIT_TOOL_TRY(sfit_job_plan(&session->job, use, &session->plan, error));
     session->planned.struct_size = sizeof session->planned;
     sfit_plan_describe(session->plan, &session->planned);
@@ -252,6 +254,7 @@ sfit_status sfit_session_start_loader(sfit_session *session, sfit_loader_options
 void sfit_session_close(sfit_session *session) {
     sfit_progress_clear(&session->progress);
     sfit_loader_destroy(session->loader);
+    sfit_figures_destroy(session->figures);
     sfit_net_destroy(session->net);
     sfit_plan_destroy(session->plan);
     sfit_dataset_destroy(session->dataset);
@@ -268,6 +271,6 @@ const char *const *sfit_session_classes(const sfit_session *session) {
     return session->has_accuracy ? session->data.classes : NULL;
 }
 
-sfit_tally sfit_session_tally(const sfit_session *session) {
-    return (sfit_tally){.has_accuracy = session->has_accuracy};
+sfit_scores sfit_session_scores(const sfit_session *session) {
+    return (sfit_scores){.has_accuracy = session->has_accuracy};
 }

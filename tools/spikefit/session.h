@@ -37,6 +37,7 @@ typedef struct sfit_session {
     int part; /* an sfit_part_choice */
 
     char run_weights[PATH_MAX]; /* what `weights_path` points to, if a run's folder was named */
+    bool saves_nothing;         /* so no memory is set aside for writing the class names */
     int64_t data_rules;         /* 0 for the newest */
 
     sfit_ranks ranks;
@@ -45,13 +46,14 @@ typedef struct sfit_session {
     sfit_dataset *dataset;
     sfit_dataset_info data;
     sfit_labels labels;
-    bool has_accuracy;            /* the loss is against labels */
+    bool has_accuracy;            /* the loss is against labels or masks */
     sfit_fingerprint fingerprint; /* of the data as it lies, before any split */
     sfit_split split;             /* that gave the data its validation part, if one did */
     sfit_plan *plan;
     sfit_plan_info planned;
     sfit_net *net;
     sfit_loader *loader;
+    sfit_figures *figures; /* of the latest forward pass that counted them */
     sfit_progress progress;
     int64_t skipped_files;
 } sfit_session;
@@ -81,7 +83,8 @@ sfit_status sfit_session_open_data(sfit_session *session, sfit_labels labels, sf
 /* Lists the data again, as other rules read it. */
 sfit_status sfit_session_reopen_data(sfit_session *session, int64_t rules, sfit_error *error);
 
-/* Of `use`, only `inference`, `outputs` and `output_layer` are read. Refuses what does not fit. */
+/* Of `use`, only `inference`, `outputs`, `output_layer` and `activity` are read. Refuses what does
+ * not fit. */
 sfit_status sfit_session_plan(sfit_session *session, sfit_plan_options use, sfit_error *error);
 /* Its parts. The first replaces any earlier plan, and succeeds whether or not the new one fits. */
 sfit_status sfit_session_try_plan(sfit_session *session, sfit_plan_options use, sfit_error *error);
@@ -114,6 +117,6 @@ int64_t sfit_session_samples(const sfit_session *session, sfit_part part);
 /* The names that the net's outputs stand for; NULL if they are not classes. */
 const char *const *sfit_session_classes(const sfit_session *session);
 /* One with no samples yet. */
-sfit_tally sfit_session_tally(const sfit_session *session);
+sfit_scores sfit_session_scores(const sfit_session *session);
 
 #endif

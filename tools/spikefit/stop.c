@@ -1,12 +1,12 @@
 #include "stop.h"
 
+#include "base/clock.h"
 #include "common/process.h"
 
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <time.h>
 
 /* Launchers often deliver one signal twice, to the process and to its group. */
 #define SAME_REQUEST_MILLISECONDS 500
@@ -15,9 +15,7 @@
 static atomic_llong requested_at;
 
 static void on_signal(int number) {
-    struct timespec time = {0};
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
-    const long long now = time.tv_sec * 1000LL + time.tv_nsec / 1000000 + 1;
+    const long long now = sfit_nanoseconds() / 1000000 + 1;
     long long first = 0;
     if (!atomic_compare_exchange_strong(&requested_at, &first, now) && number == SIGINT &&
         now - first > SAME_REQUEST_MILLISECONDS) {

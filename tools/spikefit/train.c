@@ -183,7 +183,7 @@ static void remark_on_run(const training *self) {
     const sfit_session *session = &self->session;
     const sfit_ranks *ranks = &session->ranks;
     const char *model = session->settings.model;
-    const int64_t outputs = session->model.output.dims[0];
+    const int64_t outputs = session->model.classes;
     const int64_t classes = (int64_t)session->data.class_count;
     if (session->has_accuracy && classes > 0 && outputs > classes) {
         SFIT_RANKS_NOTE(ranks,
@@ -192,8 +192,9 @@ static void remark_on_run(const training *self) {
                         " are never the answer%s",
                         outputs, classes, outputs - classes,
                         outputs % classes == 0
-                            ? ". For population coding, end the model with an unflatten to "
-                              "[classes, 1, outputs a class] and a global_avg_pool"
+                            ? ". For population coding, use the loss ce_count_loss or "
+                              "mse_count_loss with num_classes, or end the model with an unflatten "
+                              "to [classes, 1, outputs a class] and a global_avg_pool"
                             : "");
     }
     if (session->model.parameters == 0) {
@@ -239,7 +240,7 @@ int sfit_command_train(int argc, char *const *argv) {
     training self = {
         .loop = {.session = &self.session,
                  .metrics = &self.metrics,
-                 .saver = {&self.session, &self.folder, &self.metrics, .started = sfit_clock()},
+                 .saver = {&self.session, &self.folder, &self.metrics, .started = sfit_seconds()},
                  .observer = {.every = SFIT_OBSERVE_BY_DEFAULT},
                  .max_epochs = SFIT_NO_LIMIT,
                  .max_steps = SFIT_NO_LIMIT},
