@@ -68,6 +68,9 @@ class Fixture {
         b.position = has(prefix + "/position") ? integers_if_any(prefix + "/position").at(0) : 0;
         b.targets = floats_if_any(prefix + "/targets");
         b.labels = integers_if_any(prefix + "/labels");
+        b.masks = integers_if_any(prefix + "/masks");
+        b.places = integers_if_any(prefix + "/places");
+        b.activity = floats_if_any(prefix + "/activity");
         b.lengths = integers_if_any(prefix + "/lengths");
         b.more_follow = has(prefix + "/more_follow");
         b.classes = integers_if_any(prefix + "/classes");
@@ -220,6 +223,32 @@ class Trial {
         }
     }
 
+    void compare_figures(const Batch &peer) {
+        sfit_figures_options options = SFIT_INIT(sfit_figures_options);
+        options.confusion = !peer.labels.empty() || !peer.masks.empty();
+        sfit_figures *made = nullptr;
+        call(sfit_figures_create, net_.get(), &options, &made);
+        figures_.reset(made, sfit_figures_destroy);
+        evaluate(peer, nullptr);
+        evaluate(peer, nullptr);
+        sfit_figures_info ours = SFIT_INIT(sfit_figures_info);
+        call(sfit_figures_finish, made, &ours);
+        verdict_.note("the figures' samples", ours.samples == 2 * peer.samples ? 0 : 1, 0);
+        verdict_.note("the figures' loss", std::abs(ours.loss - peer.loss), tolerance_.loss);
+        if (options.confusion && !peer.classes.empty()) {
+            compare_classes(peer, ours, 2);
+        }
+        if (!peer.places.empty()) {
+            const auto in_top = std::count_if(peer.places.begin(), peer.places.end(),
+                                              [](int32_t place) { return place < 5; });
+            compare_figure("the top five", ours.top5_accuracy,
+                           static_cast<double>(in_top) / static_cast<double>(peer.samples));
+        }
+        if (!peer.activity.empty()) {
+            compare_activity(peer, ours);
+        }
+    }
+
     void compare_tensors() {
         for (const auto &[name, ours] : read()) {
             const double value = score(ours, case_.trained.at(name), case_.initial.at(name));
@@ -266,6 +295,7 @@ class Trial {
         batch.samples = first_sample(peer, place_.rank + 1) - first;
         batch.inputs = from(peer.inputs, peer.samples, first);
         batch.labels = from(peer.labels, peer.samples, first);
+        batch.masks = from(peer.masks, peer.samples, first);
         batch.targets = from(peer.targets, peer.samples, first);
         batch.targets_per_step =
             static_cast<int64_t>(peer.targets.size()) > peer.samples * elements(model_.output);
@@ -275,14 +305,79 @@ class Trial {
         return batch;
     }
 
+    static int64_t answers_of_a_sample(const Batch &peer) {
+        return peer.masks.empty() ? 1 : static_cast<int64_t>(peer.masks.size()) / peer.samples;
+    }
+
+    [[nodiscard]] bool ignores(int32_t label) const {
+        const std::string key = R"("ignore_index": )";
+        const size_t at = case_.json.find(key);
+        return at != std::string::npos && std::stoi(case_.json.substr(at + key.size())) == label;
+    }
+
+    // NaN is right where the peers have no figure either.
+    void compare_figure(const std::string &what, double ours, double peer) {
+        const bool both_lack = std::isnan(ours) && std::isnan(peer);
+        verdict_.note(what, both_lack ? 0 : std::abs(ours - peer) / std::max(peer, 1.0), exact);
+    }
+
+    // `times` is how often the batch was evaluated.
+    void compare_classes(const Batch &peer, const sfit_figures_info &ours, double times) {
+        const std::vector<int32_t> &answers = peer.masks.empty() ? peer.labels : peer.masks;
+        const auto count = [&](const auto &is_counted) {
+            double sum = 0;
+            for (size_t i = 0; i < answers.size(); i++) {
+                sum += !ignores(answers[i]) && is_counted(answers[i], peer.classes.at(i)) ? 1 : 0;
+            }
+            return sum;
+        };
+        double iou_sum = 0;
+        double seen = 0;
+        for (int64_t c = 0; c < ours.classes; c++) {
+            const double both = count([&](int label, int got) { return label == c && got == c; });
+            const double either = count([&](int label, int got) { return label == c || got == c; });
+            compare_figure("a class's accuracy", ours.class_accuracy[c],
+                           both / count([&](int label, int) { return label == c; }));
+            iou_sum += either > 0 ? both / either : 0;
+            seen += either > 0 ? 1 : 0;
+            for (int64_t d = 0; d < ours.classes; d++) {
+                compare_figure(
+                    "the confusion", static_cast<double>(ours.confusion[c * ours.classes + d]),
+                    times * count([&](int label, int got) { return label == c && got == d; }));
+            }
+        }
+        compare_figure("the accuracy", ours.accuracy,
+                       count(std::equal_to<>()) / count([](int, int) { return true; }));
+        compare_figure("the mean IoU", ours.mean_iou, peer.masks.empty() ? NAN : iou_sum / seen);
+    }
+
+    void compare_activity(const Batch &peer, const sfit_figures_info &all) {
+        double joules = 0;
+        sfit_activity_info ours = SFIT_INIT(sfit_activity_info);
+        for (size_t i = 0; i < model_.layers; i++) {
+            const std::string whose = "layer " + std::to_string(i) + "'s ";
+            const float *theirs = &peer.activity.at(3 * i);
+            verdict_.note(whose + "presence", sfit_figures_layer(figures_.get(), i, &ours) ? 0 : 1,
+                          0);
+            compare_figure(whose + "rate", std::isnan(ours.firing_rate) ? 0 : ours.firing_rate,
+                           theirs[0]);
+            compare_figure(whose + "synops", ours.synops, theirs[1]);
+            compare_figure(whose + "MACs", ours.macs, theirs[2]);
+            joules += 0.9e-12 * theirs[1] + 4.6e-12 * theirs[2];
+        }
+        compare_figure("the energy", all.energy_joules * 1e12, joules * 1e12);
+    }
+
     void compare_answers(const std::string &what, const Batch &peer, const sfit_batch &batch,
                          const sfit_result &result) {
         const int32_t *classes = from(peer.classes, peer.samples, first_sample(peer, place_.rank));
         double differing = 0;
         int64_t correct = 0;
-        for (int64_t i = 0; i < batch.samples; i++) {
-            differing += classes != nullptr && result.classes[i] != classes[i] ? 1 : 0;
-            correct += batch.labels != nullptr && result.classes[i] == batch.labels[i] ? 1 : 0;
+        const int32_t *ours = peer.masks.empty() ? result.classes : result.masks;
+        const int32_t *answers = peer.masks.empty() ? batch.labels : batch.masks;
+        for (int64_t i = 0; i < batch.samples * answers_of_a_sample(peer); i++) {
+            differing += classes != nullptr && ours[i] != classes[i] ? 1 : 0;
+            correct += answers != nullptr && ours[i] == answers[i] && !ignores(answers[i]) ? 1 : 0;
         }
         std::vector<int64_t> each(place_.size);
         call(sfit_world_gather, world_, &correct, sizeof correct, each.data(), "the answers");
@@ -314,11 +409,12 @@ class Trial {
              bool observe, float *outputs) {
         sfit_batch batch = share_of(peer);
         batch.observe = observe && !peer.firing_rates.empty();
-        std::vector<int32_t> classes(batch.samples, -1);
+        std::vector<int32_t> classes(batch.samples * answers_of_a_sample(peer), -1);
         std::vector<double> rates(model_.layers, NAN);
         std::vector<double> norms(model_.layers, NAN);
         sfit_result result = SFIT_INIT(sfit_result);
-        result.classes = classes.data();
+        (peer.masks.empty() ? result.classes : result.masks) = classes.data();
+        result.figures = figures_.get();
         result.outputs = outputs;
         result.firing_rates = batch.observe ? rates.data() : nullptr;
         result.gradient_norms = batch.observe ? norms.data() : nullptr;
@@ -336,6 +432,7 @@ class Trial {
     sfit_world *world_;
     sfit_world_info place_ = SFIT_INIT(sfit_world_info);
     std::shared_ptr<sfit_net> net_;
+    std::shared_ptr<sfit_figures> figures_;
     Verdict verdict_;
 };
 
@@ -344,6 +441,7 @@ class Trial {
 sfit_plan_options Case::options() const {
     sfit_plan_options options = SFIT_INIT(sfit_plan_options);
     options.batch = steps.at(0).samples;
+    options.masks = !evaluation.masks.empty();
     return options;
 }
 
@@ -425,6 +523,13 @@ testing::AssertionResult check_inference(const Case &c, const sfit_plan *plan,
     Floats outputs(c.outputs.size(), NAN);
     trial.evaluate(c.evaluation, outputs.data());
     trial.compare_outputs(outputs);
+    return trial.result();
+}
+
+testing::AssertionResult check_figures(const Case &c, const sfit_plan *plan,
+                                       const Tolerance &tolerance, sfit_world *world) {
+    Trial trial(c, plan, c.trained, tolerance, world);
+    trial.compare_figures(c.evaluation);
     return trial.result();
 }
 

@@ -30,10 +30,12 @@ struct Batch {
     int64_t samples = 0;
     int64_t position = 0;
     Floats inputs, targets;
-    std::vector<int32_t> labels, lengths;
+    std::vector<int32_t> labels, masks, lengths;
     bool more_follow = false;
 
-    std::vector<int32_t> classes;
+    std::vector<int32_t> classes; // predicted, for each label or each pixel of the masks
+    std::vector<int32_t> places;  // of each label among the classes, from 0
+    Floats activity;              // by layer: its firing rate, synops and MACs
     double loss = 0;
     Floats firing_rates, gradient_norms; // by layer
     Floats learning_rate;                // one, if the model has a schedule
@@ -89,6 +91,11 @@ testing::AssertionResult check_training(const Case &c, const sfit_plan *plan,
 // outputs, the loss and the predicted classes.
 testing::AssertionResult check_inference(const Case &c, const sfit_plan *plan,
                                          const Tolerance &tolerance = {});
+// For a plan with `activity`: evaluates the peers' trained weights twice over, into one set of
+// figures. Checks those of the classes, and the layers' too if the case has a record of them.
+testing::AssertionResult check_figures(const Case &c, const sfit_plan *plan,
+                                       const Tolerance &tolerance = {},
+                                       sfit_world *world = nullptr);
 
 } // namespace parity
 

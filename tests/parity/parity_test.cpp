@@ -37,6 +37,19 @@ TEST_P(Parity, Infers) {
     EXPECT_TRUE(infers(c, SFIT_BUDGET_MIN));
 }
 
+testing::AssertionResult counts(const parity::Case &c, uint64_t budget = SFIT_BUDGET_NONE) {
+    sfit_plan_options options = c.options();
+    options.budget = budget;
+    options.inference = options.activity = true;
+    return parity::check_figures(c, parity::plan(c, options).get());
+}
+
+TEST_P(Parity, GivesThePeersFigures) {
+    const parity::Case c = parity::load(GetParam());
+    EXPECT_TRUE(counts(c));
+    EXPECT_TRUE(counts(c, SFIT_BUDGET_MIN));
+}
+
 INSTANTIATE_TEST_SUITE_P(Peers, Parity, testing::ValuesIn(parity::names()),
                          [](const auto &test) { return test.param; });
 
@@ -100,6 +113,15 @@ TEST(ParityMeasure, FailsAWrongModel) {
         {"rate_accumulated", R"("rate")", R"("direct")"},
         {"truncated_mean", R"("truncate": 2)", R"("truncate": 3)"},
         {"truncated_lengths_stepwise", R"("truncate": 3)", R"("truncate": 6)"},
+        {"groups_weighted", R"("no_decay": true)", R"("no_decay": false)"},
+        {"groups_weighted", R"("lr": 0.001)", R"("lr": 0.00101)"},
+        {"groups_weighted", "[0.2, 3,", "[0.2, 3.1,"},
+        {"frozen_norms_tet", R"("running", "frozen")", R"("per_step", "frozen")"},
+        {"frozen_norms_tet", R"("means": 0.7)", R"("means": 0.71)"},
+        {"frozen_norms_tet", R"("layers": "a")", R"("layers": "*")"},
+        {"unet_masks", R"("target": 0.05)", R"("target": 0.051)"},
+        {"mse_count_lengths", R"("incorrect_rate": 0.2)", R"("incorrect_rate": 0.25)"},
+        {"mse_membrane", R"("off_target": 0.1)", R"("off_target": 0.11)"},
     };
     for (const Edit &edit : mistakes) {
         EXPECT_FALSE(trains(edited(edit))) << edit.to;
@@ -146,6 +168,14 @@ TEST(ParityMeasure, FailsEachKindOfWrongAnswer) {
     c = right;
     c.outputs.back() += 0.1F;
     EXPECT_FALSE(infers(c));
+
+    c = parity::load("unet_masks");
+    c.evaluation.activity.at(2) += 1;
+    EXPECT_FALSE(counts(c));
+
+    c = parity::load("groups_weighted");
+    c.evaluation.places.back() = c.evaluation.places.back() < 5 ? 5 : 4;
+    EXPECT_FALSE(counts(c));
 }
 
 } // namespace

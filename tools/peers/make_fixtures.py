@@ -6,7 +6,7 @@ To add a case, put a small model file there and run this. CASE.safetensors then 
 
     seed                               for sfit_net_options: it decides dropout and input spikes
     initial/NAME, final/NAME           every tensor, before and after training
-    train/K/inputs                     batch K, from 0, with its labels or targets and lengths
+    train/K/inputs                     batch K, from 0, with its answers and lengths
     train/K/more_follow                if the batch is not the last of its update
     train/K/{loss,classes}             what that batch gave
     train/K/firing_rates               for each layer
@@ -14,11 +14,13 @@ To add a case, put a small model file there and run this. CASE.safetensors then 
     train/K/learning_rate              if the model has a schedule; an epoch is two updates
     eval/...                           one more batch, for the final weights in eval mode
     eval/{position,outputs}            the samples said to come before it, and what the loss read
+    eval/{activity,places}             [layers, 3]: firing rate, synops and MACs; the labels' ranks
 
 Whatever is drawn is rounded to float16 first, so that it is exact in every precision and small.
 Words in a case's name choose its data, which otherwise has labels:
 
     dense       a target for each sample
+    masks       a class for each pixel, or the loss's ignore_index
     stepwise    a target for each step
     lengths     sequences of different lengths, padded with NaN
     coarse      a margin wide enough for 16 bits, which only a tiny net can keep
@@ -32,15 +34,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from activity import Activity
 from draws import Draws, SpikefitDropout
-from margins import Margins
+from margins import Margins, lead
 from model_file import ROOT, Spec, batch_shape, encoding, read_model, targets_input
 from network import Network, Norm, Values
 from neurons import peer_neuron
 from plain import plain_neuron
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from training import class_scores, clip_gradients, loss_of, make_optimizer, make_scheduler
+from training import (
+    FIXED_LOSSES,
+    class_scores,
+    clip_gradients,
+    loss_of,
+    make_optimizer,
+    make_scheduler,
+    penalty_of,
+    weight_of,
+)
 
 FIXTURES = ROOT / "tests" / "parity" / "fixtures"
 
@@ -104,16 +116,31 @@ class Run:
         self.autocast = dtype if dtype != self.dtype else None
         self.optimizer = make_optimizer(model, self.network)
         self.scheduler = make_scheduler(model, self.optimizer, EPOCH_STEPS, len(recipe.updates))
+        self.activity = Activity(self.network)
         self.clipped = False
+        self.step_weight = 0.0
 
     def forward(self, batch: Values) -> tuple[Tensor, Tensor]:
+        self.activity.clear()
         with torch.autocast("cpu", self.autocast, enabled=self.autocast is not None):
             outputs = self.network(batch["inputs"].to(self.dtype), batch.get("lengths"))
-        return outputs.to(self.dtype), loss_of(self.model, outputs.to(self.dtype), batch)
+        loss = loss_of(self.model, outputs.to(self.dtype), batch)
+        if self.network.training and "firing_rate" in self.model["loss"]:
+            loss = loss + penalty_of(self.model, self.activity.rates())
+        return outputs.to(self.dtype), loss
 
-    def backward(self, loss: Tensor, samples: int) -> None:
-        (loss * (samples / sum(self.recipe.updates[self.draws.training_step]))).backward()
-        self.draws.first_sample += samples
+    def backward(self, loss: Tensor, batch: Values) -> None:
+        """After a step's last batch, the gradient is that of the weighted mean of its batches."""
+        samples = sum(self.recipe.updates[self.draws.training_step])
+        weight = weight_of(self.model, batch)
+        (loss * (weight / samples)).backward()
+        self.step_weight += weight
+        self.draws.first_sample += len(batch["inputs"])
+        if self.draws.first_sample == samples:
+            for parameter in self.network.parameters():
+                if parameter.grad is not None:
+                    parameter.grad *= samples / self.step_weight
+            self.step_weight = 0.0
 
     def update(self) -> None:
         norm = clip_gradients(self.model, self.network)
@@ -138,6 +165,18 @@ def draw_targets(run: Run, samples: int) -> Tensor:
     return (2 * targets).softmax(dim=1 + len(time)) * (0.8 + 0.4 * torch.rand_like(targets))
 
 
+def draw_masks(run: Run, samples: int) -> Tensor:
+    """The samples differ in how much of them is ignored, and the second is so altogether."""
+    classes, *pixels = run.network.output_shape
+    masks = torch.randint(classes, (samples, *pixels), dtype=torch.int32)
+    if "ignore_index" in run.model["loss"]:
+        ignored = torch.rand(masks.shape) < 0.6 * torch.rand(samples, *[1] * len(pixels))
+        ignored[1] = True
+        masks[ignored] = run.model["loss"]["ignore_index"]
+        masks[0].view(-1)[0] = classes - 1  # PyTorch gives NaN for a batch with no class in it
+    return masks
+
+
 def pad_with_nan(run: Run, batch: Values) -> None:
     """Updates take turns: one sample reaches the last step, two do, or none."""
     steps, samples = run.model["timesteps"], len(batch["inputs"])
@@ -153,8 +192,11 @@ def draw_batch(run: Run, samples: int) -> Values:
     batch = {"inputs": (inputs.clamp(0, 1) if encoding(run.model) == "rate" else inputs).half()}
     if {"dense", "stepwise"} & {*run.recipe.words}:
         batch["targets"] = draw_targets(run, samples).half()
+    elif "masks" in run.recipe.words:
+        batch["masks"] = draw_masks(run, samples)
     elif not targets_input(run.model):
-        batch["labels"] = torch.randint(run.network.output_shape[0], (samples,), dtype=torch.int32)
+        classes = run.model["loss"].get("num_classes", run.network.output_shape[0])
+        batch["labels"] = torch.randint(classes, (samples,), dtype=torch.int32)
     if "lengths" in run.recipe.words:
         pad_with_nan(run, batch)
     return batch
@@ -218,11 +260,13 @@ def find_batch(run: Run, margins: Margins, samples: int) -> tuple[Values, Tensor
         margins.clear()
         outputs, loss = run.forward(batch)
         margins.see_outputs(outputs.detach(), batch)
-        if margins.least >= run.recipe.margin:
+        scores = class_scores(run.model, outputs.detach(), batch)
+        predicts_masks = "masks" in batch and "coarse" not in run.recipe.words
+        if min(margins.least, lead(scores, 1) if predicts_masks else math.inf) >= run.recipe.margin:
             batch["firing_rates"] = firing_rates(run, margins)
             batch["loss"] = loss.detach().float().reshape(1)
-            if outputs.dim() == 3:
-                batch["classes"] = class_scores(run.model, outputs, batch).argmax(dim=1).int()
+            if outputs.dim() == 3 or predicts_masks:
+                batch["classes"] = scores.argmax(dim=1).int()
             return batch, outputs, loss
         run.network.load_weights(before)  # the running statistics have moved
     raise UnsuitableError(f"no batch in {DRAWS} keeps the margin")
@@ -232,7 +276,7 @@ def record_update(run: Run, margins: Margins, sizes: tuple[int, ...]) -> list[Va
     batches = []
     for samples in sizes:
         batch, _, loss = find_batch(run, margins, samples)
-        run.backward(loss, samples)
+        run.backward(loss, batch)
         if "schedule" in run.model:
             batch["learning_rate"] = torch.tensor([run.optimizer.param_groups[0]["lr"]]).float()
         batches.append(batch)
@@ -241,6 +285,20 @@ def record_update(run: Run, margins: Margins, sizes: tuple[int, ...]) -> list[Va
     batches[-1]["gradient_norms"] = gradient_norms(run.network)
     run.update()
     return batches
+
+
+def record_figures(run: Run, batch: Values, outputs: Tensor) -> None:
+    """Of the forward pass that was run last."""
+    rates, samples = run.activity.rates(), len(batch["inputs"])
+    rows = [
+        [float(rates[name].detach()) if name in rates else 0.0]
+        + [count / samples for count in run.activity.operations(name)]
+        for name in (spec["name"] for spec in run.network.specs)
+    ]
+    batch["activity"] = torch.tensor(rows).float()
+    if "labels" in batch:
+        order = class_scores(run.model, outputs, batch).argsort(dim=1, descending=True, stable=True)
+        batch["places"] = (order == batch["labels"][:, None]).int().argmax(dim=1).int()
 
 
 def parity_score(ours: Tensor, peer: Tensor, initial: Tensor) -> float:
@@ -252,7 +310,7 @@ def score_run(run: Run, batches: list[Values], initial: Values, final: Values) -
     """Trains `run` on the recorded batches and returns its worst tensor's score."""
     run.network.load_weights(initial)
     for batch in batches:
-        run.backward(run.forward(batch)[1], len(batch["inputs"]))
+        run.backward(run.forward(batch)[1], batch)
         if "more_follow" not in batch:
             run.update()
     weights = run.network.weights()
@@ -274,6 +332,7 @@ def record(model: Spec, recipe: Recipe, seed: int) -> tuple[Values, str]:
     run.end_training()
     evaluation, outputs, _ = find_batch(run, margins, recipe.eval_batch)
     del evaluation["firing_rates"]
+    record_figures(run, evaluation, outputs.detach())
     evaluation["position"] = torch.tensor([EVAL_POSITION], dtype=torch.int32)
     evaluation["outputs"] = outputs.detach().float().contiguous()
 
@@ -300,6 +359,7 @@ def record(model: Spec, recipe: Recipe, seed: int) -> tuple[Values, str]:
 
 def write_fixture(path: Path) -> bool:
     model = read_model(path)
+    model["loss"] |= FIXED_LOSSES.get(model["loss"].get("type"), {})
     recipe = recipe_for(path.stem, model)
     first_seed = zlib.crc32(path.stem.encode()) % 1_000_000
     for seed in range(first_seed, first_seed + SEEDS):

@@ -1,9 +1,12 @@
-"""A model file's loss, optimizer and schedule, from torch.nn.functional and torch.optim.
+"""A model file's loss, optimizer and schedule, from torch.nn.functional, snnTorch and torch.optim.
 
-A batch has `inputs`, perhaps `lengths`, and `labels` or `targets` unless the loss reads the input.
+A batch has `inputs`, perhaps `lengths`, and `labels`, `masks` or `targets` unless the loss reads
+the input.
 """
 
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from importlib import import_module
 
 import torch
 from model_file import Spec, arguments, targets_input
@@ -21,6 +24,17 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "each": lambda outputs: outputs.mean(dim=1),
 }
 
+# What the types that have their own way over time read, and how they reduce it to predict.
+FIXED_LOSSES: dict[str, Spec] = {
+    "tet": {"over_time": "each"},
+    "ce_rate_loss": {"over_time": "each"},
+    "ce_count_loss": {"over_time": "sum"},
+    "mse_count_loss": {"over_time": "sum"},
+    "ce_max_membrane_loss": {"over_time": "max", "on": "membrane"},
+    "mse_membrane_loss": {"over_time": "each", "on": "membrane"},
+}
+ANSWERS = ("labels", "masks", "targets")
+
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
@@ -34,9 +48,7 @@ def cut_to_length(outputs: Tensor, batch: Values) -> Iterator[tuple[Tensor, Valu
         yield outputs, batch
         return
     for row, length in enumerate(batch["lengths"].tolist()):
-        sample: Values = {
-            key: batch[key][row, None] for key in ("labels", "targets") if key in batch
-        }
+        sample: Values = {key: batch[key][row, None] for key in ANSWERS if key in batch}
         if "targets" in sample and sample["targets"].dim() == outputs.dim():
             sample["targets"] = sample["targets"][:, :length]
         sample["inputs"] = batch["inputs"][row, None, :length]
@@ -45,38 +57,102 @@ def cut_to_length(outputs: Tensor, batch: Values) -> Iterator[tuple[Tensor, Valu
 
 def class_scores(model: Spec, outputs: Tensor, batch: Values) -> Tensor:
     reduce = REDUCTIONS[model["loss"]["over_time"]]
-    return torch.cat([reduce(part) for part, _ in cut_to_length(outputs, batch)])
+    scores = torch.cat([reduce(part) for part, _ in cut_to_length(outputs, batch)])
+    classes = model["loss"].get("num_classes")
+    return scores.unflatten(1, (classes, -1)).sum(dim=2) if classes else scores
 
 
 def criterion(loss: Spec, x: Tensor, target: Tensor) -> Tensor:
     dense = target.is_floating_point()
     target = target.to(x.dtype) if dense else target.long()
-    if loss.get("type") != "mse":
-        return functional.cross_entropy(x, target, label_smoothing=loss.get("label_smoothing", 0.0))
-    return functional.mse_loss(x, target if dense else functional.one_hot(target, x.shape[1]).to(x))
+    if loss.get("type") == "mse":
+        target = target if dense else functional.one_hot(target, x.shape[1]).to(x)
+        return functional.mse_loss(x, target)
+    options = {key: loss[key] for key in ("label_smoothing", "ignore_index") if key in loss}
+    weight = x.new_tensor(loss["weight"]) if "weight" in loss else None
+    return functional.cross_entropy(x, target, weight, **options)
+
+
+def is_snntorchs(loss: Spec) -> bool:
+    return str(loss.get("type")).endswith("_loss")
+
+
+def snntorch_loss(loss: Spec, outputs: Tensor, labels: Tensor) -> Tensor:
+    options = arguments(loss, "over_time", "on", "firing_rate")
+    outputs = outputs.to(torch.get_default_dtype())  # which its targets have
+    if "weight" in options:
+        options["weight"] = outputs.new_tensor(options["weight"])
+    function = getattr(import_module("snntorch.functional"), loss["type"])(**options)
+    return function(outputs.transpose(0, 1), labels.long()).sum()
 
 
 def unpadded_loss(model: Spec, outputs: Tensor, batch: Values) -> Tensor:
     loss = model["loss"]
-    target = batch[
-        "inputs" if targets_input(model) else "labels" if "labels" in batch else "targets"
-    ]
+    target = batch["inputs" if targets_input(model) else next(k for k in ANSWERS if k in batch)]
+    if is_snntorchs(loss):
+        return snntorch_loss(loss, outputs, target)
     if loss["over_time"] != "each":
         return criterion(loss, REDUCTIONS[loss["over_time"]](outputs), target)
     targets = target.unbind(1) if target.dim() == outputs.dim() else [target] * outputs.shape[1]
     pairs = zip(outputs.unbind(1), targets, strict=True)
-    return torch.stack([criterion(loss, *pair) for pair in pairs]).mean()
+    each = torch.stack([criterion(loss, *pair) for pair in pairs]).mean()
+    if loss.get("type") != "tet":
+        return each
+    lamb, means = loss.get("lamb", 1e-3), torch.full_like(outputs, loss.get("means", 1))
+    return (1 - lamb) * each + lamb * functional.mse_loss(outputs, means)
+
+
+def weight_of(model: Spec, batch: Values) -> float:
+    """What the loss of a batch is a mean over, in samples. A mean of batches weighs them by it."""
+    loss, answers = model["loss"], batch.get("labels", batch.get("masks"))
+    if answers is None or is_snntorchs(loss):
+        return len(batch["inputs"])
+    counted = answers[answers != loss.get("ignore_index", -100)].tolist()
+    total = sum(loss["weight"][c] for c in counted) if "weight" in loss else len(counted)
+    return total / answers[0].numel()
 
 
 def loss_of(model: Spec, outputs: Tensor, batch: Values) -> Tensor:
-    parts = cut_to_length(outputs, batch)
-    return torch.stack([unpadded_loss(model, *part) for part in parts]).mean()
+    if "lengths" not in batch:
+        return unpadded_loss(model, outputs, batch)
+    parts = [(weight_of(model, part), x, part) for x, part in cut_to_length(outputs, batch)]
+    losses = [weight * unpadded_loss(model, x, part) for weight, x, part in parts if weight]
+    return torch.stack(losses).sum() / weight_of(model, batch)
+
+
+def is_taken(name: str, patterns: str | list[str]) -> bool:
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in listed)
+
+
+def penalty_of(model: Spec, rates: Values) -> Tensor:
+    penalty = model["loss"]["firing_rate"]
+    chosen = [rate for name, rate in rates.items() if is_taken(name, penalty.get("layers", "*"))]
+    terms = torch.stack(chosen)
+    if "target" in penalty:
+        terms = (terms - penalty["target"]) ** 2
+    return penalty["weight"] * terms.sum()
+
+
+def parameter_groups(spec: Spec, network: nn.Module) -> list[Spec]:
+    """A group for each parameter, or one for all if the model treats them alike."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    if "groups" not in spec and not spec.get("no_decay"):
+        return [{"params": trained}]
+    names = {tensor.data_ptr(): name for name, tensor in network.weights().items()}
+    groups = []
+    for parameter in trained:
+        name = names[parameter.data_ptr()]
+        own = next((g for g in spec.get("groups", []) if is_taken(name, g["params"])), {})
+        spared = {"weight_decay": 0} if spec.get("no_decay") and parameter.dim() <= 1 else {}
+        groups.append(own | spared | {"params": [parameter]})
+    return groups
 
 
 def make_optimizer(model: Spec, network: nn.Module, **more: bool) -> torch.optim.Optimizer:
     spec = model["optimizer"]
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    return OPTIMIZERS[spec["type"]](trained, **arguments(spec, "clip_norm", "accumulate") | more)
+    options = arguments(spec, "clip_norm", "accumulate", "groups", "no_decay") | more
+    return OPTIMIZERS[spec["type"]](parameter_groups(spec, network), **options)
 
 
 def make_scheduler(
