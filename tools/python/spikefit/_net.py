@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ._arrays import Borrower
 from ._callbacks import Callbacks
 from ._errors import DoesNotFit, InvalidInput
+from ._figures import Figures
 from ._library import (
     Handle,
     PathLike,
@@ -43,10 +44,12 @@ class Result:
     loss: float  # the model's, as a mean over the samples
     update_skipped: bool  # an fp16 gradient overflowed
     outputs: Any  # [samples, timesteps, ...], if they were asked for
-    classes: NDArray[np.int32] | None  # from `evaluate`
+    classes: NDArray[np.int32] | None  # from `evaluate`; with masks, one for each pixel
     scores: NDArray[np.float32] | None  # the softmax probability of each of those
     firing_rates: NDArray[np.float64] | None  # for each layer, from `train` with `observe`
     gradient_norms: NDArray[np.float64] | None
+    answers: int = 0  # that `correct` is out of: labels, or the masks' pixels that are not ignored
+    weight: float = 0  # of `loss` in a mean of batches: `samples`, but for class weights and masks
 
 
 def _address(array: NDArray[Any] | None) -> int | None:
@@ -115,11 +118,16 @@ class Net:
         targets = None if targets is None else borrower.view(targets, "targets")
         per_step = targets is not None and len(targets.shape) == len(frame) + 2
         shape = (samples, *[self.plan.timesteps] * per_step, *frame)
+        if self.plan.masks:
+            rest["masks"] = borrower.integers(labels, "masks", samples, *frame[1:])
+        elif len(frame) > 1 and np.ndim(labels) > 1:
+            raise InvalidInput("labels for each pixel are masks, which need Plan(masks=True)")
+        else:
+            rest["labels"] = borrower.integers(labels, "labels", samples)
         return new(
             "sfit_batch",
             samples=samples,
             inputs=array.address,
-            labels=borrower.integers(labels, "labels", samples),
             targets=borrower.floats(targets, "targets", shape),
             targets_per_step=per_step,
             lengths=borrower.integers(lengths, "lengths", samples),
@@ -130,7 +138,7 @@ class Net:
         return Borrower(self._arrays_on, self._stream if stream is None else stream)
 
     def _run(
-        self, function: Any, borrower: Borrower, batch: Any, outputs: Any, **arrays: NDArray[Any]
+        self, function: Any, borrower: Borrower, batch: Any, outputs: Any, figures: Figures | None, **arrays: NDArray[Any]
     ) -> Result:
         steps = 1 if self.plan.streaming else self.plan.timesteps
         shape = (batch.samples, steps, *self.plan.output_shape)
@@ -139,6 +147,7 @@ class Net:
         result = new(
             "sfit_result",
             outputs=borrower.floats(outputs, "outputs", shape, written=True),
+            figures=figures._handle._address if figures else None,
             **{name: _address(array) for name, array in arrays.items()},
         )
         self._runner.run(function, batch, result)
@@ -148,10 +157,12 @@ class Net:
             loss=result.loss,
             update_skipped=result.update_skipped,
             outputs=outputs,
-            classes=arrays.get("classes"),
+            classes=arrays.get("masks", arrays.get("classes")),
             scores=arrays.get("scores"),
             firing_rates=arrays.get("firing_rates"),
             gradient_norms=arrays.get("gradient_norms"),
+            answers=result.answers,
+            weight=result.weight,
         )
 
     def train(
@@ -164,9 +175,11 @@ class Net:
         more_follow: bool = False,
         observe: bool = False,
         outputs: Any = False,
+        figures: Figures | None = None,
     ) -> Result:
         """One step with the model's own loss: forward, backward and the optimizer's update.
 
+        In a plan with `masks`, the labels are masks, [samples, height, width].
         With `more_follow` the gradient is only added up. `outputs` is True or an array to fill.
         """
         borrower = self._borrower()
@@ -175,7 +188,7 @@ class Net:
         )
         names = ("firing_rates", "gradient_norms") if observe else ()
         arrays = {name: np.zeros(len(self.model.layers)) for name in names}
-        return self._run(library.sfit_net_train, borrower, batch, outputs, **arrays)
+        return self._run(library.sfit_net_train, borrower, batch, outputs, figures, **arrays)
 
     def evaluate(
         self,
@@ -186,6 +199,7 @@ class Net:
         lengths: Any = None,
         position: int = 0,
         outputs: Any = None,
+        figures: Figures | None = None,
     ) -> Result:
         """Forward only, with running statistics and without dropout.
 
@@ -200,7 +214,13 @@ class Net:
         if not self.plan.device_arrays:
             arrays["scores"] = np.zeros(batch.samples, np.float32)
         arrays["classes"] = np.zeros(batch.samples, np.int32)
-        return self._run(library.sfit_net_evaluate, borrower, batch, outputs, **arrays)
+        if self.plan.masks:
+            arrays["masks"] = np.zeros((batch.samples, *self.model.output_shape[1:]), np.int32)
+        return self._run(library.sfit_net_evaluate, borrower, batch, outputs, figures, **arrays)
+
+    def figures(self, *, confusion: bool = False) -> Figures:
+        """New counts, for `evaluate` to add its batches to; `confusion` keeps that matrix too."""
+        return Figures(self.model, self._runner, confusion)
 
     def forward(
         self,
