@@ -316,6 +316,7 @@ void loss_cases(Maker &make) {
         finish_case(make, l, all, turn % 7 > 0);
         backward_case(make, l, all, first, window);
     }
+    activity_cases(make);
 }
 
 } // namespace op_cases
