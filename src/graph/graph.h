@@ -72,7 +72,7 @@ typedef struct sfit_model_tensor_spec {
     bool trained; /* false for running statistics and in a frozen layer */
     float centre, spread;
     double lr_factor, weight_decay; /* its own, which the optimizer's groups may have changed */
-    float *values; /* if not NULL, a centre for each element */
+    float *values;                  /* if not NULL, a centre for each element */
 } sfit_model_tensor_spec;
 
 typedef struct sfit_layer {
@@ -215,6 +215,7 @@ struct sfit_model {
     size_t output_count;
     sfit_loss_spec loss;
     float *class_weights; /* NULL, or one for each class */
+    int32_t *mask_values; /* likewise: what stands for it in a stored mask */
     sfit_penalty penalty;
     bool *penalized; /* NULL, or for each layer: whether `penalty` is on its firing rate */
     sfit_optimizer optimizer;
@@ -239,6 +240,13 @@ static inline int32_t sfit_class_count(const sfit_model *model) {
 
 static inline bool sfit_is_ignored(const sfit_model *model, int32_t label) {
     return model->loss.variant.ignores && label == model->loss.variant.ignore_index;
+}
+
+/* A stored mask's pixel is a number below this, or this plus a colour. Grey is its level. */
+#define SFIT_MASK_COLOUR (1 << 24)
+
+static inline int32_t sfit_mask_colour(int32_t red, int32_t green, int32_t blue) {
+    return red == green && red == blue ? red : SFIT_MASK_COLOUR + (red * 256 + green) * 256 + blue;
 }
 
 /* Whether the loss can be against a class for each pixel of the output. */

@@ -147,6 +147,7 @@ void sfit_model_destroy(sfit_model *model) {
     sfit_release(model->tensors);
     sfit_release(model->outputs);
     sfit_release(model->class_weights);
+    sfit_release(model->mask_values);
     sfit_release(model->penalized);
     sfit_release(model->input.mean);
     sfit_release(model->input.std);

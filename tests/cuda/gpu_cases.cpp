@@ -46,6 +46,10 @@ TEST_P(Parity, TrainsAndInfers) {
     expect_parity(c, every_choice(c).back());
     options.inference = options.outputs = true;
     EXPECT_TRUE(parity::check_inference(c, parity::plan(c, options).get(), tolerance));
+    if (!c.evaluation.activity.empty()) {
+        options.activity = true;
+        EXPECT_TRUE(parity::check_figures(c, parity::plan(c, options).get(), tolerance));
+    }
 }
 
 TEST_P(Parity, SlowlyTrainsUnderEveryChoice) {

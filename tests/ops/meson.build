@@ -3,6 +3,7 @@
 op_cases_library = static_library(
   'op_cases',
   'axis_cases.cpp',
+  'activity_cases.cpp',
   'cell_cases.cpp',
   'frame_cases.cpp',
   'loss_cases.cpp',

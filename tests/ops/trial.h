@@ -145,6 +145,7 @@ void cell_cases(Maker &make);
 void common_cell_cases(Maker &make);
 void wide_cell_cases(Maker &make);
 void loss_cases(Maker &make);
+void activity_cases(Maker &make);
 void update_cases(Maker &make);
 
 } // namespace op_cases

@@ -36,6 +36,13 @@ TEST_P(Sharding, MatchesThePeersAtEveryStage) {
     }
 }
 
+TEST_P(Sharding, GivesThePeersFigures) {
+    const parity::Case c = parity::load(GetParam());
+    sfit_plan_options options = sharded(c, 3);
+    options.inference = options.activity = true;
+    EXPECT_TRUE(parity::check_figures(c, parity::plan(c, options).get(), {}, ranks::world()));
+}
+
 INSTANTIATE_TEST_SUITE_P(Parity, Sharding, testing::ValuesIn(parity::names()),
                          [](const auto &test) { return test.param; });
 

@@ -93,7 +93,8 @@ def make_layers(
             module = torch_module(spec, inputs[0])
             with torch.no_grad():
                 y = module.eval()(*inputs)
-        layers.append(module.train().requires_grad_(not spec.get("frozen")))
+        follows_batches = spec.get("statistics") != "running"
+        layers.append(module.train(follows_batches).requires_grad_(not spec.get("frozen")))
         probes[spec["name"]] = y
     return layers, y.shape[1:]
 

@@ -28,6 +28,7 @@ from ._errors import (
     StalePass,
     Unsupported,
 )
+from ._figures import Evaluation, Figures, Operations
 from ._library import library as _c
 from ._model import Layer, Model, Output, Tensor, installed_models
 from ._net import Net, Result
@@ -53,12 +54,15 @@ __all__ = [
     "DeviceError",
     "DoesNotFit",
     "Error",
+    "Evaluation",
+    "Figures",
     "FileError",
     "InternalError",
     "InvalidInput",
     "Layer",
     "Model",
     "Net",
+    "Operations",
     "OutOfMemory",
     "Output",
     "Pass",

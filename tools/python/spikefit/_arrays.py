@@ -150,8 +150,8 @@ class Borrower:
             raise InvalidInput(f"{name} is read-only, but is written to")
         return array.address
 
-    def integers(self, source: Any, name: str, count: int) -> int | None:
-        """The address of one int32 for each sample. They are few, so any integer type is taken."""
+    def integers(self, source: Any, name: str, *shape: int) -> int | None:
+        """The address of an int32 copy. They are few, so any integer type is taken."""
         if source is None:
             return None
         if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray):
@@ -162,9 +162,9 @@ class Borrower:
         given = np.asarray(source)
         if given.dtype.kind not in "iu" and given.size > 0:
             raise InvalidInput(f"{name} are {given.dtype}, and must be integers")
-        if given.shape != (count,):
-            raise InvalidInput(f"{name} have shape {list(given.shape)}, and must have [{count}]")
-        values = given.astype(np.int32)
+        if given.shape != shape:
+            raise InvalidInput(f"{name} have shape {list(given.shape)}, and must have {[*shape]}")
+        values = given.astype(np.int32, order="C")
         if (values != given).any():
             raise InvalidInput(f"{name} hold {given[values != given][0]}, which is out of range")
         self._held.append(values)

@@ -102,6 +102,8 @@ class Plan:
         output_layer: str | None = None,
         input_gradient: bool = False,
         firing_rates: bool = False,
+        masks: bool = False,
+        activity: bool = False,
         device_arrays: bool = False,
         shared_context: bool = False,
         process_bytes: Size | Callable[[int, int], int] = 0,
@@ -123,6 +125,7 @@ class Plan:
         self.device = device or ("cuda" if card or speeds else "cpu")
         self.device_arrays = self.device == "cuda" and (device_arrays or step == "gradients")
         self.streaming = streaming
+        self.masks = masks or json.loads(model.json).get("loss", {}).get("ignore_index") is not None
         self._lock = threading.Lock()  # the report's text is made when it is first asked for
 
         options = new(
@@ -138,12 +141,14 @@ class Plan:
             zero=choose("SFIT_ZERO_", "zero", zero),
             offload=choose("SFIT_OFFLOAD_", "offload", offload),
             step=choose("SFIT_STEP_", "step", step),
-            inference=inference,
+            inference=inference or activity,
             streaming=streaming,
             outputs=outputs or output_layer is not None,
             output_layer=output_layer,
             input_gradient=input_gradient,
             firing_rates=firing_rates,
+            masks=masks,
+            activity=activity,
             device_arrays=device_arrays,
             shared_context=shared_context,
             process_bytes=0 if callable(process_bytes) else _bytes(process_bytes, "process_bytes"),
