@@ -1,11 +1,12 @@
 #include "common/flags.h"
 
+#include "base/suggestion.h"
 #include "common/process.h"
-#include "common/text.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -141,16 +142,16 @@ static const char *model_key_of(const char *flag) {
 
 static sfit_status find_flag(const sfit_command *command, const char *name, flag_cursor *at,
                              sfit_error *error) {
-    sfit_nearest nearest = {.word = name};
-    sfit_nearest_offer(&nearest, "--help");
-    sfit_nearest_offer(&nearest, "--version");
+    sfit_suggestion nearest = {.wanted = name};
+    sfit_suggestion_offer(&nearest, "--help");
+    sfit_suggestion_offer(&nearest, "--version");
     bool takes_overrides = false;
     while (next_flag(command, at)) {
         takes_overrides |= strcmp(at->flag->name, "--set") == 0;
         if (strcmp(at->flag->name, name) == 0) {
             return SFIT_OK;
         }
-        sfit_nearest_offer(&nearest, at->flag->name);
+        sfit_suggestion_offer(&nearest, at->flag->name);
     }
     if (takes_overrides && model_key_of(name) != NULL) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "unknown flag '%s'; use --set %s=VALUE", name,

@@ -1,7 +1,5 @@
 #include "common/text.h"
 
-#include "spikefit.h"
-
 #include <string.h>
 
 void sfit_text_quote(FILE *stream, const char *word) {
@@ -24,12 +22,4 @@ void sfit_text_quote(FILE *stream, const char *word) {
         word += length > 0 ? length : 1;
     }
     fputc('\'', stream);
-}
-
-void sfit_nearest_offer(sfit_nearest *nearest, const char *candidate) {
-    const size_t distance = sfit_name_distance(nearest->word, candidate);
-    if (distance < (nearest->best != NULL ? nearest->distance : SIZE_MAX)) {
-        nearest->best = candidate;
-        nearest->distance = distance;
-    }
 }
