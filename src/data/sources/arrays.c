@@ -211,7 +211,7 @@ sfit_status sfit_shards_open(sfit_source *source, const sfit_place *place,
 /* ---- Reading ------------------------------------------------------------------------------- */
 
 static const shard *shard_of(const sfit_shards *self, int64_t index, const char **path) {
-    const shard *found = sfit_group_of(self->shards, self->paths.count, sizeof *found, index);
+    const shard *found = sfit_run_holding(self->shards, self->paths.count, sizeof *found, index);
     *path = sfit_name_at(&self->paths, (size_t)(found - self->shards));
     return found;
 }

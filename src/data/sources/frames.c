@@ -203,7 +203,8 @@ static int64_t file_of(const sfit_source *source, int64_t index, int64_t *row) {
     if (!tree->firsts) {
         return index;
     }
-    const int64_t *first = sfit_group_of(tree->firsts, (size_t)tree->files, sizeof *first, index);
+    const int64_t *first =
+        sfit_run_holding(tree->firsts, (size_t)tree->files, sizeof *first, index);
     const int64_t file = first - tree->firsts;
     if ((file + 1 < tree->files ? first[1] : source->samples) - *first > 1) {
         *row = index - *first;

@@ -124,7 +124,7 @@ void sfit_source_scale(const sfit_source *source, sfit_dtype dtype, float *value
     }
 }
 
-const void *sfit_group_of(const void *groups, size_t count, size_t group_size, int64_t index) {
+const void *sfit_run_holding(const void *groups, size_t count, size_t group_size, int64_t index) {
     const char *group = groups;
     while (count > 1) {
         const size_t half = count / 2;

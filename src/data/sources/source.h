@@ -153,6 +153,6 @@ void sfit_source_scale(const sfit_source *source, sfit_dtype dtype, float *value
 
 /* For groups of samples (folders, shards) that each begin with the int64_t index of their first:
  * the group that holds sample `index`. */
-const void *sfit_group_of(const void *groups, size_t count, size_t group_size, int64_t index);
+const void *sfit_run_holding(const void *groups, size_t count, size_t group_size, int64_t index);
 
 #endif

@@ -241,7 +241,7 @@ sfit_status sfit_tree_note_reading(const sfit_tree *tree, int64_t index, const s
 sfit_status sfit_tree_find(const sfit_tree *tree, int64_t file, sfit_path *path, int32_t *label,
                            sfit_error *error) {
     const sfit_tree_folder *folder =
-        sfit_group_of(tree->folders, tree->count, sizeof *folder, file);
+        sfit_run_holding(tree->folders, tree->count, sizeof *folder, file);
     *label = folder->label;
     return sfit_path_join(
         folder->path, sfit_name_at(&folder->files, (size_t)(file - folder->first)), path, error);
@@ -252,8 +252,8 @@ sfit_status sfit_tree_labels(const sfit_source *source, sfit_stretch samples, in
     (void)error;
     const sfit_tree *self = source->state;
     for (uint64_t i = 0; i < samples.count; i++) {
-        const sfit_tree_folder *folder =
-            sfit_group_of(self->folders, self->count, sizeof *folder, (int64_t)(samples.first + i));
+        const sfit_tree_folder *folder = sfit_run_holding(
+            self->folders, self->count, sizeof *folder, (int64_t)(samples.first + i));
         labels[i] = folder->label;
     }
     return SFIT_OK;
