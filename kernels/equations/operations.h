@@ -79,6 +79,9 @@ SFIT_INLINE void sfit_load_constants(const sfit_formula *f, float *registers) {
 }
 
 SFIT_INLINE void sfit_run_code(const sfit_formula *f, sfit_code code, float *registers) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1 /* each copy of the loop holds every operation */
+#endif
     for (int32_t at = code.begin; at < code.end; at++) {
         const sfit_instruction i = f->code[at];
         registers[i.to] = sfit_operate(i.operation, registers[i.a], registers[i.b], registers[i.c]);

@@ -1,6 +1,6 @@
 /* Each neuron type's arguments, as the coefficients of kernels/equations/neuron.h. */
 #include "base/error.h"
-#include "graph/reader.h"
+#include "graph/written_neurons.h"
 
 #include <math.h>
 
@@ -48,7 +48,7 @@ typedef struct constant {
 } constant;
 
 static constant read_constant(sfit_fields *fields, const char *name, const char *learn_key) {
-    const float value = (float)sfit_field_number(fields, name, SFIT_ANY_NUMBER, 1);
+    const float value = (float)sfit_field_constant(fields, name, SFIT_ANY_NUMBER, 1);
     return (constant){name, value, sfit_field_bool(fields, learn_key, false)};
 }
 
@@ -96,6 +96,9 @@ static sfit_status read_snntorch(sfit_layer_reader *reader, bool has_synapse) {
         .synapse = sfit_neuron_clamp(constants[SFIT_LEARNED_SYNAPSE].value),
     };
     SFIT_TRY(finish_with_surrogate(reader));
+    if (sfit_has_tensor_constant(reader)) {
+        return sfit_write_out_snntorch(reader);
+    }
     for (int kind = 0; kind < SFIT_LEARNED_KINDS; kind++) {
         const constant *c = &constants[kind];
         if (c->learned) {
@@ -120,9 +123,9 @@ sfit_status sfit_read_synaptic(sfit_layer_reader *reader) {
 static sfit_status read_spikingjelly(sfit_layer_reader *reader, double leak, bool decays_input,
                                      bool learns_leak) {
     sfit_fields *fields = &reader->fields;
-    const double threshold = sfit_field_number(fields, "v_threshold", SFIT_ANY_NUMBER, 1);
+    const double threshold = sfit_field_constant(fields, "v_threshold", SFIT_ANY_NUMBER, 1);
     const bool soft = json_is_null(sfit_field(fields, "v_reset"));
-    const double v_reset = soft ? 0 : sfit_field_number(fields, "v_reset", SFIT_ANY_NUMBER, 0);
+    const double v_reset = soft ? 0 : sfit_field_constant(fields, "v_reset", SFIT_ANY_NUMBER, 0);
     const bool detached = sfit_field_bool(fields, "detach_reset", false);
     const double subtract = learns_leak ? threshold : (1 - leak) * threshold;
 
@@ -143,7 +146,8 @@ static sfit_status read_spikingjelly(sfit_layer_reader *reader, double leak, boo
         .learns_leak = learns_leak,
         .decays_input = decays_input,
     };
-    return finish_with_surrogate(reader);
+    SFIT_TRY(finish_with_surrogate(reader));
+    return sfit_has_tensor_constant(reader) ? sfit_write_out_spikingjelly(reader) : SFIT_OK;
 }
 
 sfit_status sfit_read_if(sfit_layer_reader *reader) {
@@ -151,16 +155,18 @@ sfit_status sfit_read_if(sfit_layer_reader *reader) {
 }
 
 sfit_status sfit_read_lif(sfit_layer_reader *reader) {
-    const double tau = sfit_field_number(&reader->fields, "tau", ABOVE_ONE, 2);
+    const double tau = sfit_field_constant(&reader->fields, "tau", ABOVE_ONE, 2);
     const bool decay_input = sfit_field_bool(&reader->fields, "decay_input", true);
     return read_spikingjelly(reader, 1 / tau, decay_input, false);
 }
 
 sfit_status sfit_read_plif(sfit_layer_reader *reader) {
-    const double tau = sfit_field_number(&reader->fields, "init_tau", ABOVE_ONE, 2);
+    const double tau = sfit_field_constant(&reader->fields, "init_tau", ABOVE_ONE, 2);
     const bool decay_input = sfit_field_bool(&reader->fields, "decay_input", true);
     SFIT_TRY(read_spikingjelly(reader, 1 / tau, decay_input, true));
-    return sfit_add_scalar(reader, SFIT_LEARNED_DECAY, "w", (float)-log(tau - 1));
+    return reader->layer->equations
+               ? SFIT_OK
+               : sfit_add_scalar(reader, SFIT_LEARNED_DECAY, "w", (float)-log(tau - 1));
 }
 
 /* ---- Norse --------------------------------------------------------------------------------- */
@@ -168,9 +174,13 @@ sfit_status sfit_read_plif(sfit_layer_reader *reader) {
 /* v += dt * tau_mem_inv * (v_leak - v + x), from v_leak. */
 sfit_status sfit_read_li_box(sfit_layer_reader *reader) {
     sfit_fields *fields = &reader->fields;
-    const double rate = sfit_field_number(fields, "tau_mem_inv", SFIT_POSITIVE, 100);
-    const double v_leak = sfit_field_number(fields, "v_leak", SFIT_ANY_NUMBER, 0);
-    const double leak = rate * sfit_field_number(fields, "dt", SFIT_POSITIVE, 0.001);
+    const double dt = sfit_field_number(fields, "dt", SFIT_POSITIVE, 0.001);
+    const sfit_range stable = {FLT_MIN, 2 / dt, false, false, "above 0 and at most 2 / dt"};
+    const double rate = json_is_object(sfit_field(fields, "tau_mem_inv"))
+                            ? sfit_field_constant(fields, "tau_mem_inv", stable, 0)
+                            : sfit_field_constant(fields, "tau_mem_inv", SFIT_POSITIVE, 100);
+    const double v_leak = sfit_field_constant(fields, "v_leak", SFIT_ANY_NUMBER, 0);
+    const double leak = rate * dt;
     SFIT_TRY(sfit_fields_finish(fields));
     if (leak > 2) {
         return SFIT_FAIL(reader->error, SFIT_INVALID,
@@ -186,5 +196,5 @@ sfit_status sfit_read_li_box(sfit_layer_reader *reader) {
         .initial = (float)v_leak,
         .fire_at = INFINITY,
     };
-    return SFIT_OK;
+    return sfit_has_tensor_constant(reader) ? sfit_write_out_li_box(reader) : SFIT_OK;
 }

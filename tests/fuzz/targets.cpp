@@ -354,6 +354,60 @@ sfit_net *shared_net() {
     return network->net.get();
 }
 
+// The input's lines are a step, which must set `s`. Equations that are accepted must also run.
+bool run_equations(const std::string &input) {
+    sfit_builder *made = nullptr;
+    MUST(sfit_builder_create(nullptr, &made, error));
+    const Owned<sfit_builder> builder{made, sfit_builder_destroy};
+    const double shape[] = {3, 2, 2};
+    sfit_builder_number(made, "timesteps", 3);
+    sfit_builder_numbers(made, "input.shape", shape, 3);
+    sfit_builder_text(made, "loss.type", "mse");
+    sfit_builder_layer(made, "neuron", "n");
+    for (const auto &[name, per] : {std::pair{"a", "channel"}, {"b", "step"}, {"c", "layer"}}) {
+        sfit_builder_number(made, ("parameters."s + name + ".value").c_str(), 0.5);
+        sfit_builder_text(made, ("parameters."s + name + ".per").c_str(), per);
+        sfit_builder_flag(made, ("parameters."s + name + ".learn").c_str(), true);
+    }
+    sfit_builder_number(made, "state.v", 0);
+    sfit_builder_text(made, "state.w", "a * x");
+    Inputs lines;
+    std::istringstream text(input);
+    for (std::string line; std::getline(text, line);) {
+        lines.push_back(line);
+    }
+    std::vector<const char *> step;
+    for (const std::string &line : lines) {
+        step.push_back(line.c_str());
+    }
+    sfit_builder_texts(made, "step", step.data(), step.size());
+    sfit_builder_text(made, "output", "s");
+    sfit_model *built = nullptr;
+    if (!ACCEPTS(sfit_builder_finish(made, &built, error))) {
+        return false;
+    }
+    const Owned<sfit_model> model{built, sfit_model_destroy};
+    auto info = SFIT_INIT(sfit_model_info);
+    sfit_model_describe(built, &info);
+    const float values[12] = {0, 1, -1, 0.5F, 2.5F, -3, 1e-3F, 100, 0.25F, -0.5F, 4, 1e20F};
+    auto batch = SFIT_INIT(sfit_batch);
+    auto result = SFIT_INIT(sfit_result);
+    batch.samples = 1;
+    batch.inputs = batch.targets = values;
+    batch.observe = true;
+    const Network network(info.json);
+    require(sfit_net_train(network.net.get(), &batch, &result, nullptr) != SFIT_INTERNAL,
+            "accepted equations do not run");
+    return true;
+}
+
+Inputs equations_seeds() {
+    return {"h = sigmoid(a) * v + x - w\ns = spike(h - 1)\nv = h * (1 - detach(s))\nw += b * s",
+            "v = v / 2 + x\ns = gradient(round(clamp(v, 0, 4)), v, 0 <= v <= 4) / 4  # counts",
+            "s = exp(-t) ** c % 3 // .5 if x > 1e-2 and not v or True else min(w, inf) * pi",
+            "s = where(x != a, tanh(x), softplus(b)) + log1p(abs(x)) - rsqrt(max(erf(w), 2))"};
+}
+
 bool run_weights(const std::string &input) {
     const std::string path = put("weights", input);
     return ACCEPTS(sfit_net_load(shared_net(), path.c_str(), false, error)) ||
@@ -411,6 +465,7 @@ std::vector<Target> targets() {
         {"size", run_size, size_seeds},
         {"model", run_model, model_seeds},
         {"override", run_override, override_seeds},
+        {"equations", run_equations, equations_seeds},
         {"safetensors", run_safetensors, safetensors_seeds},
         {"npy", run_numpy, [] { return numpy_seeds(".npy"); }},
         {"npz", run_numpy, [] { return numpy_seeds(".npz"); }},
