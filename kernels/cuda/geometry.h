@@ -4,6 +4,7 @@
 #ifndef SFIT_KERNELS_CUDA_GEOMETRY_H
 #define SFIT_KERNELS_CUDA_GEOMETRY_H
 
+#include "kernels/cuda/formula_geometry.h"
 #include "kernels/cuda/frame_geometry.h"
 #include "kernels/equations/loss_terms.h"
 #include "kernels/op.h"
@@ -226,6 +227,10 @@ SFIT_INLINE int64_t sfit_cuda_kernel_scratch(const sfit_op *op) {
         /* Which kernel runs can change with a tile's size, or be switched after planning. */
         return sfit_max(sfit_cuda_cell_scratch_for(op).bytes,
                         sfit_cuda_cell_is_common(op) ? sfit_cuda_quad_scratch_for(op).bytes : 0);
+    case SFIT_OP_FORMULA:
+    case SFIT_OP_FORMULA_SUMS:
+    case SFIT_OP_FORMULA_BACKWARD:
+        return sfit_cuda_formula_scratch(op);
     case SFIT_OP_BIAS_GRADIENT:
         return sfit_cuda_column_scratch(&op->map.x, 1);
     case SFIT_OP_FRAME_NORM:
@@ -264,6 +269,12 @@ SFIT_INLINE int32_t sfit_cuda_kernel_launches(const sfit_op *op) {
     switch (op->kind) {
     case SFIT_OP_CELL_BACKWARD:
         return sfit_cuda_cell_backward_launches(op);
+    case SFIT_OP_FORMULA:
+    case SFIT_OP_FORMULA_SUMS:
+    case SFIT_OP_FORMULA_BACKWARD:
+    case SFIT_OP_FORMULA_TABLE:
+    case SFIT_OP_FORMULA_GRADIENTS:
+        return sfit_cuda_formula_launches(op);
     case SFIT_OP_FRAME_NORM:
     case SFIT_OP_FRAME_NORM_BACKWARD:
         return sfit_cuda_frame_norm_launches(op);

@@ -45,6 +45,11 @@ sfit_cuda_launcher sfit_cuda_cell_backward;
  * keep their bits, and gradients differ by rounding. */
 sfit_cuda_launcher sfit_cuda_general_cell;
 sfit_cuda_launcher sfit_cuda_general_cell_backward;
+sfit_cuda_launcher sfit_cuda_formula;       /* and its SUMS and BACKWARD */
+sfit_cuda_launcher sfit_cuda_formula_logic; /* which that calls where it can */
+sfit_cuda_launcher sfit_cuda_formula_table;
+sfit_cuda_launcher sfit_cuda_formula_gradients;
+sfit_cuda_launcher sfit_cuda_formula_gather;
 sfit_cuda_launcher sfit_cuda_loss_gather;
 sfit_cuda_launcher sfit_cuda_loss;
 sfit_cuda_launcher sfit_cuda_loss_backward;

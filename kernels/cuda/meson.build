@@ -13,6 +13,8 @@ cuda_kernel_names = [
   'cell_backward',
   'cell_forward',
   'convolution',
+  'formula',
+  'formula_tables',
   'frame_norm',
   'layers',
   'loss',

@@ -27,6 +27,7 @@ graph_library = static_library(
   'source.c',
   'tensors.c',
   'weighted_layers.c',
+  'written_neurons.c',
   dependencies: [equations_dep, iconv_dep, jansson_dep, math_dep],
 )
 graph_dep = declare_dependency(link_with: graph_library, dependencies: equations_dep)

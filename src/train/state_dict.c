@@ -268,7 +268,8 @@ static sfit_status compare_setting(matcher *self, const key *buffer, size_t laye
 static int64_t neuron_named(const sfit_model *model, const char *name) {
     for (size_t at = 0; at < model->layer_count; at++) {
         const sfit_layer *layer = &model->layers[at];
-        if (layer->kind == SFIT_LAYER_NEURON && strcmp(layer->name, name) == 0) {
+        if ((layer->kind == SFIT_LAYER_NEURON || follows_snntorch(layer)) &&
+            strcmp(layer->name, name) == 0) {
             return (int64_t)at;
         }
     }

@@ -1,4 +1,5 @@
 // A step in two calls on the emulator, against the same step on the CPU.
+#include "tests/net/equations.h"
 #include "tests/net/tied.h"
 
 #include "device/cuda/api.h"
@@ -106,6 +107,24 @@ TEST_P(PassesOnCard, WorkOnTheCallersTensorsInTheOrderOfItsStream) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, PassesOnCard, testing::Range(0U, 6U));
+
+TEST(PassesOnCardWithEquations, GiveWhatTheCpuDoesWithAnyRoom) {
+    for (const sfit_room room : {SFIT_ROOM_NONE, SFIT_ROOM_AMPLE}) {
+        const parity::Model model =
+            equations::model(room == SFIT_ROOM_NONE ? "sequence" : "direct", "per_step");
+        sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
+        const parity::Plan on_cpu = choices::searched_plan(model, options);
+        std::mt19937 random(room);
+        const passes::Problem problem(on_cpu->target, 3, random);
+        options.device = SFIT_DEVICE_CUDA;
+        choices::Choice choice =
+            choices::random_choice(choices::space_of(model.get(), options), random);
+        choice.room = room;
+        const parity::Plan plan = choices::plan_with(model.get(), options, choice);
+        EXPECT_TRUE(choices::same_updates(passes::weights_of(model), passes::run(on_cpu, problem),
+                                          passes::run(plan, problem)));
+    }
+}
 
 TEST(PassesOnCardWithSharedWeights, SumTheirUsesWithAnyRoom) {
     const parity::Model model = tied::model();

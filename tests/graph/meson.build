@@ -2,6 +2,7 @@ test(
   'graph',
   executable(
     'graph_test',
+    'equations_test.cpp',
     'graph_test.cpp',
     'neurons_test.cpp',
     'remarks_test.cpp',

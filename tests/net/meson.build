@@ -15,6 +15,7 @@ net_test = executable(
   'net_test',
   'api_test.cpp',
   'embedding_test.cpp',
+  'equations_test.cpp',
   'exactness_test.cpp',
   'installed_test.cpp',
   'passes_test.cpp',

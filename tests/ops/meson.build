@@ -5,6 +5,7 @@ op_cases_library = static_library(
   'axis_cases.cpp',
   'activity_cases.cpp',
   'cell_cases.cpp',
+  'formula_cases.cpp',
   'frame_cases.cpp',
   'loss_cases.cpp',
   'map_cases.cpp',
@@ -20,6 +21,7 @@ op_cases_library = static_library(
 )
 op_cases_dep = declare_dependency(
   link_with: op_cases_library,
+  dependencies: equations_dep,
   include_directories: internal_includes,
 )
 

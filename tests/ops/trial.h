@@ -144,6 +144,7 @@ void norm_cases(Maker &make);
 void cell_cases(Maker &make);
 void common_cell_cases(Maker &make);
 void wide_cell_cases(Maker &make);
+void formula_cases(Maker &make);
 void loss_cases(Maker &make);
 void activity_cases(Maker &make);
 void update_cases(Maker &make);
