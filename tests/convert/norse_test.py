@@ -53,9 +53,11 @@ class Norse(Case):
 
     def test_refusals(self) -> None:
         inputs = torch.randn(3, 5)
-        net = norse.SequentialState(nn.Linear(5, 5), norse.LIFCell(), norse.LICell())
-        self.refuses(net, inputs, '"1" (LIFCell)', '"2" (LICell)', timesteps=STEPS)
+        cells = norse.CobaLIFCell(5, 5), norse.LIFCell(norse.LIFParameters(method="heaviside"))
+        for cell, why in zip(cells, ["map is computed", "no gradient"], strict=True):
+            net = norse.SequentialState(nn.Linear(5, 5), cell)
+            self.refuses(net, inputs, f'"1" ({type(cell).__name__})', why, timesteps=STEPS)
         forgetful = Net(lambda s, x: s.cell(x)[0], cell=norse.LIBoxCell())
         self.refuses(forgetful, inputs, "its state is reset", timesteps=STEPS)
-        leaking = norse.LIFBoxCell(norse.LIFBoxParameters(v_leak=torch.tensor(0.2)))
-        self.refuses(norse.SequentialState(leaking), inputs, "v_leak", timesteps=STEPS)
+        learned = norse.LIBoxCell(norse.LIBoxParameters(torch.tensor(9.0, requires_grad=True)))
+        self.refuses(norse.SequentialState(learned), inputs, "no module's", timesteps=STEPS)

@@ -87,7 +87,8 @@ class SnnTorch(Case):
     def test_a_state_that_is_touched_between_steps_is_refused(self) -> None:
         for touch in (Tensor.detach, Tensor.detach_, torch.zeros_like, lambda mem: mem * 0.9):
             self.refuses(Explicit(touch), torch.randn(5, 12), '"lif2" (Leaky): its state is reset')
-        self.refuses(Explicit(lambda _: torch.ones(5, 3)), torch.randn(5, 12), "start from rest")
+        noise = torch.rand(5, 3)
+        self.refuses(Explicit(lambda _: noise), torch.randn(5, 12), "differs between samples")
 
     def test_every_reset_with_a_learned_threshold(self) -> None:
         for reset in ("subtract", "zero", "none"):
@@ -99,19 +100,30 @@ class SnnTorch(Case):
                     result = self.convert(net, torch.randn(4, 5), timesteps=6, encoding="sequence")
                     load_trained(net, result.weights_path)
 
+    def test_other_settings_and_subclasses_convert_and_load_back(self) -> None:
+        changed = snn.Leaky(0.5, 0.3, reset_delay=False)
+        changed.reset_mechanism = "zero"  # which snnTorch only half follows
+        for at, (cell, kind) in enumerate(
+            [
+                (snn.Leaky(torch.rand(8), 0.3), "leaky"),
+                (snn.Leaky(torch.full((8,), 0.5), 0.3, learn_beta=True), "leaky"),
+                (snn.Leaky(0.5, 0.3, graded_spikes_factor=1.7), "neuron"),
+                (snn.Leaky(0.5, 0.3, learn_graded_spikes_factor=True), "neuron"),
+                (type("Own", (snn.Leaky,), {"fire": lambda _, mem: mem.tanh()})(0.5), "neuron"),
+                (changed, "leaky"),
+            ]
+        ):
+            with self.subTest(at):
+                net = one_layer(cell)
+                result = self.convert(net, torch.randn(4, 5), timesteps=STEPS, output=0)
+                self.assertEqual(self.layers["1"]["type"], kind)
+                load_trained(net, result.weights_path)
+
     def test_settings_without_a_layer_are_refused(self) -> None:
-        changed = snn.Leaky(0.5)
-        changed.reset_mechanism = "zero"
         for cell, why in [
-            (snn.Leaky(torch.rand(8)), "beta differs between neurons"),
-            (snn.Leaky(torch.full((8,), 0.5), learn_beta=True), "learns beta for each neuron"),
-            (snn.Leaky(0.5, inhibition=True), "inhibition"),
-            (snn.Leaky(0.5, graded_spikes_factor=2.0), "graded_spikes_factor"),
+            (snn.Leaky(0.5, inhibition=True), "calls argmax, which is not elementwise"),
             (snn.Leaky(0.5, surrogate_disable=True), "no gradient"),
-            (snn.Leaky(0.5, spike_grad=surrogate.triangular()), "surrogate gradient"),
-            (snn.Lapicque(beta=0.5), "(Lapicque): no layer has its dynamics"),
-            (type("Own", (snn.Leaky,), {"fire": lambda _, mem: mem})(0.5), "its own fire"),
-            (changed, "changed after it was made"),
+            (snn.Leaky(0.5, spike_grad=lambda u: torch.bernoulli(u.sigmoid())), "random numbers"),
         ]:
             with self.subTest(why):
                 self.refuses(one_layer(cell), torch.randn(4, 5), why, timesteps=STEPS, output=0)
@@ -141,12 +153,21 @@ class SnnTorch(Case):
         self.assertEqual(refused.returncode, 2)
         self.assertIn('"module.lif2.beta" has 0.7', refused.stderr)
 
-    def test_recurrence_and_sharing_are_refused(self) -> None:
-        def recurrent(net: nn.Module, x: Tensor) -> Tensor:
-            spikes = net.lif(net.fc(x))
-            return net.lif(net.fc(x) + spikes)
+    def test_a_neuron_that_serves_two_inputs_is_refused(self) -> None:
+        parts = {name: nn.Linear(5, 5) for name in ("a", "b")}
+        twice = Net(
+            lambda s, x: s.lif(s.b(s.lif(s.a(x)))), lif=snn.Leaky(0.5, init_hidden=True), **parts
+        )
+        self.refuses(twice, torch.randn(3, 5), '"lif" (Leaky)', timesteps=STEPS)
 
-        parts = {"fc": nn.Linear(5, 5), "lif": snn.Leaky(0.5, init_hidden=True)}
-        self.refuses(Net(recurrent, **parts), torch.randn(3, 5), "shared or recurrent")
-        twice = Net(lambda s, x: s.lif(s.fc(s.fc(x))), **parts)
-        self.refuses(twice, torch.randn(3, 5), '"fc" (Linear)', "shared", timesteps=STEPS)
+    def test_a_module_that_feeds_its_neurons_spikes_back_is_one_layer(self) -> None:
+        def loop(net: nn.Module, x: Tensor) -> Tensor:
+            spikes, membrane = [torch.zeros_like(x[0])], net.lif.init_leaky()
+            for now in x:
+                spike, membrane = net.lif(now + net.back(spikes[-1]), membrane)
+                spikes.append(spike)
+            return torch.stack(spikes[1:])
+
+        block = Net(loop, back=nn.Linear(8, 8), lif=snn.Leaky(0.5, 0.3))
+        self.convert(one_layer(block), torch.randn(STEPS, 3, 5), time_axis=0)
+        self.assertEqual(self.layers["1"]["recurrent"]["r"]["name"], "1.back")

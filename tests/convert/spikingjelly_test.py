@@ -93,16 +93,15 @@ class SpikingJelly(Case):
             self.convert(net, torch.randn(3, 5), timesteps=STEPS)
             self.assertEqual(self.layers["1"]["surrogate"], expected)
 
-    def test_other_neurons_and_surrogates_are_all_named(self) -> None:
+    def test_neurons_without_equations_are_all_named(self) -> None:
         net = nn.Sequential(
             nn.Linear(5, 5),
+            neuron.MPBNLIFNode(out_features=5),
             neuron.QIFNode(),
-            neuron.IFNode(surrogate_function=surrogate.Erf()),
-            neuron.IFNode(surrogate_function=surrogate.ATan(spiking=False)),
-            layer.Dropout2d(),
+            neuron.IFNode(surrogate_function=surrogate.PoissonPass()),
         )
-        words = ['"1" (QIFNode)', '"2" (IFNode): its surrogate gradient', "the spikes themselves"]
-        self.refuses(net, torch.randn(3, 5), *words, '"4" (Dropout2d)', timesteps=STEPS)
+        words = ['"1" (MPBNLIFNode): its step calls', '"3" (IFNode): it draws random numbers']
+        self.refuses(net, torch.randn(3, 5), *words, timesteps=STEPS)
 
     def test_refusals(self) -> None:
         flat = torch.randn(STEPS, 3, 5)

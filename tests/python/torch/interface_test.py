@@ -314,7 +314,7 @@ class NoSilentChange(Case):
         with self.refuses("float64"):
             net(x.double())
         net.out.inhibition = True
-        with self.refuses('"out"', "inhibition"):
+        with self.refuses('"out"', "argmax"):
             net(x)
         net.out.inhibition = False
         with self.refuses("must be float32"):
@@ -409,12 +409,13 @@ class NoSilentChange(Case):
         self.step(net, judge, torch.randn(FLAT))
 
     def test_the_check_catches_a_neuron_that_is_not_what_it_seems(self):
+        """These act in another way on a batch as small as a trace's."""
         module = step_net()
-        module[2].mem_reset = lambda mem: (mem > 0.1).float()
+        module[2].mem_reset = lambda mem: (mem > (0.1 if len(mem) > 3 else 1)).float()
         with self.refuses('first differs from the module at "2"'):
             spikefit.compile(module, torch.empty(5, 6), timesteps=STEPS)
         module = step_net()
-        module[2].fire = lambda mem: module[2].spike_grad(2 * (mem - 0.5))
+        module[2].fire = lambda mem: module[2].spike_grad((mem - 0.5) * (1 + (len(mem) > 3)))
         with self.refuses("in a step of training"):
             spikefit.compile(module, torch.empty(5, 6), timesteps=STEPS)
 

@@ -53,6 +53,12 @@ def each_piece(network: Network, budget: int) -> Iterator[tuple[Piece, bool]]:
         return_freed_memory()
 
 
+def compact(spikes: Tensor) -> Tensor:
+    """As truth values, unless they are counts, graded or signed."""
+    bits = spikes.bool()
+    return bits if bool((spikes == bits).all()) else spikes.detach().clone()
+
+
 def count_flips(side: ModuleSide, where: str) -> int:
     """Rounding can tip a membrane over its threshold, but only now and then."""
     for name in side.spikes:
@@ -115,6 +121,8 @@ def _errors(piece: Piece, ours: Tensors, theirs: Tensors, rounding: float) -> di
     for node in piece.nodes:
         tensors = node.keyed
         for key, tensor in tensors.items():
+            if key in errors:  # a shared weight
+                continue
             if not theirs[key].norm().isfinite():
                 raise ConversionError(f'in a step of training, the module\'s "{key}" is not finite')
             # A bias before a norm has a gradient of rounding alone, so the layer sets a floor.

@@ -20,6 +20,7 @@ from .agreement import (
     WATCHED,
     Agreement,
     Tensors,
+    compact,
     compare_steps,
     count_flips,
     each_piece,
@@ -136,7 +137,7 @@ class Checker:
         side = ModuleSide(self.network, piece, self._inputs(piece))
         for node in (node for node in piece.nodes if node.spikes):
             spikes = self._predict(piece, side.inputs, f"--layer={node.name}")
-            side.spikes[node.name] = spikes.bool()
+            side.spikes[node.name] = compact(spikes)
             del spikes
         try:
             run = side.run(replace(self.network.runner, training=False), {}, with_gradients=False)
@@ -165,7 +166,7 @@ class Checker:
     # ---- One step of training ------------------------------------------------------------------
 
     def _their_step(self, piece: Piece, inputs: Tensor, targets: Tensor, shaken: bool) -> Tensors:
-        side = ModuleSide(self.network, piece, inputs)
+        side = ModuleSide(self.network, piece, inputs, shaken=shaken)
         run = side.run(self.network.runner, jittered(piece.tensors) if shaken else {})
         if piece.is_last:
             layout = self.network.results[0].layout
@@ -190,7 +191,15 @@ class Checker:
         generator = torch.Generator().manual_seed(0)
 
         def attempt(number: int) -> tuple[Tensors, Tensors, Callable[[], Tensors]]:
-            inputs = self._inputs(piece) * (1 + number / 37) if number else self._inputs(piece)
+            inputs = self._inputs(piece)
+            if number:  # a flat background makes ties in a max pool, which rounding decides
+                is_direct = (
+                    self.model["input"]["encoding"] == "direct"
+                    and piece.source is self.network.input
+                )
+                first = inputs[:, :1] if is_direct and self.network.runner.has_time else inputs
+                noise = torch.randn(first.shape, generator=generator) * inputs.abs().mean()
+                inputs = inputs + noise * number / 4
             shape = (len(inputs), *piece.nodes[-1].shape)
             targets = sparse_noise(shape, generator).mul_(LEAN if math.prod(shape) > WATCHED else 1)
             theirs = self._their_step(piece, inputs, targets, shaken=False)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from . import neurons
 from .agreement import Agreement
 from .check import MODEL, WEIGHTS, Checker
+from .equations_layers import keep_diagonals
 from .frames import When
 from .graph import ConversionError, Fields, layers_of, tensors_of
 from .network import Network, network_of, require_frames, require_supported, trace
@@ -282,6 +283,7 @@ def convert(
         network, inputs, encoding = _lay_out_time(runner, inputs, timesteps, encoding)
     _require_no_noise(network)
     input_section = {"shape": list(network.input.shape), "encoding": encoding}
+    keep_diagonals(network.nodes)
     model = _model_file(network, input_section, settings or {})
     tensors = tensors_of(network.nodes)
     if unused := sorted(module.state_dict().keys() - tensors.keys() - keys_without_a_place(module)):

@@ -139,7 +139,14 @@ class _NotElementwise(Exception):
     pass
 
 
-class _Watcher(TorchDispatchMode):
+class PlainDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or PyTorch would import its compiler, which takes seconds, only to keep it out."""
+        return False
+
+
+class _Watcher(PlainDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.terms: dict[int, Term] = {}

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ def call(op: str, *args: Any) -> Term:
     return Term(op, tuple(arg if isinstance(arg, Term) else number(arg) for arg in args))
 
 
-def in_order(roots: Iterable[Term]) -> list[Term]:
+def in_order(roots: Iterable[Term], without: Container[Term] = ()) -> list[Term]:
     """Each term once, after its arguments. An unrolled loop is too deep for recursion."""
     done: dict[Term, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -70,7 +70,7 @@ def in_order(roots: Iterable[Term]) -> list[Term]:
         term, is_ready = stack.pop()
         if is_ready:
             done[term] = None
-        elif term not in done:
+        elif term not in done and term not in without:
             stack += [(term, True), *((arg, False) for arg in reversed(term.args))]
     return list(done)
 

@@ -36,6 +36,7 @@ class Node:
     calls: list[int] = field(default_factory=list)  # how many steps each call took at once
     hoisted: bool = False  # its input is the same at every step
     steps_shown: int = 0  # for which a call returned its output as a tensor
+    spikes: bool = False  # its output takes a few values, so that rounding can flip one
 
     @property
     def layer(self) -> "Node":
@@ -46,10 +47,6 @@ class Node:
     def keyed(self) -> dict[str, torch.Tensor]:
         """Its tensors, by their keys in a weights file."""
         return {self.keys.get(role, f"{self.name}.{role}"): t for role, t in self.tensors.items()}
-
-    @property
-    def spikes(self) -> bool:
-        return "surrogate" in self.fields
 
 
 class Graph:

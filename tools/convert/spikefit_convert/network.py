@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import neurons, simplify
+from .equations_inline import NoInlineNeuron
 from .formulas import Parameter, leaves_of
 from .graph import ConversionError, Node, Shape, layers_of, tensors_of
 from .results import Result, result_of
@@ -44,7 +45,7 @@ class Network:
 
     @property
     def has_state(self) -> bool:
-        return any(life.cell.states for life in self.run.tracer.lives.values())
+        return any(life.cell.has_state for life in self.run.tracer.lives)
 
     def holds_for(self, samples: int) -> bool:
         """Whether the module calls the same functions for a batch of this size."""
@@ -137,18 +138,31 @@ def _read_results(run: Run, may_scale: bool) -> tuple[list[Result], Any]:
 
 
 def network_of(runner: Runner, inputs: Tensor) -> Network:
-    """By one run."""
+    """Neurons that are no modules are looked for only if nothing else will do."""
+    try:
+        return _by_one_run(runner, inputs)
+    except ConversionError as refusal:
+        try:
+            return _by_one_run(replace(runner, has_inline_neurons=True), inputs)
+        except NoInlineNeuron:
+            raise
+        except ConversionError:
+            raise refusal from None
+
+
+def _by_one_run(runner: Runner, inputs: Tensor) -> Network:
     run = runner.run(inputs)
     tracer = run.tracer
     results, structure = _read_results(run, runner.scales_results)
+    tracer.define_neurons([result.node for result in results])
     nodes = tracer.graph.leading_to([result.node for result in results])
-    lives = {module: life for module, life in tracer.lives.items() if life.node in nodes}
+    lives = [life for life in tracer.lives if life.node in nodes]
     timesteps = inputs.shape[1] if runner.has_time else runner.calls
-    timesteps = timesteps or max((life.steps for life in lives.values()), default=1)
-    for module, life in lives.items():
+    timesteps = timesteps or max((life.steps for life in lives), default=1)
+    for life in lives:
         if life.steps != timesteps:
             raise ConversionError(
-                f'"{tracer.names[module]}" takes {life.steps} steps, not {timesteps}'
+                f'"{tracer.names[life.module]}" takes {life.steps} steps, not {timesteps}'
             )
     for node in nodes:
         if node.type == "batch_norm" and "statistics" not in node.fields:

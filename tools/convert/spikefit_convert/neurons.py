@@ -1,245 +1,116 @@
-"""The three libraries' modules that have a state, as layers.
+"""Where neurons keep their state from call to call, and how it is reset.
 
-Classes are known by name, so that only the library in use need be installed.
+Nothing here imports a library, so only the one in use need be installed.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import inspect
 from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .graph import ConversionError, Fields, Inexpressible, frozen_field
-from .surrogates import recognise
+from .effects import attributes_of, holder_of
+from .graph import ConversionError, Fields
+from .unavailable import Unavailable, unavailable
+from .values import tensors_in
 
-STATEFUL = {
-    "snntorch": {"SpikingNeuron", "LeakyParallel"},
-    "spikingjelly": {"MemoryModule"},
-    "norse": {"SNNCell", "SNN", "SNNRecurrentCell", "SNNRecurrent"},
-}
-HARMLESS_OVERRIDES = {"__init__", "__repr__", "extra_repr"}
 RESETS = {
     "snntorch": "snntorch.utils.reset() on the module that holds it",
     "spikingjelly": "spikingjelly.activation_based.functional.reset_net(net)",
 }
-# On the meta device a setting has no value, and a plan needs none. The rest count as 0.5.
-PLACEHOLDERS = {"v_leak": 0.0, "v_reset": 0.0, "graded_spikes_factor": 1.0}
-
-
-@dataclass
-class Cell:
-    type: str
-    fields: Fields
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    states: tuple[str, ...] = ()  # in the order in which `forward` takes them
-    rest: float = 0.0  # what they start from
-    takes_all_steps: bool = False
-    shows_membrane: bool = False  # its last state is what was compared with the threshold
-
-
-def _library_of(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
-
-
-def library(module: nn.Module) -> str | None:
-    """Which library's module with a state this is, if any."""
-    kind: type = type(module)
-    return _stateful_library(kind)
+# The attributes in which traces have found a state that no library declares, and their starts.
+_STARTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 @cache
-def _stateful_library(kind: type) -> str | None:
-    for cls in kind.__mro__:
-        if cls.__name__ in STATEFUL.get(_library_of(cls), ()):
-            return _library_of(cls)
-    return None
+def _bases(kind: type) -> dict[str, set[str]]:
+    """Their names, by package."""
+    found: dict[str, set[str]] = {}
+    for base in kind.__mro__:
+        found.setdefault(base.__module__.partition(".")[0], set()).add(base.__name__)
+    return found
 
 
-def _number(value: Any, name: str) -> float:
-    """The shortest decimal that reads back as the same float32."""
-    if isinstance(value, torch.Tensor) and value.is_meta:
-        return PLACEHOLDERS.get(name, 0.5)
-    values = torch.as_tensor(value, device="cpu").detach().flatten()
-    if not values.isfinite().all():
-        raise Inexpressible(f"its {name} is not finite")
-    if not (values == values[0]).all():
-        raise Inexpressible(f"its {name} differs between neurons; a layer has one value")
-    return float(str(np.float32(values[0].item())))
+@cache
+def _takes_state(kind: type[nn.Module]) -> bool:
+    return "state" in inspect.signature(kind.forward).parameters
 
 
-def _constant(value: Any, name: str) -> float:
-    if isinstance(value, torch.Tensor) and value.requires_grad:
-        raise Inexpressible(f"its {name} is learned, which this type of layer cannot do")
-    return _number(value, name)
+def library(module: nn.Module) -> str | None:
+    """The library by whose conventions this module has a state, if any."""
+    kind: type = type(module)
+    if "spikingjelly" in _bases(kind) and "_memories" in vars(module):
+        return "spikingjelly"
+    if "snntorch" in _bases(kind) and hasattr(module, "instances"):
+        return "snntorch"
+    return (
+        "norse" if "norse" in _bases(kind) and _takes_state(kind) and not module._modules else None
+    )
 
 
-# ---- snnTorch ----------------------------------------------------------------------------------
-
-
-def _snntorch(module: nn.Module, kind: str, decays: list[str], states: tuple[str, ...]) -> Cell:
-    for option in ("inhibition", "state_quant"):
-        if getattr(module, option):
-            raise Inexpressible(f"it uses {option}")
-    if _constant(module.graded_spikes_factor, "graded_spikes_factor") != 1:
-        raise Inexpressible("its graded_spikes_factor is not 1")
-    code = module.reset_mechanism_val
-    reset = module.reset_mechanism if code.is_meta else ("subtract", "zero", "none")[int(code)]
-    in_force = {"_base_sub": "subtract", "_base_zero": "zero", "_base_int": "none"}
-    if in_force.get(module.state_function.__name__) != reset:
-        raise Inexpressible(
-            "its reset_mechanism was changed after it was made, which snnTorch only half follows"
-        )
-    cell = Cell(kind, {}, states=states, shows_membrane=module.reset_delay or reset == "none")
-    for name in [*decays, "threshold"]:
-        value = getattr(module, name)
-        cell.fields[name] = _number(value, name)
-        if value.requires_grad:
-            if value is not module._parameters.get(name):
-                raise Inexpressible(f"its {name} needs a gradient, but is not its own parameter")
-            if value.numel() != 1:
-                raise Inexpressible(f"it learns {name} for each neuron; a layer learns one value")
-            cell.fields[f"learn_{name}"] = True
-            cell.tensors[name] = value
-    cell.fields["reset_mechanism"] = reset
-    if not module.reset_delay:
-        cell.fields["reset_delay"] = False
-    cell.fields["surrogate"] = recognise(module.spike_grad, fires_at_threshold=False)
-    return cell
-
-
-def _leaky(module: nn.Module) -> Cell:
-    return _snntorch(module, "leaky", ["beta"], ("mem",))
-
-
-def _synaptic(module: nn.Module) -> Cell:
-    return _snntorch(module, "synaptic", ["alpha", "beta"], ("syn", "mem"))
-
-
-# ---- SpikingJelly ------------------------------------------------------------------------------
-
-
-def _spikingjelly(module: nn.Module, kind: str, own: Fields) -> Cell:
-    if getattr(module, "_neuron_precision", None) is not None:
-        raise Inexpressible("it has a precision of its own; membranes are always fp32")
-    v_reset = None if module.v_reset is None else _constant(module.v_reset, "v_reset")
-    fields = own | {
-        "v_threshold": _constant(module.v_threshold, "v_threshold"),
-        "v_reset": v_reset,
-        "detach_reset": module.detach_reset,
-        "surrogate": recognise(module.surrogate_function, fires_at_threshold=True),
-    }
-    return Cell(kind, fields, {}, ("v",), v_reset or 0.0, module.step_mode == "m")
-
-
-def _if(module: nn.Module) -> Cell:
-    return _spikingjelly(module, "if", {})
-
-
-def _lif(module: nn.Module) -> Cell:
-    own = {"tau": _constant(module.tau, "tau"), "decay_input": module.decay_input}
-    return _spikingjelly(module, "lif", own)
-
-
-def _plif(module: nn.Module) -> Cell:
-    # The weights file has w itself; this only matters to a run that starts without it.
-    tau = max(1 + math.exp(-_number(module.w, "w")), 1 + 1e-6)
-    own = {"init_tau": _number(tau, "tau"), "decay_input": module.decay_input}
-    cell = _spikingjelly(module, "plif", own | frozen_field([module.w]))
-    cell.tensors["w"] = module.w
-    return cell
-
-
-def _dropout(module: nn.Module) -> Cell:
+def dropout_fields(module: nn.Module) -> Fields | None:
+    """SpikingJelly's dropouts are no neurons, but have a state: one mask for all steps."""
+    kind: type = type(module)
+    names = _bases(kind).get("spikingjelly", set())
+    owners = {getattr(kind, own, kind).__module__ for own in ("forward", "create_mask")}
+    if "Dropout" not in names or not all(own.startswith("spikingjelly") for own in owners):
+        return None
     fields = {"p": module.p if module.training else 0, "mask": "per_sequence"}
-    return Cell("dropout", fields, takes_all_steps=module.step_mode == "m")
+    return fields | ({"over": "channel"} if "Dropout2d" in names else {})
 
 
-# ---- Norse -------------------------------------------------------------------------------------
+def has_settings(module: nn.Module) -> bool:
+    """Whether its buffers may have become numbers in a model file, as a neuron's do."""
+    kind: type = type(module)
+    is_pytorchs = _bases(kind)["torch"] != {"Module"}
+    return not is_pytorchs and "running_mean" not in module._buffers
 
 
-def _li_box(module: nn.Module) -> Cell:
-    fields = {name: _constant(getattr(module.p, name), name) for name in ("tau_mem_inv", "v_leak")}
-    return Cell("li_box", fields | {"dt": module.dt}, states=("v",), rest=fields["v_leak"])
-
-
-def _lif_box(module: nn.Module) -> Cell:
-    """SpikingJelly's LIF has the same equation if it leaks towards the value that it resets to."""
-    from norse.torch.functional.threshold import threshold
-
-    p = module.p
-    v_leak = _constant(p.v_leak, "v_leak")
-    reset = p.reset_method.__name__
-    if reset not in ("reset_value", "reset_subtract"):
-        raise Inexpressible(f"its reset_method is {reset}")
-    v_reset = _constant(p.v_reset, "v_reset") if reset == "reset_value" else None
-    if v_leak != (v_reset or 0):
-        raise Inexpressible("its v_leak must equal its v_reset, or be 0 with reset_subtract")
-    # Norse fires above the threshold, and `lif` at it.
-    above = np.nextafter(np.float32(_constant(p.v_th, "v_th")), np.float32(np.inf))
-    fields = {
-        "tau": _number(1 / (module.dt * _constant(p.tau_mem_inv, "tau_mem_inv")), "tau"),
-        "v_threshold": float(str(above)),
-        "v_reset": v_reset,
-        "surrogate": recognise(lambda x: threshold(x, p.method, p.alpha), fires_at_threshold=False),
-    }
-    return Cell("lif", fields, states=("v",), rest=v_leak)
-
-
-# ---- All three ---------------------------------------------------------------------------------
-
-READERS: dict[str, dict[str, Callable[[nn.Module], Cell]]] = {
-    "snntorch": {"Leaky": _leaky, "Synaptic": _synaptic},
-    "spikingjelly": {
-        "IFNode": _if,
-        "LIFNode": _lif,
-        "ParametricLIFNode": _plif,
-        "Dropout": _dropout,
-    },
-    "norse": {"LIBoxCell": _li_box, "LIFBoxCell": _lif_box},
-}
-
-
-def describe(module: nn.Module) -> Cell:
-    """A subclass will do if it only sets arguments."""
-    readers = READERS[library(module) or ""]
-    for cls in type(module).__mro__:
-        if _library_of(cls) == library(module):
-            if cls.__name__ in readers:
-                return readers[cls.__name__](module)
-            break
-        own = {name for name, value in vars(cls).items() if callable(value)} - HARMLESS_OVERRIDES
-        if own:
-            raise Inexpressible(f"its class has its own {', '.join(sorted(own))}")
-    raise Inexpressible(f"no layer has its dynamics; there are layers for {', '.join(readers)}")
-
-
-def states_before(module: nn.Module, cell: Cell, given: list[Any]) -> list[Any]:
-    """What a call starts from. `given` is its arguments after the input; None is a fresh state."""
-    if library(module) == "norse":
-        return [getattr(given[0], "v", None) if given else None]
-    passed = given + [None] * len(cell.states)
-    return [
-        getattr(module, name) if value is None else value
-        for name, value in zip(cell.states, passed, strict=False)
-    ]
-
-
-def states_after(module: nn.Module, cell: Cell, result: Any) -> list[torch.Tensor]:
-    holder = result[1] if library(module) == "norse" else module
-    return [getattr(holder, name) for name in cell.states]
+def _declared_starts(module: nn.Module) -> dict[str, Any]:
+    if library(module) == "snntorch":
+        return dict.fromkeys(sorted(module._non_persistent_buffers_set), 0.0)
+    if library(module) == "spikingjelly" and dropout_fields(module) is None:
+        starts = module._memories_rv.items()
+        return {key: own for key, own in starts if isinstance(own, float | Tensor | None)}
+    return {}
 
 
 def own_states(module: nn.Module) -> list[str]:
-    """The attributes in which a known neuron keeps its state from call to call."""
-    names = {"snntorch": ("syn", "mem"), "spikingjelly": ("v",)}.get(library(module) or "", ())
-    return [name for name in names if hasattr(module, name)]
+    """The attributes in which it is known to keep a state."""
+    return [*_declared_starts(module), *_STARTS.get(module, ())]
+
+
+def note_states(module: nn.Module, keys: list[str]) -> bool:
+    """They are at their starts now. Returns whether any was not known."""
+    new = [key for key in keys if key not in own_states(module) and hasattr(module, key)]
+    if new:
+        _STARTS.setdefault(module, {}).update({key: getattr(module, key) for key in new})
+    return bool(new)
+
+
+def is_withheld(module: nn.Module) -> bool:
+    return any(isinstance(getattr(module, key), Unavailable) for key in own_states(module))
+
+
+def is_at_start(module: nn.Module) -> bool:
+    def is_same(state: Any, start: Any) -> bool:
+        if isinstance(state, Unavailable):
+            return False
+        if state is None or state is start:
+            return True
+        return bool(torch.as_tensor(state == (0 if start is None else start)).all())
+
+    starts = _declared_starts(module) | _STARTS.get(module, {})
+    return all(is_same(getattr(module, key), start) for key, start in starts.items())
 
 
 def reset(module: nn.Module) -> None:
+    for key, start in _STARTS.get(module, {}).items():
+        if isinstance(getattr(module, key), Tensor):
+            holder_of(module, key)[key] = start
     if library(module) == "spikingjelly":
         module.reset()
     elif library(module) == "snntorch" and hasattr(module, "reset_mem"):
@@ -251,10 +122,54 @@ def reset_all(root: nn.Module) -> None:
         reset(module)
 
 
+def withhold_states(root: nn.Module, device: torch.device) -> None:
+    """So that a trace sees which are reset, or read, before their neuron runs."""
+    for name, module in root.named_modules():
+        for key in own_states(module):
+            why = f'"{name}.{key}" is read before the neuron has run or been reset'
+            holder_of(module, key)[key] = unavailable(why, torch.empty(0, device=device))
+
+
+def _described(value: Any, root: nn.Module) -> object:
+    """Equal for values that are sure to act alike."""
+    if isinstance(value, Unavailable):
+        return Unavailable
+    if isinstance(value, int | float | str | type | None):
+        return type(value), value
+    if type(value) is Tensor and value.numel() <= 1 and not value.requires_grad:
+        return value.shape, value.dtype, None if value.is_meta else (*value.flatten().tolist(),)
+    if isinstance(value, MethodType) and value.__self__ is root:
+        return value.__func__
+    if isinstance(value, FunctionType) and value.__closure__:
+        cells = [cell.cell_contents for cell in value.__closure__]
+        is_plain = all(isinstance(own, int | float) for own in cells)
+        return (value.__code__, *cells, repr(value.__defaults__)) if is_plain else id(value)
+    if isinstance(value, nn.Module) and any(value is part for part in root.modules()):
+        own = {key: part for key, part in vars(value).items() if key != "forward"}
+        is_flat = all(not isinstance(part, nn.Module) for part in own.values())
+        return (type(value), _described(own, root)) if is_flat else id(value)
+    if isinstance(value, tuple | list | set | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return type(value), *(_described(item, root) for item in items)
+    return id(value)
+
+
+def likeness(module: nn.Module, *arguments: Any) -> object:
+    """The same for modules with the same code and settings, of which a network has many."""
+    return _described([module, *arguments], module)
+
+
+def settings(module: nn.Module) -> list[Tensor]:
+    """The single numbers that it keeps in tensors."""
+    values = [list(own.values()) for part in module.modules() for own in attributes_of(part)]
+    tensors = (own for own in tensors_in(values) if type(own) is Tensor and not own.is_meta)
+    return [own for own in tensors if own.numel() == 1 and not own.requires_grad]
+
+
 def require_known_version(root: nn.Module) -> None:
     for name, module in root.named_modules():
-        is_known = any(cls.__name__ in READERS["snntorch"] for cls in type(module).__mro__)
-        if library(module) == "snntorch" and is_known and not hasattr(module, "reset_delay"):
+        is_leaky = library(module) == "snntorch" and hasattr(module, "init_leaky")
+        if is_leaky and not hasattr(module, "reset_delay"):
             raise ConversionError(
                 f'"{name}" is from an snnTorch before 0.8, which resets in another way. Upgrade '
                 "snnTorch; or, to keep the old behaviour, write a model file in which each Leaky "

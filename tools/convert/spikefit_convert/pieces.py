@@ -29,6 +29,7 @@ from .values import name_of
 # more than two samples, only while they compute fewer values than this.
 FEW_VALUES = 1 << 21
 FEW_WEIGHTS = 1 << 24  # likewise, since a check holds three copies of their gradients
+LEAST_FLIP = 1e-4  # graded spikes may differ by rounding
 LARGE_BYTES = 4 << 20
 FIRST_LAYERS = {*SHAREABLE, *RESHAPING, "dropout"}
 
@@ -130,6 +131,11 @@ def _rows_of(steps: Tensor, frames: Frames, like: Tensor) -> Tensor:
     return frames.scattered(torch.stack(rows)).reshape(like.shape).float()
 
 
+def _with_rounding(output: Tensor) -> Tensor:
+    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return output + noise.to(output.device).mul_(1e-7 * output.detach().abs().max())
+
+
 @dataclass
 class ModuleSide:
     """One run of a piece in the module."""
@@ -141,6 +147,7 @@ class ModuleSide:
     flips: dict[str, Tensor] = field(
         default_factory=dict
     )  # [samples, neurons] that differ from them
+    shaken: bool = False  # convolutions round in another way, which breaks a max pool's ties
     steps_seen: dict[str, int] = field(default_factory=dict)
     overflows: set[str] = field(default_factory=set)  # neurons whose surrogate gave NaN
     output: list[tuple[Frames, Tensor]] = field(default_factory=list)  # unless it is the last piece
@@ -173,6 +180,8 @@ class ModuleSide:
                 output.register_hook(lambda _: return_freed_memory())
         if name == self.piece.source.name:
             return _rows_of(self.inputs, frames, output)
+        if self.shaken and frames.node.type == "conv2d" and not output.is_meta:
+            output = _with_rounding(output)
         if name in self.spikes:
             output = self._swap_spikes(frames, output)
         if name == self.piece.nodes[-1].name and not self.piece.is_last:
@@ -186,7 +195,7 @@ class ModuleSide:
         if self.steps_seen[name] > self.network.timesteps:
             return theirs
         change = _rows_of(self.spikes[name], frames, theirs) - theirs.detach()
-        differs = frames.gathered(change).unflatten(0, (-1, samples)).any(0)
+        differs = (frames.gathered(change).abs() > LEAST_FLIP).unflatten(0, (-1, samples)).any(0)
         self.flips[name] = differs | self.flips.get(name, False)
         return theirs + change if differs.any() else theirs
 
@@ -211,9 +220,12 @@ class ModuleSide:
             vars(module)["spike_grad"] = guarded
 
         with ExitStack() as stack:
-            for node in self.piece.nodes:
-                if node.spikes and node.fields["surrogate"]["type"] == "sigmoid":
-                    module = self.network.runner.module.get_submodule(node.name)
-                    if neurons.library(module) == "snntorch" and "spike_grad" in vars(module):
-                        guard(node.name, module)
+            for life in self.network.run.tracer.lives:
+                is_snntorch = neurons.library(life.module) == "snntorch"
+                if (
+                    is_snntorch
+                    and life.node in self.piece.nodes
+                    and "spike_grad" in vars(life.module)
+                ):
+                    guard(life.node.name, life.module)
             yield

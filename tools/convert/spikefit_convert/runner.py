@@ -1,98 +1,20 @@
 """Runs a module over all its steps, in whichever way it takes them, and leaves it as it was."""
 
-import copy
 import inspect
-import random
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from . import neurons
+from .effects import Effects, undone
+from .equations_inline import InlineTracer
 from .frames import Row, When, whole
 from .graph import ConversionError
 from .tracer import Tracer
-from .unavailable import unavailable
 from .values import map_tensors, tensors_in
-
-Attribute = tuple[nn.Module, str]
-MISSING = object()
-BOOKKEEPING = {*vars(nn.Module()), "_memories"}
-
-
-def attributes_of(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts that hold them. SpikingJelly keeps states in one of its own."""
-    own = vars(module)
-    return [own, module._parameters, module._buffers, own.get("_memories", {})]
-
-
-def holder_of(module: nn.Module, key: str) -> dict[str, Any]:
-    return next((found for found in attributes_of(module) if key in found), vars(module))
-
-
-@dataclass
-class Effects:
-    """What a run would have done to the module and the process, and has been undone."""
-
-    assigned: dict[Attribute, Any] = field(default_factory=dict)
-    grown: list[Attribute] = field(default_factory=list)  # containers that changed in place
-    drew: bool = False  # random numbers
-
-
-def _generators(device: torch.device) -> tuple[Any, ...]:
-    on_card = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_card
-
-
-def _restore_generators(before: tuple[Any, ...], device: torch.device) -> bool:
-    """Returns whether any had moved."""
-    now = _generators(device)
-    random.setstate(before[0])
-    np.random.set_state(before[1])
-    torch.set_rng_state(before[2])
-    for state in before[3:]:
-        torch.cuda.set_rng_state(state, device)
-    is_same = before[0] == now[0] and all(map(np.array_equal, before[1], now[1]))
-    return not (is_same and all(map(torch.equal, before[2:], now[2:])))
-
-
-def _contents(items: Any) -> object:
-    if isinstance(items, dict):
-        return {key: id(item) for key, item in items.items()}
-    return items if isinstance(items, set) else list(map(id, items))
-
-
-@contextmanager
-def _undone(root: nn.Module, device: torch.device) -> Iterator[Effects]:
-    effects = Effects()
-    held = [(part, own, dict(own)) for part in root.modules() for own in attributes_of(part)]
-    containers = [
-        ((part, key), value, copy.copy(value))
-        for part in root.modules()
-        for key, value in vars(part).items()
-        if isinstance(value, list | dict | set | deque) and key not in BOOKKEEPING
-    ]
-    generators = _generators(device)
-    try:
-        yield effects
-    finally:
-        effects.drew = _restore_generators(generators, device)
-        for part, own, before in held:
-            for key, value in own.items():
-                if value is not before.get(key, MISSING):
-                    effects.assigned[part, key] = value
-            own.clear()
-            own.update(before)
-        for attribute, items, earlier in containers:
-            if _contents(items) != _contents(earlier):
-                effects.grown.append(attribute)
-                items.clear()
-                (items.update if isinstance(items, dict | set) else items.extend)(earlier)
 
 
 def takes_state(forward: Callable[..., Any]) -> bool:
@@ -119,6 +41,8 @@ class Runner:
     input_gradient: bool = False
     scales_results: bool = True  # a constant factor on a result needs no layer
     choose: Callable[[Any], Any] = lambda results: results  # those of a call that matter
+    has_inline_neurons: bool = False
+    cells: dict[Any, Any] = field(default_factory=dict)  # neurons that a run has traced
 
     @property
     def device(self) -> torch.device:
@@ -130,32 +54,30 @@ class Runner:
         """Under a tracer. With `inputs` on the meta device, nothing is computed."""
         module, device = self.module, self.device
         with (
-            _undone(module, device),
+            undone(module, device),
             torch.inference_mode(False),
             torch.set_grad_enabled(self.differentiates),
             torch.autocast(device.type, enabled=False),
         ):
             self._set_up()
-            tracer = Tracer(module, tuple(inputs.shape[1 + self.has_time :]), len(inputs), device)
-            tracer.differentiates = self.differentiates
+            kind = InlineTracer if self.has_inline_neurons else Tracer
+            tracer = kind(module, tuple(inputs.shape[1 + self.has_time :]), len(inputs), device)
+            tracer.differentiates, tracer.cells = self.differentiates, self.cells
             tracer.standins.has_data = not inputs.is_meta
             prepare(tracer)
             arguments = self._arguments(tracer, inputs)
-            with _undone(module, device) as effects, tracer.watching():
+            with undone(module, device) as effects, tracer.watching():
                 results = self._call(tracer, arguments)
         effects.drew |= tracer.draws.escaped
-        return Run(tracer, results, effects)
+        # Only a state that is known at the start can show whether the module resets it.
+        return self.run(inputs, prepare) if tracer.found_states else Run(tracer, results, effects)
 
     def _set_up(self) -> None:
         # Parts that are in eval mode while the rest trains are meant to be.
         if self.training is not None and not (self.training and self.module.training):
             self.module.train(self.training)
         neurons.reset_all(self.module)
-        device = self.device
-        for name, part in self.module.named_modules():
-            for key in neurons.own_states(part):
-                why = f'"{name}.{key}" is read before the neuron has run or been reset'
-                holder_of(part, key)[key] = unavailable(why, torch.empty(0, device=device))
+        neurons.withhold_states(self.module, self.device)
 
     def _arguments(self, tracer: Tracer, inputs: Tensor) -> list[Tensor]:
         """Each call's, marked with their origins."""

@@ -53,6 +53,8 @@ def share_weights(nodes: list[Node]) -> None:
     """The first layer that uses a module's weights has its name, and the others refer to it."""
     owners = set()
     for node in (node for node in nodes if node.type in SHAREABLE):
+        if "weight_name" in node.fields:
+            continue
         owner = node.keys["weight"].rpartition(".")[0]
         if owner in owners:
             node.fields["weights_of"] = owner

@@ -62,6 +62,8 @@ class StandIns:
         if key is not None and is_in_place(name) and not in_cell:
             self.writes[key] += 1
             return None if name == "__setitem__" else first
+        if in_cell and name == "requires_grad_" and first is not None and not first.is_leaf:
+            return first  # it would be a leaf, had it not been moved to the meta device
         if name in NORMS:
             self._protect(operands)
         is_learned = not in_cell and any(map(self.is_learned, operands))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from .graph import Fields, Inexpressible
+from .graph import Fields
 
 Spike = Callable[[torch.Tensor], torch.Tensor]
 
@@ -25,8 +25,6 @@ def _probe(spike: Spike, at: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x = at.clone().requires_grad_()
     with torch.enable_grad():
         spikes = spike(x)
-        if not spikes.requires_grad:
-            raise Inexpressible("its spikes pass no gradient; give it a surrogate")
         (gradient,) = torch.autograd.grad(spikes.sum(), x)
     return spikes.detach(), gradient
 
@@ -35,13 +33,14 @@ def _rounded(value: float) -> float:
     return float(f"{value:.6g}")
 
 
-def recognise(spike: Spike, fires_at_threshold: bool) -> Fields:
+def recognise(spike: Spike, fires_at_threshold: bool) -> Fields | None:
+    """As a built-in neuron's "surrogate", if it is one of those."""
     peak = float(_probe(spike, torch.zeros(1, dtype=torch.float64, device="cpu"))[1])
     distances = torch.tensor([*PROBES, *(-x for x in PROBES)], dtype=torch.float64, device="cpu")
     x = distances / (peak if peak > 0 else 1)
     spikes, gradient = _probe(spike, x)
     if not torch.equal(spikes.double(), (x >= 0 if fires_at_threshold else x > 0).double()):
-        raise Inexpressible("its surrogate changes the spikes themselves")
+        return None
 
     def is_like(expected: torch.Tensor) -> bool:
         return peak > 0 and torch.allclose(gradient, expected, rtol=1e-4, atol=1e-6 * peak)
@@ -53,6 +52,4 @@ def recognise(spike: Spike, fires_at_threshold: bool) -> Fields:
     slope = float((gradient[-1].rsqrt() - 1) / x[-1].abs())
     if slope > 0 and is_like(1 / (1 + slope * x.abs()) ** 2):
         return {"type": "fast_sigmoid", "slope": _rounded(slope)}
-    raise Inexpressible(
-        "its surrogate gradient is none of atan, sigmoid, fast_sigmoid, triangle and rectangle"
-    )
+    return None

@@ -34,9 +34,8 @@ def keys_without_a_place(module: nn.Module) -> set[str]:
     first = {id(tensor): key for key, tensor in reversed(tensors.items())}
     keys = {k for k, t in tensors.items() if not t.is_floating_point() or first[id(t)] != k}
     for name, part in module.named_modules():
-        if neurons.library(part) == "snntorch":
-            state = part.state_dict(prefix=f"{name}.", keep_vars=True)
-            keys |= {key for key, value in state.items() if not value.requires_grad}
+        if neurons.has_settings(part):
+            keys |= {f"{name}.{key}".lstrip(".") for key in part._buffers}
     return keys
 
 
@@ -52,7 +51,7 @@ def load_trained(module: nn.Module, path: str | os.PathLike[str], *, partial: bo
         k: t for k, t in load_file(path).items() if k in state or not k.startswith(CONSTANTS)
     }
     for key in trained.keys() & state.keys():
-        if trained[key].numel() == state[key].numel() == 1:
+        if trained[key].squeeze().shape == state[key].squeeze().shape:
             trained[key] = trained[key].reshape(state[key].shape)
     lacking = state.keys() - trained.keys() - keys_without_a_place(module)
     problems = {

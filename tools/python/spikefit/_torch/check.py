@@ -82,7 +82,7 @@ class PieceCheck:
             with torch.set_grad_enabled(self.with_gradients):
                 outputs, _ = Job(workplace, self.plan, ordered, 1, False).run(inputs)
                 results = self.outputs.results(outputs)
-            spikes = {name: outputs[at].bool() for name, at in self.spiking.items()}
+            spikes = {name: agreement.compact(outputs[at]) for name, at in self.spiking.items()}
             results += [] if self.end is None else [outputs[self.end]]
             del outputs
             given = [agreement.sparse_noise(r.shape, self.generator).to(r.device) for r in results]
@@ -124,7 +124,8 @@ class PieceCheck:
         step, spikes, results, given = self._ours(inputs)
 
         def theirs(ours: list[Tensor] | None) -> Tensors:
-            return self._theirs(ModuleSide(self.network, self.piece, inputs, spikes), ours, given)
+            side = ModuleSide(self.network, self.piece, inputs, spikes, shaken=ours is None)
+            return self._theirs(side, ours, given)
 
         return step, theirs(results), lambda: theirs(None)
 

@@ -45,10 +45,13 @@ def require_usable(trace: Trace, inputs: Tensor) -> torch.device:
                 f'"{described.name}" is a {type(tensor).__name__} of {tensor.dtype}, and must be a '
                 "plain tensor of float32"
             )
-        if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
+        is_filter = id(tensor) in trace.filters
+        is_last = is_filter and tensor.is_contiguous(memory_format=torch.channels_last)
+        if not (tensor.is_contiguous() or is_last):
+            order = "neither contiguous nor channels-last" if is_filter else "not contiguous"
             raise ConversionError(
-                f'"{described.name}" is neither contiguous nor channels-last; set its .data to '
-                ".data.contiguous() before you make the optimizer"
+                f'"{described.name}" is {order}; set its .data to .data.contiguous() before you '
+                "make the optimizer"
             )
     return device
 

@@ -21,7 +21,7 @@ def _array(tensor: Tensor | None, shape: tuple[int, ...] | None = None) -> Array
     """`shape` is the model's for a learned constant, which a module may keep with more axes."""
     if tensor is None:
         return None
-    if shape is not None and tensor.numel() == 1:
+    if shape is not None and tuple(tensor.shape) != tuple(shape):
         tensor = tensor.detach().view(shape)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array.from_address(

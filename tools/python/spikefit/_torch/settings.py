@@ -137,6 +137,7 @@ def settings_of(root: nn.Module) -> Settings:
         found[name] = id(module), type(module)
         kinds.add(type(module))
         ignored = NEURONS_STATE if neurons.library(module) else BOOKKEEPING
+        ignored = ignored.union(neurons.own_states(module))
         for holder in (vars(module), module._parameters, module._buffers):
             for key, value in holder.items():
                 if key not in ignored:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from spikefit_convert import ConversionError, neurons
+from spikefit_convert.effects import holder_of
 from spikefit_convert.graph import Fields, Node, Shape, layers_of, tensors_of
 from spikefit_convert.network import Network, Slot, require_supported, trace
 from spikefit_convert.parts import naming_parts
 from spikefit_convert.results import Layout, Result
-from spikefit_convert.runner import Runner, holder_of
+from spikefit_convert.runner import Runner
 from spikefit_convert.unavailable import Unavailable, unavailable
 from spikefit_convert.values import leaves_in, map_leaves, tensors_in
 from torch import Tensor, nn
@@ -147,21 +148,16 @@ class Carried:
 
     name: str
     module: nn.Module
-    rest: float
 
     def require_reset(self) -> None:
-        for key in neurons.own_states(self.module):
-            state = getattr(self.module, key)
-            is_used = isinstance(state, Unavailable)
-            if isinstance(state, Tensor) and not is_used:
-                is_used = state.numel() > 0 and bool((state != self.rest).any())
-            if is_used or (not isinstance(state, Tensor) and state != self.rest):
-                raise ConversionError(
-                    f'"{self.name}" has not been reset since it last ran, so it would carry its '
-                    "state into this call, but a compiled module's neurons start afresh. Call "
-                    f"{neurons.RESETS[neurons.library(self.module) or '']} between calls. If each "
-                    "call is meant to be one step, compile with timesteps=T and call once for all T"
-                )
+        if not all(map(neurons.is_at_start, self.module.modules())):
+            reset = neurons.RESETS.get(neurons.library(self.module) or "", "its reset")
+            raise ConversionError(
+                f'"{self.name}" has not been reset since it last ran, so it would carry its state '
+                f"into this call, but a compiled module's neurons start afresh. Call {reset} "
+                "between calls. If each call is meant to be one step, compile with timesteps=T and "
+                "call once for all T"
+            )
 
 
 class Trace:
@@ -177,6 +173,12 @@ class Trace:
         self.model = model_of(layers, frame, runner.has_time, network.timesteps, self.outputs)
         by_key = tensors_of(network.nodes)
         self.tensors = [by_key[tensor.name] for tensor in self.model.tensors]
+        self.filters = {
+            id(tensor)
+            for node in network.nodes
+            for role, tensor in node.tensors.items()
+            if role.endswith(".weight") or (role == "weight" and "kernel_size" in node.fields)
+        }
         self._constant_statistics = {
             id(tensor)
             for node in network.nodes
@@ -195,8 +197,8 @@ class Trace:
         bound = set(map(id, self.tensors))
         self.values = Values([t for key, t in tracer.standins.reads.items() if key not in bound])
         self._carried = [
-            Carried(tracer.names[module], module, life.cell.rest)
-            for module, life in tracer.lives.items()
+            Carried(tracer.names[life.module], life.module)
+            for life in tracer.lives
             if life.carries and network.runner.calls is None
         ]
         self._like = torch.empty(0, device=runner.device)
