@@ -31,8 +31,8 @@ def run_with_margin(module, x):
     for name, part in module.named_modules():
         if isinstance(part, neuron.LIFNode):
 
-            def note(node, args, spikes, exact=name.endswith("attn_lif")):
-                v = 0
+            def note(node, args, spikes, name=name):
+                v, exact = 0, name.endswith("attn_lif")
                 for current, fired in zip(args[0].detach(), spikes.detach(), strict=True):
                     h = (v + current) / 2
                     margins.append(1 if exact else float((h - node.v_threshold).abs().min()))

@@ -153,7 +153,7 @@ class Broadcast:
             if group
         ]
         steps = stored.tensor.numel() // math.prod(size for _, size, _ in lying)
-        per, unit, step_unit = [], 1, 0
+        per, unit, step_unit = list[str](), 1, 0
         for stride, size, name in [*sorted(lying), (stored.tensor.numel(), 1, "")]:
             if stride == unit * steps and steps > 1 and not step_unit:
                 per, unit, step_unit = [*per, "step"], stride, unit

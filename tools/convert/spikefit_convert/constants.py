@@ -60,6 +60,7 @@ class Constants:
         state = reversed(root.state_dict(keep_vars=True).items())  # a tied tensor's first key wins
         self._keys = {id(tensor): key for key, tensor in state}
         self._made = WeakIdKeyDictionary()  # by which call, and as which of its outputs
+        self._overwritten = WeakIdKeyDictionary()  # in place with trained values, or made of such
 
     def key_of(self, tensor: Tensor) -> str:
         return self._keys.get(id(tensor), "")
@@ -67,9 +68,21 @@ class Constants:
     def _is_stored(self, tensor: Tensor) -> bool:
         return id(tensor) in self._keys and tensor.dtype == torch.float32
 
+    def _is_learned(self, tensor: Tensor) -> bool:
+        is_overwritten = tensor in self._overwritten or (
+            tensor._base is not None and tensor._base in self._overwritten
+        )
+        return is_overwritten or self._standins.is_learned(tensor)
+
     def note(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         """A call that has no traced operand."""
         operands = tensors_in([args, kwargs])
+        if is_in_place(name) and any(map(self._is_learned, operands[1:])):
+            written = operands[0]
+            self._overwritten[written if written._base is None else written._base] = True
+        elif any(self._is_learned(t) and not self._standins.is_learned(t) for t in operands):
+            for output in tensors_in(result):
+                self._overwritten[output] = True
         if not any(self._is_stored(tensor) or tensor in self._made for tensor in operands):
             return
         if is_in_place(name):
@@ -85,7 +98,7 @@ class Constants:
         """If it is the same fixed number everywhere."""
         if not isinstance(value, Tensor):
             return float(value) if isinstance(value, int | float) else None
-        if self._is_stored(value) or value in self._made or self._standins.is_learned(value):
+        if self._is_stored(value) or value in self._made or self._is_learned(value):
             return None
         return None if value.is_meta else _only_value(value)
 
@@ -94,7 +107,7 @@ class Constants:
         places = places_in(tensor) if places is None else places
         if self._is_stored(tensor):
             return leaf(Stored(self.key_of(tensor), tensor, places))
-        is_learned = self._standins.is_learned(tensor)
+        is_learned = self._is_learned(tensor)
         try:
             if tensor in self._made:
                 return self._replayed(tensor, places)

@@ -29,6 +29,10 @@ __all__ = ["Frames", "Ledger", "Row", "When"]
 MOST_PIECES = 64  # of a frame that is put together again
 
 
+def _has_constants(origins: Origins) -> bool:
+    return bool((min(origins.numbers) if isinstance(origins, Strided) else origins.min()) < 0)
+
+
 def _changes_along(grid: Tensor, axis: int) -> bool:
     return bool((grid != grid.narrow(axis, 0, 1)).any())
 
@@ -64,10 +68,12 @@ class Ledger:
 
         A repetition along the first `leading` axes is known to be one of whole frames.
         """
-        is_strided = isinstance(origins, Strided)
-        if 0 in origins.shape or (min(origins.numbers) if is_strided else origins.min()) < 0:
+        if 0 in origins.shape or _has_constants(origins):
             raise Inexpressible("some of its input is a constant")
-        if not is_strided or len({self._listed[n][0] for n in origins.numbers}) > 1:
+        if (
+            not isinstance(origins, Strided)
+            or len({self._listed[n][0] for n in origins.numbers}) > 1
+        ):
             return self._pieced(spelled_out(origins), leading)
         factors = along_axes(origins.factors, origins.shape)
         if factors is None:
