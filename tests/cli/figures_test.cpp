@@ -121,7 +121,7 @@ TEST_F(Figures, MasksAreLearnedScoredAndResumedWithAWholeRecipe) {
 
     const Json found = results("eval", "--weights run --data stripes --confusion c.csv --batch 2");
     EXPECT_EQ(found["mean_iou"].number(), 1);
-    EXPECT_EQ(found["class_iou"].dump(), R"({"0":1.0,"1":1.0})");
+    EXPECT_EQ(found["class_iou"].dump(), R"({"0":1,"1":1})");
     EXPECT_NEAR(found["loss"].number(), trained["val_loss"].number(), 1e-6);
     EXPECT_EQ(read_file("c.csv"), "class,0,1\n0,33,0\n1,0,12\n");
     EXPECT_EQ(results("check-data", "--data stripes")["targets"].text(), "masks");

@@ -18,10 +18,9 @@ VOID = 255
 VOC_COLOURS = [0, 0, 0, 128, 0, 0, 0, 128, 0] + [64, 64, 128] * 252 + [224, 224, 192]
 
 
-def indexed(indices: NDArray[Any], palette: list[int] | None) -> Image.Image:
+def indexed(indices: NDArray[Any], palette: list[int]) -> Image.Image:
     image = Image.frombytes("P", indices.shape[::-1], indices.astype(np.uint8).tobytes())
-    if palette:
-        image.putpalette(palette)
+    image.putpalette(palette)
     return image
 
 
@@ -37,7 +36,7 @@ def write_three_classes(mask: NDArray[np.uint8], folder: Path) -> None:
         voc.save(folder / f"palette.{ending}")
     voc.save(folder / "palette.gif", optimize=False)
     voc.save(folder / "transparent.png", transparency=0)
-    indexed(mask, None).save(folder / "no-palette.png", bits=8)
+    indexed(mask, greys(0) * 256).save(folder / "black-palette.png")
     reordered = np.select([mask == VOID, mask == 2, mask == 0], [0, 1, 2], 3)
     indexed(reordered, greys(VOID, 2, 0, 1)).save(folder / "shrunk.png", bits=2)
     for mode in ("RGB", "RGBA", "LA"):
