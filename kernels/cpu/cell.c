@@ -20,8 +20,7 @@ static emission emission_of(const sfit_cell_args *a) {
     return a->pooling == SFIT_POOL_AVERAGE ? REAL_AVERAGES : REAL_MAXIMA;
 }
 
-SPECIALIZED void forward(cell_job *job, form f) {
-    const sfit_neuron n = job->neuron;
+SPECIALIZED void forward(cell_job *job, form f, const sfit_neuron n) {
     const int64_t steps = job->op->cell.y.steps;
     const emission output = f.dynamics == NO_NEURON ? MEMBRANES : emission_of(&job->op->cell);
     for (int64_t step = 0; step < steps;) {
@@ -29,7 +28,7 @@ SPECIALIZED void forward(cell_job *job, form f) {
         for (const int64_t end = sfit_min(step + STEPS_COUNTED_IN_FLOAT, steps); step < end;
              step++) {
             for (column col = before_columns(job, f, step, false); next_column(&col, f);) {
-                fired += forward_column(&col, f, &n, output);
+                fired += f.plain ? fire_column(&col, f, &n) : forward_column(&col, f, &n, output);
             }
         }
         job->fired += sum_of_lanes(fired);
@@ -38,14 +37,36 @@ SPECIALIZED void forward(cell_job *job, form f) {
 
 /* This and `backward` fetch steps in the order in which they will be read: backwards from theirs.
  */
-SPECIALIZED void replay(cell_job *job, form f) {
-    const sfit_neuron n = job->neuron;
+SPECIALIZED void replay(cell_job *job, form f, const sfit_neuron n) {
     const int64_t steps = job->op->cell.y.steps;
     for (int64_t step = 0; f.dynamics != NO_NEURON && step < steps; step++) {
         const int64_t dy_ahead = (steps - 1 - 2 * step) * job->y_frame;
         for (column col = before_columns(job, f, step, true); next_column(&col, f);) {
             replay_column(&col, f, &n, dy_ahead);
         }
+    }
+}
+
+SPECIALIZED void run_forward(cell_job *job, form f, sfit_neuron n, bool replays) {
+    if (replays) {
+        replay(job, f, n);
+    } else {
+        forward(job, f, n);
+    }
+}
+
+/* A plain neuron has one kind of reset, and these constants take the other's arithmetic away. */
+SPECIALIZED void with_reset(cell_job *job, form f, bool replays) {
+    sfit_neuron n = job->neuron;
+    if (!f.plain) {
+        run_forward(job, f, n, replays);
+    } else if (n.hard_reset != 0.0F) {
+        n.hard_reset = 1.0F;
+        n.subtract = 0.0F;
+        run_forward(job, f, n, replays);
+    } else {
+        n.hard_reset = 0.0F;
+        run_forward(job, f, n, replays);
     }
 }
 
@@ -86,12 +107,36 @@ static inline back_step back_step_at(const cell_job *job, int64_t step) {
                        .adds_total = a->z.steps == 1 && step < a->y.steps - 1,
                        .keeps_total = a->z.steps == 1 && step > 0,
                        .adds_dz = job->op->accumulate,
+                       .only_writes = !job->op->accumulate && a->z.steps == a->y.steps,
                        .dz = a->dz.data,
                        .rate_gradient = a->rate_gradient.data,
                        .bias_sums = job->bias_sums,
                        .totals = (sfit_value *)job->room.over_time,
                        .of_d = job->room.channels[0],
                        .of_d_xhat = job->room.channels[1]};
+}
+
+SPECIALIZED void find_slopes_of(const cell_job *job, int64_t step, sfit_surrogate surrogate) {
+    const int64_t size = tile_vectors(job);
+    const sfit_value *membranes = (const sfit_value *)job->room.history + step * size;
+    sfit_value *slopes = (sfit_value *)job->room.state + size;
+    sfit_neuron n = job->neuron;
+    n.surrogate = surrogate;
+    for (int64_t i = 0; i < size; i++) {
+        slopes[i] = sfit_neuron_surrogate(&n, membranes[i]);
+    }
+}
+
+/* In a loop of their own, since a processor overlaps short chains of arithmetic better than long.
+ */
+static void find_slopes(const cell_job *job, int64_t step) {
+    if (job->neuron.surrogate == SFIT_SURROGATE_ATAN) {
+        find_slopes_of(job, step, SFIT_SURROGATE_ATAN);
+    } else if (job->neuron.surrogate == SFIT_SURROGATE_SIGMOID) {
+        find_slopes_of(job, step, SFIT_SURROGATE_SIGMOID);
+    } else {
+        find_slopes_of(job, step, job->neuron.surrogate);
+    }
 }
 
 SPECIALIZED void backward(cell_job *job, form f, bool sums_only) {
@@ -102,6 +147,9 @@ SPECIALIZED void backward(cell_job *job, form f, bool sums_only) {
         }
         if (!sums_only && a->sums.data && (a->per_step || step == a->y.steps - 1)) {
             find_means(job, step);
+        }
+        if (f.dynamics == FOLDED) {
+            find_slopes(job, step);
         }
         const sfit_neuron n = job->neuron;
         back_step b = back_step_at(job, step);
@@ -128,10 +176,10 @@ typedef struct tile_passes {
 
 #define PASSES(name, ...)                                                                          \
     static void name##_forward(cell_job *job) {                                                    \
-        forward(job, (form){__VA_ARGS__});                                                         \
+        with_reset(job, (form){__VA_ARGS__}, false);                                               \
     }                                                                                              \
     static void name##_replay(cell_job *job) {                                                     \
-        replay(job, (form){__VA_ARGS__});                                                          \
+        with_reset(job, (form){__VA_ARGS__}, true);                                                \
     }                                                                                              \
     static void name##_sums(cell_job *job) {                                                       \
         backward(job, (form){__VA_ARGS__}, true);                                                  \
@@ -141,15 +189,26 @@ typedef struct tile_passes {
     }                                                                                              \
     static const tile_passes name = {name##_forward, name##_replay, name##_sums, name##_backward}
 
-PASSES(fp32_norm, SFIT_F32, NO_NEURON, 1);
-PASSES(bf16_norm, SFIT_BF16, NO_NEURON, 1);
-PASSES(fp32_folded, SFIT_F32, FOLDED, 1);
-PASSES(bf16_folded, SFIT_BF16, FOLDED, 1);
-PASSES(fp32_folded_by_four, SFIT_F32, FOLDED, 4);
-PASSES(bf16_folded_by_four, SFIT_BF16, FOLDED, 4);
-PASSES(any_folded, job->op->cell.z.storage, FOLDED, job->window);
-PASSES(unpooled_unfolded, job->op->cell.z.storage, UNFOLDED, 1);
-PASSES(any_unfolded, job->op->cell.z.storage, UNFOLDED, job->window);
+PASSES(fp32_norm, SFIT_F32, NO_NEURON, 1, false);
+PASSES(bf16_norm, SFIT_BF16, NO_NEURON, 1, false);
+PASSES(fp32_plain, SFIT_F32, FOLDED, 1, true);
+PASSES(bf16_plain, SFIT_BF16, FOLDED, 1, true);
+PASSES(fp32_plain_by_four, SFIT_F32, FOLDED, 4, true);
+PASSES(bf16_plain_by_four, SFIT_BF16, FOLDED, 4, true);
+PASSES(unpooled_folded, job->op->cell.z.storage, FOLDED, 1, false);
+PASSES(any_folded, job->op->cell.z.storage, FOLDED, job->window, false);
+PASSES(unpooled_unfolded, job->op->cell.z.storage, UNFOLDED, 1, false);
+PASSES(any_unfolded, job->op->cell.z.storage, UNFOLDED, job->window, false);
+
+/* The usual cell, whose loops need none of the branches for the rest. */
+static bool is_plain(const cell_job *job) {
+    const sfit_cell_args *a = &job->op->cell;
+    const bool fills_bytes = LANES >= 8 && a->y.storage == SFIT_BITS && a->z.channels % 32 == 0;
+    return (job->op->kind == SFIT_OP_CELL ? fills_bytes : a->z.channels % LANES == 0) &&
+           (job->window == 1 || (job->window == 4 && a->pooling == SFIT_POOL_MAX)) &&
+           (a->neuron.hard_reset == 0.0F || a->neuron.subtract == 0.0F) && !a->emit_membrane &&
+           !a->lengths.data && !a->rate_gradient.data && !job->bias_sums;
+}
 
 static const tile_passes *norm_passes(const sfit_cell_args *a) {
     return a->z.storage == SFIT_F32 ? &fp32_norm : &bf16_norm;
@@ -164,13 +223,13 @@ static const tile_passes *passes_for(const cell_job *job) {
     if (a->neuron.unfolded) {
         return job->window == 1 ? &unpooled_unfolded : &any_unfolded;
     }
+    if (!is_plain(job)) {
+        return job->window == 1 ? &unpooled_folded : &any_folded;
+    }
     if (job->window == 1) {
-        return fp32 ? &fp32_folded : &bf16_folded;
+        return fp32 ? &fp32_plain : &bf16_plain;
     }
-    if (job->window == 4) {
-        return fp32 ? &fp32_folded_by_four : &bf16_folded_by_four;
-    }
-    return &any_folded;
+    return fp32 ? &fp32_plain_by_four : &bf16_plain_by_four;
 }
 
 static void run_tile(cell_job *job, const tile_passes *passes) {

@@ -10,6 +10,8 @@
 
 #include "kernels/equations/norm.h"
 
+#include <string.h>
+
 typedef enum dynamics {
     NO_NEURON,
     FOLDED,
@@ -21,6 +23,7 @@ typedef struct form {
     sfit_storage real;
     dynamics dynamics;
     int64_t window;
+    bool plain; /* see is_plain in cell.c */
 } form;
 
 /* A step's operands, at one column. Copies, which no store can be taken to change. */
@@ -93,7 +96,7 @@ SPECIALIZED bool next_column(column *col, form f) {
     }
     col->state += rows;
     col->history += rows;
-    col->count = (int)sfit_min(LANES, col->width - col->c);
+    col->count = f.plain ? LANES : (int)sfit_min(LANES, col->width - col->c);
     if (col->has_norm) {
         col->mean = load_lanes(col->means + col->c, col->count);
         col->inverse = load_lanes(col->inverses + col->c, col->count);
@@ -205,6 +208,25 @@ SPECIALIZED sfit_value forward_column(const column *col, form f, const sfit_neur
     return fired;
 }
 
+/* The same for a plain cell, whose lanes fill whole bytes of y. */
+SPECIALIZED sfit_value fire_column(const column *col, form f, const sfit_neuron *n) {
+    char *bytes = (char *)((uint32_t *)col->y + col->y_first) + col->c / 8;
+    sfit_value fired = sfit_all(0.0F);
+    for (int64_t p = 0, row = 0; p < col->pixels; p++) {
+        sfit_mask any = sfit_every(false);
+#pragma GCC unroll 4
+        for (int64_t k = 0; k < f.window; k++, row++) {
+            prefetch_real(col->z, f.real, col->z_first + col->c + col->next->z_at[row]);
+            const sfit_mask spikes = sfit_neuron_fire(n, advance(col, f, n, row, false));
+            fired += sfit_where(spikes, 1.0F);
+            any = either(any, spikes);
+        }
+        const uint32_t bits = bits_of(any);
+        memcpy(bytes + col->tile->y_at[p] * 4, &bits, LANES / 8);
+    }
+    return fired;
+}
+
 /* Fills the history, and fetches y's gradient from `dy_ahead` elements on. */
 SPECIALIZED void replay_column(const column *col, form f, const sfit_neuron *n, int64_t dy_ahead) {
     for (int64_t p = 0, row = 0; p < col->pixels; p++) {
@@ -244,6 +266,7 @@ typedef struct back_step {
     float share;                  /* of that, for each place that receives it */
     bool adds_total, keeps_total; /* a z of one step sums its gradient over time */
     bool adds_dz;
+    bool only_writes; /* none of those three */
     void *dz;
     const float *rate_gradient; /* these two may be NULL */
     double *bias_sums;
@@ -254,17 +277,23 @@ typedef struct back_step {
 
 /* Takes a row back through a step, given the gradients of its output and of the firing rate.
  * Returns the gradient at the norm's output. Lanes past the channels have none, and so add nothing
- * to any sum. */
+ * to any sum. A folded neuron has one state, and its surrogate's slopes lie in the second plane. */
 SPECIALIZED sfit_value retreat(const column *col, form f, const sfit_neuron *n, back_step *b,
                                int64_t row, sfit_value xhat, sfit_value dy, sfit_value of_rate) {
     if (f.dynamics == NO_NEURON) {
         return dy;
     }
+    if (f.plain) {
+        col->state[row] = sfit_neuron_backward_by(
+            n, col->history[row], col->state[col->plane + row], dy, col->state[row]);
+        return n->gain * col->state[row];
+    }
     const sfit_mask of_membrane = sfit_every(f.window == 1 && b->of_membrane);
     const sfit_value ds =
         (f.window == 1 ? sfit_choose(of_membrane, sfit_all(0.0F), dy) : dy) + of_rate;
     if (f.dynamics == FOLDED) {
-        sfit_value dh = sfit_neuron_backward(n, col->history[row], ds, col->state[row]);
+        sfit_value dh = sfit_neuron_backward_by(n, col->history[row], col->state[col->plane + row],
+                                                ds, col->state[row]);
         dh = f.window == 1 ? sfit_choose(of_membrane, dh + dy, dh) : dh;
         col->state[row] = dh;
         return n->gain * dh;
@@ -281,14 +310,18 @@ SPECIALIZED sfit_value retreat(const column *col, form f, const sfit_neuron *n, 
 
 SPECIALIZED void write_gradient(const column *col, form f, const back_step *b, int64_t row,
                                 sfit_value dz) {
-    if (__builtin_expect(b->adds_total, 0)) {
+    if (__builtin_expect(b->only_writes, 1)) {
+        store_real_lanes(b->dz, f.real, z_at(col, row), col->count, dz);
+        return;
+    }
+    if (b->adds_total) {
         dz += b->totals[row];
     }
-    if (__builtin_expect(b->keeps_total, 0)) {
+    if (b->keeps_total) {
         b->totals[row] = dz;
         return;
     }
-    if (__builtin_expect(b->adds_dz, 0)) {
+    if (b->adds_dz) {
         dz += load_real_lanes(b->dz, f.real, z_at(col, row), col->count);
     }
     store_real_lanes(b->dz, f.real, z_at(col, row), col->count, dz);
@@ -302,7 +335,7 @@ SPECIALIZED sfit_value output_gradient(const column *col, form f, const back_ste
         prefetch_real(col->y, f.real, y_at(col, col->next, p)); /* no replay has */
     }
     const sfit_value dy = load_real_lanes(col->y, f.real, y_at(col, col->tile, p), col->count);
-    return f.window > 1 ? b->share * dy : dy;
+    return f.window > 1 && !f.plain ? b->share * dy : dy;
 }
 
 /* Where there is none it is -0, the one number whose addition changes no bit. */
@@ -330,7 +363,7 @@ SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n
             prefetch_real(col->z, f.real, b->z_ahead + col->c + col->next->z_at[row]);
             const sfit_value xhat = xhat_at(col, f, row);
             sfit_value d = dy;
-            if (f.window > 1 && b->of_maximum) {
+            if (f.window > 1 && (f.plain || b->of_maximum)) {
                 const sfit_mask takes = takes_maximum(f, n, col->history + row - k, k, &taken);
                 d = sfit_choose(takes, dy, sfit_all(0.0F));
             }
@@ -348,7 +381,7 @@ SPECIALIZED void backward_column(const column *col, form f, const sfit_neuron *n
     if (sums_only) {
         *of_d = first;
         *of_d_xhat = second;
-    } else if (f.dynamics != NO_NEURON && b->bias_sums) {
+    } else if (f.dynamics != NO_NEURON && !f.plain && b->bias_sums) {
         add_lanes_to(b->bias_sums + col->tile->channel + col->c, col->count, of_bias);
     }
 }

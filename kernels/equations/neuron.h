@@ -96,14 +96,19 @@ SFIT_EQUATION sfit_value sfit_neuron_surrogate(const sfit_neuron *n, sfit_value 
 }
 
 /* dL/dh from dL/ds and the next step's dL/du. The result is also this step's dL/du, and `gain`
- * times it is dL/dx. */
-SFIT_EQUATION sfit_value sfit_neuron_backward(const sfit_neuron *n, sfit_value h, sfit_value ds,
-                                              sfit_value du) {
+ * times it is dL/dx. `slope` is the surrogate at h. */
+SFIT_EQUATION sfit_value sfit_neuron_backward_by(const sfit_neuron *n, sfit_value h,
+                                                 sfit_value slope, sfit_value ds, sfit_value du) {
     const sfit_value du_ds = n->reset_gradient * n->hard_reset * n->decay * (n->v_reset - h) -
                              n->reset_gradient * n->subtract;
     const sfit_value du_dh =
         sfit_neuron_if_hard(n, sfit_neuron_fire(n, h), 0.0F, sfit_all(n->decay));
-    return (ds + du * du_ds) * sfit_neuron_surrogate(n, h) + du * du_dh;
+    return (ds + du * du_ds) * slope + du * du_dh;
+}
+
+SFIT_EQUATION sfit_value sfit_neuron_backward(const sfit_neuron *n, sfit_value h, sfit_value ds,
+                                              sfit_value du) {
+    return sfit_neuron_backward_by(n, h, sfit_neuron_surrogate(n, h), ds, du);
 }
 
 /* Whether truncation stops the gradient that would enter `step`, an index in the whole of time,
