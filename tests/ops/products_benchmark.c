@@ -1,10 +1,12 @@
-/* Measures this machine's limits and the CPU's products; docs/cpu.md explains the tables.
+/* Measures this machine's limits and the CPU's products and cells; docs/benchmarks.md has the
+ * tables.
  *
  *     products_benchmark [THREADS [fp32|bf16 [LAYER...]]]
  *
- * Each figure is the best of a few runs. One thread is timed by its own CPU time, so that its
- * figures hold on a busy machine. */
+ * The layer "cells" stands for the table of cells. Each figure is the best of a few runs. One
+ * thread is timed by its own CPU time, so that its figures hold on a busy machine. */
 #include "device/cpu/products.h"
+#include "device/op_traits.h"
 
 #include <math.h>
 #include <omp.h>
@@ -42,6 +44,8 @@ static const layer LAYERS[] = {{"vgg-1", 8, 224, 3, 64, 3, 1, SFIT_F32},
                                {"sew-down", 32, 28, 128, 256, 3, 2, SFIT_COUNTS},
                                {"sew-skip", 32, 28, 128, 256, 1, 2, SFIT_COUNTS},
                                {"sew-last", 32, 7, 512, 512, 3, 1, SFIT_BITS},
+                               {"tokens-up", 32, 14, 384, 1536, 1, 1, SFIT_COUNTS},
+                               {"tokens-down", 32, 14, 1536, 384, 1, 1, SFIT_BITS},
                                {"fashion-1", 64, 28, 1, 32, 3, 1, SFIT_F32},
                                {"fashion-2", 256, 14, 32, 64, 3, 1, SFIT_BITS},
                                {"fashion-3", 256, 1, 3136, 10, 1, 1, SFIT_BITS}};
@@ -189,38 +193,111 @@ static void print_pass(const bench *b, const layer *l, sfit_product_pass pass) {
     fill_reals(b->x, sfit_tensor_bytes(&p.x));
     fill_reals(b->y, sfit_tensor_bytes(&p.y));
     fill_reals(b->weight, sfit_tensor_bytes(&op.conv.weight));
-    printf("%-10s %-8s", l->name, NAMES[pass]);
+    printf("%-12s %-8s", l->name, NAMES[pass]);
     print_speed(b, SFIT_BY_PATCHES, &p);
     print_speed(b, SFIT_BY_WINOGRAD, &p);
-    if (sfit_method_serves(SFIT_BY_SPIKES, &p)) {
+    const sfit_method_choice choice = sfit_choose_method(b->cpu, &p);
+    if (sfit_method_serves(choice.sparse, &p)) {
         for (size_t i = 0; i < sizeof RATES / sizeof *RATES; i++) {
             fill_spikes(&p.x, RATES[i]);
-            print_speed(b, SFIT_BY_SPIKES, &p);
+            print_speed(b, choice.sparse, &p);
         }
         const double elements = (double)sfit_pixels(&p.x) * p.in;
-        printf(" %7.0f%%", 100 * sfit_choose_method(b->cpu, &p).break_even / elements);
+        printf(" %7.0f%%", 100 * choice.break_even / elements);
     }
     printf("\n");
     (void)fflush(stdout);
 }
 
+/* ---- The cells ----------------------------------------------------------------------------- */
+
+typedef struct cell_layer {
+    int32_t samples, steps, side, channels, pool;
+} cell_layer;
+
+static const cell_layer CELLS[] = {
+    {1, 10, 224, 64, 2}, {2, 10, 112, 128, 1}, {8, 10, 28, 512, 1}, {32, 4, 14, 1536, 1}};
+
+/* A norm and a leaky neuron. The norm's operands lie in the weights' region. */
+static sfit_op cell_of(const bench *b, const cell_layer *l, sfit_op_kind kind) {
+    const int32_t side = l->side / l->pool;
+    const sfit_tensor z = {b->x, b->real, 1, l->samples, l->steps, l->side, l->side, l->channels};
+    const sfit_tensor constants = {.data = b->weight};
+    const sfit_tensor sums = {.data = b->weight + REGION_BYTES / 2};
+    sfit_op op = {.kind = kind, .at.batch = l->samples, .scratch.data = b->scratch};
+    if (kind == SFIT_OP_NORM_SUMS) {
+        op.norm = (sfit_norm_args){.x = z, .sums = sums};
+        return op;
+    }
+    op.cell = (sfit_cell_args){
+        .z = z,
+        .y = {b->y, kind == SFIT_OP_CELL ? SFIT_BITS : b->real, 1, l->samples, l->steps, side, side,
+              l->channels},
+        .dz = kind == SFIT_OP_CELL_BACKWARD ? z : (sfit_tensor){0},
+        .statistics = constants,
+        .sums = sums,
+        .gamma = constants,
+        .beta = constants,
+        .has_norm = true,
+        .has_neuron = true,
+        .neuron =
+            {.gain = 1, .decay = 0.5F, .threshold = 1, .fire_at = 1, .subtract = 1, .alpha = 2},
+        .pooling = l->pool > 1 ? SFIT_POOL_MAX : SFIT_POOL_NONE,
+        .pool_size = {l->pool, l->pool}};
+    return op;
+}
+
+static void print_cells(const bench *b, double bandwidth) {
+    static const sfit_op_kind KINDS[] = {SFIT_OP_NORM_SUMS, SFIT_OP_CELL, SFIT_OP_CELL_SUMS,
+                                         SFIT_OP_CELL_BACKWARD};
+    printf("\n%-22s %15s %15s %15s %15s\n", "cell, GB/s", "norm sums", "forward", "sums",
+           "backward");
+    fill_reals(b->weight, 1 << 20);
+    fill_reals(b->x, REGION_BYTES);
+    for (const cell_layer *l = CELLS; l < CELLS + sizeof CELLS / sizeof *CELLS; l++) {
+        printf("%3dx%-3d x %-4d pool %d ", l->side, l->side, l->channels, l->pool);
+        for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; i++) {
+            const sfit_op op = cell_of(b, l, KINDS[i]);
+            double best = 0;
+            if (op.kind == SFIT_OP_CELL_SUMS) {
+                fill_reals(b->y, sfit_tensor_bytes(&op.cell.y));
+            }
+            for (int run = 0; run < RUNS; run++) {
+                const double start = now(b);
+                sfit_cpu_run(b->cpu, &op);
+                best = fmax(best, sfit_op_bytes_moved(&op) / (now(b) - start));
+            }
+            printf(" %8.1f (%3.0f%%)", 1e-9 * best, 100 * best / bandwidth);
+        }
+        printf("\n");
+    }
+}
+
+static bool is_wanted(const char *name, int count, char **names) {
+    bool wanted = count <= 0;
+    for (int i = 0; i < count; i++) {
+        wanted = wanted || strcmp(names[i], name) == 0;
+    }
+    return wanted;
+}
+
 static void print_tables(const bench *b, int count, char **names) {
+    const double bandwidth = best_rate(b, memory_traffic);
     printf("%s, %d threads: %.0f GFLOP/s of fp32 multiply-adds, ", b->cpu->isa->name,
            b->cpu->threads, 2e-9 * best_rate(b, multiply_adds));
-    printf("%.1f GB/s to and from memory\n\n", 1e-9 * best_rate(b, memory_traffic));
-    printf("%-10s %-8s %8s %8s", "layer", "pass", "patches", "winograd");
+    printf("%.1f GB/s to and from memory\n\n", 1e-9 * bandwidth);
+    printf("%-12s %-8s %8s %8s", "layer", "pass", "patches", "winograd");
     for (size_t i = 0; i < sizeof RATES / sizeof *RATES; i++) {
         printf(" %7.0f%%", 100 * RATES[i]);
     }
     printf(" %8s\n", "switch");
     for (size_t i = 0; i < sizeof LAYERS / sizeof *LAYERS; i++) {
-        bool wanted = count <= 0;
-        for (int name = 0; name < count; name++) {
-            wanted = wanted || strcmp(names[name], LAYERS[i].name) == 0;
-        }
-        for (int pass = 0; wanted && pass < SFIT_PASSES; pass++) {
+        for (int pass = 0; is_wanted(LAYERS[i].name, count, names) && pass < SFIT_PASSES; pass++) {
             print_pass(b, &LAYERS[i], (sfit_product_pass)pass);
         }
+    }
+    if (is_wanted("cells", count, names)) {
+        print_cells(b, bandwidth);
     }
 }
 

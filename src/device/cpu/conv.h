@@ -37,7 +37,7 @@ typedef struct sfit_conv_level {
 
 /* Everything that tells one pass of one convolution from another. It has no padding. */
 typedef struct sfit_conv_key {
-    int32_t pass, has_bias, groups, gaps[2];
+    int32_t pass, has_bias, gaps[2];
     int32_t channels[2], height[2], width[2]; /* of x and y */
     sfit_window window;
 } sfit_conv_key;

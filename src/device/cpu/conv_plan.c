@@ -28,7 +28,6 @@ static sfit_conv_key key_of(const sfit_op *op) {
     const bool has_bias = op->kind != SFIT_OP_CONV_INPUT_GRADIENT && a->bias.channels > 0;
     return (sfit_conv_key){(int32_t)op->kind,
                            has_bias,
-                           sfit_conv_groups(a),
                            {a->gaps[0], a->gaps[1]},
                            {a->x.channels, a->y.channels},
                            {a->x.height, a->y.height},
@@ -122,11 +121,6 @@ static dnnl_status_t create_layout(const request *r, sfit_conv_operand operand,
     if (operand == SFIT_CONV_BIAS) {
         return sfit_dnnl_layout_create(layout, 1, (dnnl_dims_t){k->channels[1]}, tag);
     }
-    if (operand == SFIT_CONV_WEIGHT && k->groups > 1) {
-        const dnnl_dims_t dims = {k->groups, k->channels[1] / k->groups, k->channels[0] / k->groups,
-                                  k->window.size[0], k->window.size[1]};
-        return sfit_dnnl_layout_create(layout, 5, dims, tag == dnnl_ohwi ? dnnl_gohwi : tag);
-    }
     if (operand == SFIT_CONV_WEIGHT) {
         const dnnl_dims_t dims = {k->channels[1], k->channels[0], k->window.size[0],
                                   k->window.size[1]};
@@ -195,9 +189,6 @@ static int32_t block_in(const request *r, const_dnnl_primitive_desc_t descriptio
  * each output takes little arithmetic. Even then a weight gradient in our layout passes over a
  * frame of y many times, which is quick only while the frame stays in the cache. */
 static bool prefers_our_layout(const sfit_conv_key *k) {
-    if (k->groups > 1) {
-        return false;
-    }
     const bool thin = k->channels[SFIT_CONV_X] < THIN_CHANNELS;
     if (k->pass != SFIT_OP_CONV_WEIGHT_GRADIENT) {
         return thin || (k->window.size[0] == 1 && k->window.size[1] == 1);
