@@ -22,5 +22,6 @@ subdir('memplan')
 if get_option('python') != 'none'
   subdir('python')
 endif
+executable('layer_timer', 'peers/layer_timer.c', dependencies: device_dep)
 # tools/wheel compiles this itself. It is here so that tools/lint has flags for it.
 static_library('newer_runtime', 'python/portable/newer_runtime.c', build_by_default: false)

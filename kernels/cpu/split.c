@@ -11,10 +11,10 @@ enum {
     WORK_FOR_A_PART = 4096,  /* less is not worth waking a thread for */
     SITES_FOR_A_BAND = 16,   /* keeps the copies of sums under a quarter of the tensor */
     WORD_CHANNELS = 32,      /* parts never share a word of bits */
-    TILE_FLOATS = 4096,      /* a step's few tiles stay in the first-level cache, */
+    TILE_FLOATS = 2048,      /* a step's few tiles stay in the first-level cache, */
     HISTORY_FLOATS = 49152,  /* and the membranes of all steps in the second */
     LEAST_TILE_FLOATS = 128, /* shorter runs of memory are slow to fetch */
-    MOST_TILE_WIDTH = 512,   /* leaves a tile enough rows to pay for each step's sums */
+    MOST_TILE_WIDTH = 128,   /* leaves a tile enough rows to pay for each step's sums */
     WORKING_TILES = 5
 };
 

@@ -9,6 +9,7 @@ import dataclasses
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import machine
 import tables
 from benchmark_data import installed
 from comparison import Comparison
-from contenders import PEER_NAMES
+from contenders import PEER_NAMES, peer_environment
 from jobs import CASES, PLAIN_PEERS, Case
 from model_file import LIBRARY_MODELS, ROOT, find_model
 
@@ -42,6 +43,13 @@ def add_what_runs(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"none or more of {', '.join(PEER_NAMES)}; the last two are plain PyTorch (default: "
         f"{', '.join(CPU_PEERS)}; on a card {', '.join(CARD_PEERS)})",
+    )
+    add(
+        "--sweep",
+        nargs="*",
+        metavar="WORD",
+        help="in place of all else: single layers and two networks against PyTorch, on one thread; "
+        "with words, those that have one in their name",
     )
     add("--data", type=Path, metavar="PATH", help="with --cases, for those that take images")
     add("--device", choices=["cpu", "cuda"], default="cpu")
@@ -180,6 +188,10 @@ def main() -> None:
     options = read_options()
     if options.check_arguments:
         return
+    if options.sweep is not None:
+        sweep = [sys.executable, str(Path(__file__).with_name("sweep.py")), *options.sweep]
+        environment = os.environ | peer_environment(options)
+        os.execve(sys.executable, [*sweep, f"--build={options.build}"], environment)
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so CUDA counts as nvidia-smi does
     try:
         options.scratch.mkdir(parents=True, exist_ok=True)
