@@ -44,6 +44,7 @@ int64_t sfit_map_work(const sfit_op *op) {
     case SFIT_OP_COPY:
         return sfit_min(sfit_elements(&op->map.x), sfit_elements(&op->map.y));
     case SFIT_OP_SUM_TIME:
+    case SFIT_OP_RESTORE:
     case SFIT_OP_BIAS_GRADIENT:
         return sfit_elements(&op->map.x);
     case SFIT_OP_REPEAT:
@@ -58,6 +59,7 @@ int64_t sfit_map_work(const sfit_op *op) {
     case SFIT_OP_ACTIVATE:
     case SFIT_OP_ACTIVATE_BACKWARD:
     case SFIT_OP_BIAS:
+    case SFIT_OP_RECALL:
         return sfit_elements(&op->map.y);
     case SFIT_OP_FRAME_NORM:
     case SFIT_OP_FRAME_NORM_BACKWARD:

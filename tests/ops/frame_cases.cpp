@@ -1,4 +1,5 @@
-// Adaptive pools, group and layer norm, and the weighted sums over timesteps.
+// Adaptive pools, group and layer norm, the weighted sums over timesteps, and the small
+// ops around a recurrent map.
 #include "tests/ops/trial.h"
 
 #include <algorithm>
@@ -303,6 +304,71 @@ void mix_cases(Maker &make, int turn) {
     backward.expect(b.carry, m.carry_out);
 }
 
+// RECALL from a state or its start, with or without an input before it, and RESTORE of either part.
+void recall_cases(Maker &make, int turn) {
+    const Shape shape = some_shape(make, turn);
+    const bool with_input = turn % 2 == 0;
+    Shape joined = with_steps(shape, 1);
+    joined.channels *= with_input ? 2 : 1;
+    const sfit_tensor states = tensor_of(shape);
+    const sfit_tensor input = make.any(shape, turn);
+    const sfit_tensor real = tensor_of(joined, make.real);
+    const sfit_tensor source = with_input ? real : make.any(joined, turn);
+    const Values held = make.fill(tensor_of(shape, source.storage, source.scale));
+    const Values given = make.fill(input);
+    Trial &recall = make.add(SFIT_OP_RECALL);
+    sfit_recall_args &a = recall.op.recall;
+    a.step = make.between(0, shape.steps - 1);
+    a.x2_step = make.between(0, shape.steps - 1);
+    a.start = source.scale;
+    if (turn % 5 > 0) {
+        recall.place(a.map.x, states, held);
+    } else {
+        recall.describe(a.map.x, states);
+    }
+    if (with_input) {
+        recall.place(a.map.x2, input, given);
+    }
+    Values recalled(count_of(source), a.start);
+    for (size_t i = 0; i < recalled.size(); i++) {
+        const Place at = place_of(source, i);
+        const int64_t own = at.channel - a.map.x2.channels;
+        if (own < 0) {
+            recalled[i] = given[index_of(input, at.sample, a.x2_step, at.pixel, at.channel)];
+        } else if (turn % 5 > 0) {
+            recalled[i] = held[index_of(states, at.sample, a.step, at.pixel, own)];
+        }
+    }
+    make.output(recall, a.map.y, source, recalled);
+
+    Trial &restore = make.add(SFIT_OP_RESTORE);
+    sfit_recall_args &b = restore.op.recall;
+    const sfit_tensor y = make.coin() ? states : tensor_of(shape, make.real);
+    const Values returned = make.fill(real);
+    restore.op.accumulate = true;
+    b.step = a.step;
+    b.first_channel = with_input && make.coin() ? shape.channels : 0;
+    restore.place(b.map.x, real, returned);
+    Values terms(count_of(y));
+    for (size_t i = 0; i < terms.size(); i++) {
+        const Place at = place_of(y, i);
+        const size_t from = index_of(real, at.sample, 0, at.pixel, b.first_channel + at.channel);
+        terms[i] = at.step == b.step ? returned[from] : 0;
+    }
+    make.output(restore, b.map.y, y, terms);
+}
+
+void diagonal_case(Maker &make, int32_t rows, int32_t columns) {
+    const sfit_tensor weight = tensor_of({rows, 1, 1, 1, columns});
+    Values values = make.fill(weight);
+    Trial &trial = make.add(SFIT_OP_CLEAR_DIAGONAL);
+    trial.place_fixed(trial.op.map.y, weight, values);
+    for (int32_t row = 0; row < rows; row++) {
+        values[index_of(weight, row, 0, 0, columns - rows + row)] = 0;
+    }
+    trial.expect(trial.op.map.y, values, 0);
+}
+
 } // namespace
 
 void frame_cases(Maker &make) {
@@ -310,7 +376,10 @@ void frame_cases(Maker &make) {
         adaptive_pool_cases(make, turn);
         frame_norm_cases(make, turn);
         mix_cases(make, turn);
+        recall_cases(make, turn);
     }
+    diagonal_case(make, 130, 130);
+    diagonal_case(make, 5, 10);
 }
 
 } // namespace op_cases
