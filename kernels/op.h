@@ -27,6 +27,7 @@
 #include "kernels/ops/map.h"
 #include "kernels/ops/matmul.h"
 #include "kernels/ops/mix.h"
+#include "kernels/ops/scan.h"
 #include "kernels/tensor.h"
 
 typedef enum sfit_op_kind {
@@ -99,6 +100,12 @@ typedef enum sfit_op_kind {
     SFIT_OP_FORMULA_TABLE, /* sfit_table_args */
     SFIT_OP_FORMULA_GRADIENTS,
     SFIT_OP_FORMULA_GATHER, /* sfit_map_args */
+
+    SFIT_OP_SCAN, /* sfit_scan_args */
+    SFIT_OP_SCAN_BACKWARD,
+    SFIT_OP_RECALL, /* sfit_recall_args */
+    SFIT_OP_RESTORE,
+    SFIT_OP_CLEAR_DIAGONAL, /* sfit_map_args */
 
     SFIT_OP_LOSS_GATHER, /* sfit_loss_args */
     SFIT_OP_LOSS,
@@ -259,6 +266,17 @@ typedef struct sfit_cell_args {
     int64_t truncate;     /* 0: never */
 } sfit_cell_args;
 
+/* See ops/scan.h. The cell has no norm and no pool. Going backward it always has a `carry`. */
+typedef struct sfit_scan_args {
+    sfit_cell_args cell;
+    /* fp32 [steps][samples], as a feedback's `currents` are: the states after each step. A frame
+     * has them one under another. */
+    sfit_tensor history;
+    sfit_feedback feedback[SFIT_MOST_FEEDBACKS];
+    int32_t maps;
+    bool carries; /* otherwise `carry` is only room to work in */
+} sfit_scan_args;
+
 typedef enum sfit_over_time {
     SFIT_OVER_LAST,
     SFIT_OVER_MEAN,
@@ -378,6 +396,8 @@ typedef struct sfit_op {
         sfit_conv_args conv;
         sfit_norm_args norm;
         sfit_cell_args cell;
+        sfit_scan_args scan;
+        sfit_recall_args recall;
         sfit_table_args table;
         sfit_loss_args loss;
         sfit_penalty_args penalty;

@@ -34,6 +34,7 @@ cpu_kernel_sources = files(
   'patch.c',
   'peaks.c',
   'pool.c',
+  'recall.c',
   'table.c',
   'update.c',
   'upsample.c',

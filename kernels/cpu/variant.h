@@ -29,6 +29,7 @@ sfit_kernel VARIANT(pool), VARIANT(pool_backward);
 sfit_kernel VARIANT(place), VARIANT(permute), VARIANT(reduce), VARIANT(reduce_backward);
 sfit_kernel VARIANT(matmul);
 sfit_kernel VARIANT(norm_sums), VARIANT(norm_channels);
+sfit_kernel VARIANT(recall), VARIANT(restore), VARIANT(clear_diagonal);
 sfit_kernel VARIANT(frame_norm), VARIANT(mix);
 sfit_kernel VARIANT(cell);
 sfit_kernel VARIANT(formula), VARIANT(formula_logic), VARIANT(formula_table);

@@ -50,6 +50,8 @@ sfit_cuda_launcher sfit_cuda_formula_logic; /* which that calls where it can */
 sfit_cuda_launcher sfit_cuda_formula_table;
 sfit_cuda_launcher sfit_cuda_formula_gradients;
 sfit_cuda_launcher sfit_cuda_formula_gather;
+sfit_cuda_launcher sfit_cuda_recall; /* and RESTORE */
+sfit_cuda_launcher sfit_cuda_clear_diagonal;
 sfit_cuda_launcher sfit_cuda_loss_gather;
 sfit_cuda_launcher sfit_cuda_loss;
 sfit_cuda_launcher sfit_cuda_loss_backward;

@@ -23,6 +23,7 @@ cuda_kernel_names = [
   'mix',
   'norm',
   'pool',
+  'recall',
   'update',
   'upsample',
 ]

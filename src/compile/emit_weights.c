@@ -36,6 +36,9 @@ static void use_stored(sfit_emitter *e, sfit_tensor *operand, int32_t parcel,
 static bool is_narrowed(const sfit_emitter *e, const sfit_piece *piece) {
     const sfit_target *target = e->target;
     const sfit_layer *layer = &target->model->layers[piece->layer];
+    if (sfit_is_feedback_weight(layer, piece->tensor)) { /* which is launched at every step */
+        return target->real != SFIT_F32 && target->costs->dense_products;
+    }
     const bool launched_again =
         sfit_parcels_of(target, piece->tensor).count == 1 &&
         (e->block->tile_samples < target->batch || e->block->mode != SFIT_KEEP);

@@ -15,6 +15,9 @@ typedef struct sfit_unit_buffers {
     int32_t state, carry;           /* a neuron's membranes between chunks, and their gradient */
     int32_t rate_gradient;          /* what the firing rate adds to each spike's gradient */
     int32_t table, table_gradients; /* a formula's */
+    /* A scan's: see kernels/ops/scan.h. */
+    int32_t history, sources[SFIT_MOST_FEEDBACKS], currents[SFIT_MOST_FEEDBACKS];
+    int32_t current_gradients[SFIT_MOST_FEEDBACKS];
 } sfit_unit_buffers;
 
 /* An exchange that has been started and not yet waited for, with its operands. */

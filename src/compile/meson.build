@@ -37,6 +37,7 @@ compile_library = static_library(
   'units/pad.c',
   'units/pool.c',
   'units/ports.c',
+  'units/recurrence.c',
   'units/reshape.c',
   'units/time.c',
   'units/unit.c',

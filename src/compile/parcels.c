@@ -54,9 +54,11 @@ static void add_piece(const maker *m, int32_t index, int32_t layer, int32_t tens
                       int64_t first_row, int64_t rows) {
     sfit_parcel *parcel = &m->parcels->all.at[index];
     const sfit_shape *whole = &m->model->tensors[tensor].shape;
-    const sfit_tensor shape = sfit_layer_is_weighted(&m->model->layers[layer])
-                                  ? piece_shape(whole, first_row, rows)
-                                  : plain_shape(whole);
+    const sfit_layer *owner = &m->model->layers[layer];
+    const sfit_tensor shape =
+        sfit_layer_is_weighted(owner) || sfit_is_feedback_weight(owner, tensor)
+            ? piece_shape(whole, first_row, rows)
+            : plain_shape(whole);
     parcel->pieces[parcel->piece_count++] =
         (sfit_piece){tensor, layer, first_row, parcel->elements, shape};
     parcel->elements += sfit_ceil_to(sfit_elements(&shape), SFIT_PARCEL_GRAIN);

@@ -1,4 +1,4 @@
-device_sources = files('backend.c', 'op_traits.c')
+device_sources = files('backend.c', 'op_traits.c', 'scan.c')
 device_dependencies = [base_dep]
 subdir('cpu')
 subdir('cuda')

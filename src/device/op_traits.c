@@ -99,6 +99,18 @@ static double table_traffic(const sfit_op *op) {
     return 2 * bytes(&op->table.table);
 }
 
+static double scan_traffic(const sfit_op *op) {
+    double total = cell_traffic(op) + bytes(&op->scan.history);
+    for (const sfit_feedback *f = op->scan.feedback; f < op->scan.feedback + op->scan.maps; f++) {
+        total += bytes(&f->sources) + bytes(&f->currents) + bytes(&f->gradients);
+    }
+    return total;
+}
+
+static double recall_traffic(const sfit_op *op) {
+    return 2 * bytes(op->kind == SFIT_OP_RECALL ? &op->map.y : &op->map.x);
+}
+
 static double loss_traffic(const sfit_op *op) {
     return bytes(&op->loss.x) + bytes(&op->loss.dx);
 }
@@ -173,6 +185,11 @@ static const struct {
     [SFIT_OP_FORMULA_TABLE] = {"coefficients", table_traffic, false},
     [SFIT_OP_FORMULA_GRADIENTS] = {"parameter gradients", table_traffic, false},
     [SFIT_OP_FORMULA_GATHER] = {"broadcast backward", map_traffic, false},
+    [SFIT_OP_SCAN] = {"scan", scan_traffic, false},
+    [SFIT_OP_SCAN_BACKWARD] = {"scan backward", scan_traffic, false},
+    [SFIT_OP_RECALL] = {"recall", recall_traffic, false},
+    [SFIT_OP_RESTORE] = {"restore", recall_traffic, false},
+    [SFIT_OP_CLEAR_DIAGONAL] = {"clear diagonal", negligible_traffic, false},
     [SFIT_OP_LOSS_GATHER] = {"loss gather", loss_traffic, false},
     [SFIT_OP_LOSS] = {"loss", negligible_traffic, false},
     [SFIT_OP_LOSS_BACKWARD] = {"loss backward", loss_traffic, false},

@@ -55,10 +55,16 @@ typedef enum sfit_tensor_role {
     SFIT_ROLE_RUNNING_VAR,
     SFIT_ROLE_LEARNED, /* a neuron's scalars, of rank 0, in the order of sfit_learned */
     SFIT_ROLE_PARAMETER = SFIT_ROLE_LEARNED + SFIT_LEARNED_KINDS, /* of equations, in their order */
-    SFIT_ROLES = SFIT_ROLE_PARAMETER + SFIT_FORMULA_PARAMETERS
+    /* Each recurrent map's weight and then its bias. */
+    SFIT_ROLE_FEEDBACK = SFIT_ROLE_PARAMETER + SFIT_FORMULA_PARAMETERS,
+    SFIT_ROLES = SFIT_ROLE_FEEDBACK + 2 * SFIT_MOST_FEEDBACKS
 } sfit_tensor_role;
 
 #define SFIT_ROLE_BIT(role) (UINT64_C(1) << (unsigned)(role))
+
+static inline int sfit_feedback_role(int32_t map) {
+    return SFIT_ROLE_FEEDBACK + 2 * map;
+}
 
 static inline bool sfit_is_running_statistic(int role) {
     return role == SFIT_ROLE_RUNNING_MEAN || role == SFIT_ROLE_RUNNING_VAR;
@@ -74,6 +80,15 @@ typedef struct sfit_model_tensor_spec {
     double lr_factor, weight_decay; /* its own, which the optimizer's groups may have changed */
     float *values;                  /* if not NULL, a centre for each element */
 } sfit_model_tensor_spec;
+
+/* A recurrent map. */
+typedef struct sfit_layer_feedback {
+    sfit_feedback_form form;
+    int32_t group_channels; /* that one output reads */
+    int32_t largest_count;  /* if not 0, what it reads is `unit` times a count up to this */
+    float unit;
+    bool holds_diagonal; /* those weights get no gradient */
+} sfit_layer_feedback;
 
 typedef struct sfit_layer {
     char *name;
@@ -95,6 +110,8 @@ typedef struct sfit_layer {
         bool has_membrane, membrane_apart; /* the second: it is not the output */
         bool by_step;                      /* a parameter has a value for each step */
     } written;
+    int32_t feedbacks;
+    sfit_layer_feedback feedback[SFIT_MOST_FEEDBACKS];
     union {
         /* The groups show in the weight's shape. A transposed one has the window of the
          * convolution that takes its output's shape to its input's. */
@@ -267,6 +284,14 @@ static inline bool sfit_frames_equal(sfit_frame a, sfit_frame b) {
 static inline bool sfit_layer_is_weighted(const sfit_layer *layer) {
     return layer->kind == SFIT_LAYER_CONV || layer->kind == SFIT_LAYER_TRANSPOSED ||
            layer->kind == SFIT_LAYER_LINEAR;
+}
+
+static inline bool sfit_is_feedback_weight(const sfit_layer *layer, int32_t tensor) {
+    bool is = false;
+    for (int32_t map = 0; map < layer->feedbacks; map++) {
+        is |= layer->tensors[sfit_feedback_role(map)] == tensor;
+    }
+    return is;
 }
 
 /* The roles from this one on are empty. */

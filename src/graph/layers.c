@@ -40,7 +40,7 @@ static const sfit_layer_type layer_types[] = {
     {"lif", sfit_read_lif, SFIT_LAYER_NEURON, false},
     {"plif", sfit_read_plif, SFIT_LAYER_NEURON, false},
     {"li_box", sfit_read_li_box, SFIT_LAYER_NEURON, false},
-    {"neuron", sfit_read_written, SFIT_LAYER_EQUATIONS, false},
+    {"neuron", sfit_read_neuron, SFIT_LAYER_EQUATIONS, false},
     {"elementwise", sfit_read_written, SFIT_LAYER_EQUATIONS, false},
 };
 

@@ -23,6 +23,7 @@ graph_library = static_library(
   'patterns.c',
   'plain_layers.c',
   'recipe.c',
+  'recurrence.c',
   'shapes.c',
   'source.c',
   'tensors.c',

@@ -88,6 +88,9 @@ static bool threshold_moves_membrane(const sfit_neuron *neuron) {
 
 /* Whether a gradient of the layer's output, or of its membrane, gets to the tensor in a role. */
 static bool reaches(const sfit_layer *layer, int role, bool membrane) {
+    if (role >= SFIT_ROLE_FEEDBACK) {
+        return true;
+    }
     if (role >= SFIT_ROLE_PARAMETER) {
         return (membrane ? layer->equations->membrane_reaches : layer->equations->value_reaches) &
                SFIT_ROLE_BIT(role - SFIT_ROLE_PARAMETER);

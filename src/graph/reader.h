@@ -74,6 +74,8 @@ sfit_read_layer sfit_read_leaky, sfit_read_synaptic, sfit_read_if, sfit_read_lif
 sfit_read_layer sfit_read_li_box;
 /* equation_layers.c */
 sfit_read_layer sfit_read_written;
+/* recurrence.c: the same, with its "recurrent" maps */
+sfit_read_layer sfit_read_neuron;
 
 /* Once all layers are read: refuses a parameter that has the name of a later layer's tensor. */
 sfit_status sfit_check_tensor_names(const sfit_model *model, sfit_error *error);

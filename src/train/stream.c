@@ -41,7 +41,7 @@ static sfit_status reset_sample(sfit_net *net, int64_t sample, sfit_error *error
         const sfit_call *call = &step->calls.at[at];
         const bool mixes = sfit_call_is_op(call, SFIT_OP_MIX);
         if (!mixes && !sfit_call_is_op(call, SFIT_OP_CELL) &&
-            !sfit_call_is_op(call, SFIT_OP_FORMULA)) {
+            !sfit_call_is_op(call, SFIT_OP_FORMULA) && !sfit_call_is_op(call, SFIT_OP_SCAN)) {
             continue;
         }
         const sfit_tensor *state = mixes ? &call->op.mix.state_in : &call->op.cell.state_in;

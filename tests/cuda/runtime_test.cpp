@@ -143,7 +143,8 @@ TEST(Cards, HaveAKernelForEveryOpThatNoLibraryDoes) {
     for (int kind = 0; kind < SFIT_OP_KINDS; kind++) {
         sfit_op op{};
         op.kind = static_cast<sfit_op_kind>(kind);
-        if (kind < SFIT_OP_CONV || kind > SFIT_OP_CONV_WEIGHT_GRADIENT) {
+        const bool is_scan = kind == SFIT_OP_SCAN || kind == SFIT_OP_SCAN_BACKWARD;
+        if ((kind < SFIT_OP_CONV || kind > SFIT_OP_CONV_WEIGHT_GRADIENT) && !is_scan) {
             EXPECT_EQ(runtime.prepare(gpu.device, &op, &gpu.error), SFIT_OK) << gpu.error.message;
         }
     }

@@ -21,6 +21,7 @@ net_test = executable(
   'passes_test.cpp',
   'planning_test.cpp',
   'recipe_test.cpp',
+  'sequences_test.cpp',
   'tied_test.cpp',
   'tokens_test.cpp',
   dependencies: [choices_dep, train_dep],

@@ -1,6 +1,7 @@
 // Every rank of a real MPI job runs these together.
 #include <gmock/gmock.h>
 
+#include "tests/net/sequences.h"
 #include "tests/net/tied.h"
 #include "tests/ranks/ranks.h"
 
@@ -83,8 +84,7 @@ TEST_F(ShardedNet, DrawsTheWeightsOfOneRank) {
 }
 
 // Every rank takes one sample of the batch that one rank takes whole.
-TEST(ShardedPasses, TrainSharedWeightsAsOneRankDoes) {
-    const parity::Model model = tied::model();
+void expect_the_training_of_one_rank(const parity::Model &model) {
     const parity::Weights start = passes::weights_of(model);
     sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
     options.batch = ranks::size();
@@ -115,6 +115,14 @@ TEST(ShardedPasses, TrainSharedWeightsAsOneRankDoes) {
         EXPECT_TRUE(choices::same_updates(start, expected, passes::run(net.get(), problem, memory)))
             << round << ", " << choices::describe(choice);
     }
+}
+
+TEST(ShardedPasses, TrainSharedWeightsAsOneRankDoes) {
+    expect_the_training_of_one_rank(tied::model());
+}
+
+TEST(ShardedPasses, TrainRecurrenceAndMixedStepsAsOneRankDoes) {
+    expect_the_training_of_one_rank(sequences::model());
 }
 
 TEST_F(ShardedNet, ExchangesWhatWasPlanned) {

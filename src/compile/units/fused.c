@@ -44,7 +44,8 @@ static const sfit_layer *take_max_pool(const sfit_lowering *l, int32_t *at, bool
 
 static const sfit_layer *take_neuron(const sfit_lowering *l, int32_t *at, const sfit_unit *unit) {
     const bool is_written = *at < l->layer_count && l->layers[*at].equations &&
-                            (*at == l->next_layer || sfit_equations_fuse(&l->layers[*at], unit));
+                            (*at == l->next_layer || sfit_equations_fuse(&l->layers[*at], unit) ||
+                             sfit_recurrence_fuses(&l->layers[*at], unit));
     return take(l, at, is_written ? SFIT_LAYER_EQUATIONS : SFIT_LAYER_NEURON);
 }
 
@@ -58,7 +59,7 @@ static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     unit->emit_membrane = unit->neuron && (!l->facts[at - 1].value_is_read ||
                                            (!unit->neuron->spikes && !unit->neuron->equations));
     const bool fires = unit->neuron && unit->neuron->spikes && !unit->emit_membrane;
-    unit->pool = fires ? take(l, &at, SFIT_LAYER_POOL) : NULL;
+    unit->pool = fires && !sfit_is_recurrent(unit) ? take(l, &at, SFIT_LAYER_POOL) : NULL;
     if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron)) {
         unit->pool = NULL;
         at--;

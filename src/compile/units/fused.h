@@ -2,7 +2,7 @@
 #ifndef SFIT_COMPILE_UNITS_FUSED_H
 #define SFIT_COMPILE_UNITS_FUSED_H
 
-#include "compile/units/equations.h"
+#include "compile/units/recurrence.h"
 
 /* Whether the norm or the neuron sees to the first layer's bias. A GPU's libraries add none, so it
  * would cost a pass over z. A layer that is cut into rows has its bias in pieces, and a z that is

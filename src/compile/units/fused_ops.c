@@ -249,6 +249,7 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
     if (is_written) {
         sfit_equations_describe(f->e, f->index, cell);
         sfit_equations_use_input(f->e, 0, z);
+        sfit_recurrence_describe(f->e, f->index);
     } else {
         sfit_emit_use(f->e, &cell->z, z, SFIT_READ);
     }
@@ -278,7 +279,7 @@ static void cell_forward(const fused *f) {
     if (f->unit->wide) {
         e->call.extra_bytes = (double)sfit_tensor_bytes(&cell->y);
     }
-    e->scheduled.forward_work = (double)sfit_elements(&cell->y);
+    e->scheduled.forward_work += (double)sfit_elements(&cell->y);
     sfit_emit_end(e);
 }
 
@@ -400,7 +401,9 @@ void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
             sfit_fused_spread_to_spikes(e, unit);
         }
     }
+    sfit_recurrence_remake(e, unit);
     int32_t dz = cell_goes_back ? cell_backward(&f) : f.buffers->gradient;
+    sfit_recurrence_weight_gradients(e, unit);
     if (dz_is_wanted(&f) && f.unit->early_pool) {
         remake_z(&f, sums_the_batch(&f) && e->block->mode == SFIT_RECOMPUTE);
         dz = sfit_fused_spread_peaks(e, unit);

@@ -4,6 +4,7 @@
 #include "device/cpu/conv.h"
 #include "device/cpu/host.h"
 #include "device/cpu/products.h"
+#include "device/cpu/scan.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -70,6 +71,9 @@ static sfit_status cpu_open_with_team(const sfit_device_config *config, void **d
 }
 
 static sfit_status cpu_prepare(void *device, const sfit_op *op, sfit_error *error) {
+    if (sfit_is_scan(op->kind)) {
+        SFIT_TRY(sfit_cpu_scan_prepare(device, op, cpu_prepare, error));
+    }
     if (sfit_is_conv(op->kind) && !sfit_cpu_is_own_product(op)) {
         SFIT_TRY(sfit_conv_prepare(device, op, error));
     }
@@ -134,12 +138,12 @@ static uint64_t cpu_used_bytes(void *device) {
     return ((const sfit_cpu *)device)->arena_bytes;
 }
 
-static sfit_status cpu_launch(void *device, const sfit_op *op, const char *label,
-                              sfit_error *error) {
-    (void)label;
+static sfit_status run_op(void *device, const sfit_op *op, sfit_error *error) {
     const sfit_cpu *cpu = device;
     sfit_status status = SFIT_OK;
-    if (sfit_cpu_is_own_product(op)) {
+    if (sfit_is_scan(op->kind)) {
+        status = sfit_cpu_scan_run(device, op, run_op, error);
+    } else if (sfit_cpu_is_own_product(op)) {
         sfit_product_run(cpu, op);
     } else if (sfit_is_conv(op->kind)) {
         status = sfit_conv_run(cpu, op, error);
@@ -147,6 +151,12 @@ static sfit_status cpu_launch(void *device, const sfit_op *op, const char *label
         sfit_cpu_run(cpu, op);
     }
     return status;
+}
+
+static sfit_status cpu_launch(void *device, const sfit_op *op, const char *label,
+                              sfit_error *error) {
+    (void)label;
+    return run_op(device, op, error);
 }
 
 static void cpu_hold(void *device, void (*pass)(void *context), void *context) {

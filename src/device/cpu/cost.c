@@ -2,6 +2,7 @@
  * pays for itself and for its weights whatever its size, so a smaller tile never looks cheaper. */
 #include "device/cpu/conv.h"
 #include "device/cpu/products.h"
+#include "device/cpu/scan.h"
 #include "device/op_traits.h"
 
 #include <math.h>
@@ -50,6 +51,9 @@ static double library_seconds(const sfit_cpu *cpu, const sfit_op *op) {
 
 sfit_status sfit_cpu_cost(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error) {
     sfit_cpu *cpu = model;
+    if (sfit_is_scan(op->kind)) {
+        return sfit_cpu_scan_cost(cpu, op, cost, error);
+    }
     if (sfit_cpu_is_own_product(op)) {
         *cost = sfit_product_cost(cpu, op);
         return SFIT_OK;

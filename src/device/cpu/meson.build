@@ -22,6 +22,7 @@ device_sources += files(
   'onednn.c',
   'product_cost.c',
   'products.c',
+  'scan.c',
   'team.c',
 )
 device_dependencies += [cpu_kernels_dep, dnnl_dep, cores_dep, threads_dep, math_dep]

@@ -7,6 +7,7 @@
 #include "device/cuda/cards.h"
 #include "device/cuda/staging.h"
 #include "device/op_traits.h"
+#include "device/scan.h"
 #include "kernels/cuda/geometry.h"
 
 #include <stdlib.h>
@@ -161,7 +162,9 @@ static sfit_op_cost kernel_cost(const speeds *card, const sfit_op *op) {
 }
 
 static sfit_status cost_op(void *model, const sfit_op *op, sfit_op_cost *cost, sfit_error *error) {
-    (void)error;
+    if (sfit_is_scan(op->kind)) {
+        return sfit_scan_cost(op, cost_op, model, cost, error);
+    }
     const bool product = sfit_cuda_is_convolution(op->kind) || sfit_cuda_is_linear(op->kind);
     *cost = product ? product_cost(model, op) : kernel_cost(model, op);
     return SFIT_OK;

@@ -7,6 +7,7 @@
 #include "device/cuda/rehearsal.h"
 #include "device/cuda/results.h"
 #include "device/op_traits.h"
+#include "device/scan.h"
 #include "kernels/cuda/geometry.h"
 #include "kernels/cuda/launchers.h"
 
@@ -68,6 +69,9 @@ static sfit_cuda_launcher *const LAUNCHERS[SFIT_OP_KINDS] = {
     [SFIT_OP_FORMULA_TABLE] = sfit_cuda_formula_table,
     [SFIT_OP_FORMULA_GRADIENTS] = sfit_cuda_formula_gradients,
     [SFIT_OP_FORMULA_GATHER] = sfit_cuda_formula_gather,
+    [SFIT_OP_RECALL] = sfit_cuda_recall,
+    [SFIT_OP_RESTORE] = sfit_cuda_recall,
+    [SFIT_OP_CLEAR_DIAGONAL] = sfit_cuda_clear_diagonal,
     [SFIT_OP_LOSS_GATHER] = sfit_cuda_loss_gather,
     [SFIT_OP_LOSS] = sfit_cuda_loss,
     [SFIT_OP_LOSS_BACKWARD] = sfit_cuda_loss_backward,
@@ -110,7 +114,11 @@ static sfit_cuda_launcher *launcher_for(const gpu *self, sfit_op_kind kind) {
     return cell && !self->switches.fast_cells ? sfit_cuda_general_cell : LAUNCHERS[kind];
 }
 
-static sfit_status enqueue(gpu *self, const sfit_op *op, sfit_error *error) {
+static sfit_status enqueue(void *device, const sfit_op *op, sfit_error *error) {
+    gpu *self = device;
+    if (sfit_is_scan(op->kind)) {
+        return sfit_scan_run(op, enqueue, self, error);
+    }
     if (sfit_cuda_is_convolution(op->kind)) {
         return convolve(self, op, error);
     }
@@ -255,6 +263,9 @@ static sfit_status open_gpu(const sfit_device_config *config, void **device, sfi
 
 static sfit_status prepare(void *device, const sfit_op *op, sfit_error *error) {
     gpu *self = device;
+    if (sfit_is_scan(op->kind)) {
+        return sfit_scan_prepare(op, prepare, self, error);
+    }
     if (op->kind == SFIT_OP_ZERO || LAUNCHERS[op->kind]) {
         return SFIT_OK;
     }
