@@ -114,8 +114,10 @@ CASES = [
         "sequence",
         [conv(6, 3), LIF],
         one_double_event,
-        relation=lambda ours, theirs: ours["macs"] > theirs.macs > 0
-        and is_near(ours["synops"] + ours["macs"], theirs.synops + theirs.macs),
+        relation=lambda ours, theirs: (
+            ours["macs"] > theirs.macs > 0
+            and is_near(ours["synops"] + ours["macs"], theirs.synops + theirs.macs)
+        ),
     ),
 ]
 

@@ -138,7 +138,13 @@ class Net:
         return Borrower(self._arrays_on, self._stream if stream is None else stream)
 
     def _run(
-        self, function: Any, borrower: Borrower, batch: Any, outputs: Any, figures: Figures | None, **arrays: NDArray[Any]
+        self,
+        function: Any,
+        borrower: Borrower,
+        batch: Any,
+        outputs: Any,
+        figures: Figures | None,
+        **arrays: NDArray[Any],
     ) -> Result:
         steps = 1 if self.plan.streaming else self.plan.timesteps
         shape = (batch.samples, steps, *self.plan.output_shape)
