@@ -32,7 +32,9 @@ SFIT_INLINE bool sfit_row_counts(const sfit_op *op, int64_t row) {
     const sfit_tensor *x = &op->activity.x;
     const int32_t *lengths = (const int32_t *)op->activity.lengths.data;
     const int64_t frame = row / sfit_pixels(x);
-    return !lengths || op->at.first_step + frame % x->steps < lengths[frame / x->steps];
+    const int64_t step = op->activity.steps_first ? frame / x->samples : frame % x->steps;
+    const int64_t sample = op->activity.steps_first ? frame % x->samples : frame / x->steps;
+    return !lengths || op->at.first_step + step < lengths[sample];
 }
 
 SFIT_INLINE bool sfit_is_graded(float value) {

@@ -20,6 +20,7 @@ typedef struct sfit_activity_args {
     int32_t gaps[2];   /* as in sfit_conv_args */
     int32_t output[2]; /* height and width */
     bool transposed;   /* the window slides over the output, and not over x */
+    bool steps_first;  /* x is [steps][samples], as a scan's sources are */
     int64_t fan;
 } sfit_activity_args;
 

@@ -30,6 +30,7 @@ void activity_case(Maker &make, int turn) {
         x[i] = turn % 2 == 0 || make.coin() ? make.between(-1, 1) : x[i];
     }
     a.transposed = make.coin();
+    a.steps_first = turn % 8 == 0;
     a.fan = make.between(1, 300);
     for (int axis = 0; axis < 2; axis++) {
         a.window.size[axis] = make.between(1, 4);
@@ -49,7 +50,12 @@ void activity_case(Maker &make, int turn) {
         trial.place_raw(a.lengths, Type::I32, lengths.size(), lengths);
     }
     for (size_t i = 0; i < x.size(); i++) {
-        const Place at = place_of(shape, i);
+        Place at = place_of(shape, i);
+        if (a.steps_first) {
+            const auto frame = at.sample * shape.steps + at.step;
+            at.step = frame / shape.samples;
+            at.sample = frame % shape.samples;
+        }
         const auto step = static_cast<double>(trial.op.at.first_step + at.step);
         if (x[i] != 0 && (lengths.empty() || step < lengths[at.sample])) {
             traffic.met += a.fan * down[at.pixel / shape.width] * across[at.pixel % shape.width];

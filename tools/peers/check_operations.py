@@ -152,8 +152,8 @@ def spikefit_results(program: str, network: Network, inputs: Tensor, folder: Pat
     save_file({k: v.float() for k, v in network.weights().items()}, folder / "weights.safetensors")
     data = {"inputs": inputs.float(), "labels": torch.arange(SAMPLES) % 5}
     save_file(data, folder / "data.safetensors")
-    command = [program, "eval", folder / "model.json", "--activity", "--json", "--batch", "5"]
-    command += ["--weights", folder / "weights.safetensors", "--data", folder / "data.safetensors"]
+    command = [program, "eval", f"{folder}/model.json", "--activity", "--json", "--batch", "5"]
+    command += [f"--weights={folder}/weights.safetensors", f"--data={folder}/data.safetensors"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise SystemExit(done.stderr)

@@ -143,7 +143,7 @@ def parameter_groups(spec: Spec, network: nn.Module) -> list[Spec]:
     groups = []
     for parameter in trained:
         name = names[parameter.data_ptr()]
-        own = next((g for g in spec.get("groups", []) if is_taken(name, g["params"])), {})
+        own: Spec = next((g for g in spec.get("groups", []) if is_taken(name, g["params"])), {})
         spared = {"weight_decay": 0} if spec.get("no_decay") and parameter.dim() <= 1 else {}
         groups.append(own | spared | {"params": [parameter]})
     return groups

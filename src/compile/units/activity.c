@@ -2,9 +2,9 @@
 
 #include "compile/emit.h"
 
-void sfit_emit_activity(sfit_emitter *e, const sfit_layer *layer, int32_t x,
-                        sfit_activity_args how) {
-    if (!e->target->activity || e->status != SFIT_OK) {
+/* `how` gives the window, the output's size and the fan of one step. */
+static void count(sfit_emitter *e, const sfit_layer *layer, int32_t x, sfit_activity_args how) {
+    if (e->status != SFIT_OK) {
         return;
     }
     sfit_activity_args *args = &sfit_emit_tiled(e, SFIT_OP_ACTIVITY)->activity;
@@ -37,7 +37,23 @@ void sfit_emit_weighted_activity(sfit_emitter *e, const sfit_layer *layer, int32
     /* Whatever the groups, each channel of the input has an equal share of each tap's weights. */
     how.fan = model->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].elements / how.window.size[0] /
               how.window.size[1] / sfit_frame_of(model, layer->inputs[0]).channels;
-    sfit_emit_activity(e, layer, x, how);
+    count(e, layer, x, how);
+}
+
+void sfit_emit_recurrent_activity(sfit_emitter *e, int32_t unit) {
+    const sfit_layer *layer = sfit_unit_at(e, unit)->neuron;
+    for (int32_t map = 0; e->target->activity && layer && map < layer->feedbacks; map++) {
+        const sfit_layer_feedback *feedback = &layer->feedback[map];
+        const sfit_feedback_form *form = &feedback->form;
+        const int32_t channels = layer->output.channels * (form->with_input ? 2 : 1);
+        const sfit_activity_args how = {.window = form->window,
+                                        .gaps = {form->gaps[0], form->gaps[1]},
+                                        .output = {layer->output.height, layer->output.width},
+                                        .steps_first = true,
+                                        .fan = (int64_t)layer->output.channels *
+                                               feedback->group_channels / channels};
+        count(e, layer, e->units[unit].sources[map], how);
+    }
 }
 
 void sfit_emit_penalty(sfit_emitter *e) {

@@ -4,12 +4,11 @@
 
 #include "compile/emitter.h"
 
-/* In a plan with `activity`, counts the weights that the buffer `x` meets, as those of `layer`.
- * `how` gives the window, the output's size and the fan of one step. */
-void sfit_emit_activity(sfit_emitter *e, const sfit_layer *layer, int32_t x,
-                        sfit_activity_args how);
-/* The same for a convolution or a linear layer. */
+/* In a plan with `activity`, counts the weights of a convolution or a linear layer that the buffer
+ * `x` meets. */
 void sfit_emit_weighted_activity(sfit_emitter *e, const sfit_layer *layer, int32_t x);
+/* The same for the maps of the unit's neuron, if it has any, after their scan. */
+void sfit_emit_recurrent_activity(sfit_emitter *e, int32_t unit);
 
 /* Whether the step works out its firing rates, in `out->rates`, before it goes backward. */
 static inline bool sfit_needs_rates(const sfit_target *target, bool training) {
