@@ -2,18 +2,14 @@
 #include <gmock/gmock.h>
 
 #include "tests/net/passes.h"
+#include "tests/net/tokens.h"
 
 namespace {
 
 using testing::HasSubstr;
 
-parity::Model token_model(const std::string &input, const std::string &layers) {
-    return parity::parse(R"({"timesteps": 4, "input": )" + input + R"(, "layers": [)" + layers +
-                         R"(], "optimizer": {"type": "sgd", "lr": 1}})");
-}
-
 std::string shape_after(const std::string &input, const std::string &layers) {
-    const parity::Model model = token_model(R"({"shape": )" + input + "}", layers);
+    const parity::Model model = tokens::model_of(R"({"shape": )" + input + "}", layers);
     const sfit_shape shape = sfit_frame_shape(model->layers[model->layer_count - 1].output);
     return testing::PrintToString(std::vector<int64_t>(shape.dims, shape.dims + shape.rank));
 }
@@ -84,31 +80,9 @@ TEST(Tokens, RefusalsNameTheKey) {
     }
 }
 
-// Has a view that is alone in its block, one whose input is also read, and a product of a value
-// that is the same at every step with one that is not.
-const char *const kEveryTokenLayer = R"(
-    {"type": "conv2d", "name": "stem", "out_channels": 12, "kernel_size": 1},
-    {"type": "reshape", "name": "tokens", "shape": [12, 6]},
-    {"type": "lif", "name": "spikes", "v_threshold": 0.1},
-    {"type": "reshape", "name": "map", "shape": [12, 3, 2]},
-    {"type": "linear", "out_features": 12, "per_position": true},
-    {"type": "permute", "view": [2, 6, 3, 2], "order": [1, 3, 0, 2], "shape": [12, 6]},
-    {"type": "batch_norm"}, {"type": "if", "name": "qk", "v_threshold": 0.3},
-    {"type": "slice", "name": "q", "stop": 6},
-    {"type": "slice", "name": "k", "inputs": "qk", "start": 6},
-    {"type": "matmul", "name": "qTk", "inputs": ["q", "k"], "heads": 2, "transpose": [true, false]},
-    {"type": "matmul", "inputs": ["tokens", "qTk"], "heads": 2, "scale": 0.125},
-    {"type": "lif", "name": "attended", "v_threshold": 0.05},
-    {"type": "reduce", "name": "most", "inputs": "tokens", "op": "max", "axes": [1]},
-    {"type": "concat", "inputs": ["most", "attended", "spikes"], "axis": 1},
-    {"type": "conv1d", "out_channels": 4, "kernel_size": 3, "stride": 2},
-    {"type": "avg_pool1d", "kernel_size": 2},
-    {"type": "reduce", "op": "mean", "axes": [0], "keepdim": false})";
-
 TEST(Tokens, EveryChoiceGivesTheGradientsOfKeepingEverything) {
     for (const std::string encoding : {"direct", "sequence"}) {
-        const parity::Model model = token_model(
-            R"({"shape": [3, 2, 3], "encoding": ")" + encoding + "\"}", kEveryTokenLayer);
+        const parity::Model model = tokens::model(encoding);
         sfit_plan_options options = SFIT_INIT(sfit_plan_options);
         options.batch = 5;
         options.threads = 1;
@@ -124,6 +98,41 @@ TEST(Tokens, EveryChoiceGivesTheGradientsOfKeepingEverything) {
             EXPECT_TRUE(choices::same_updates(start, expected, choices::train(plan.get(), 1, true)))
                 << encoding << ", " << choices::describe(choice);
         }
+    }
+}
+
+// A reshape that is an output too cannot fuse.
+TEST(Tokens, AReshapeDoesNotPartAConvolutionFromItsNormAndNeuron) {
+    const parity::Model fused =
+        tokens::model_of(R"({"shape": [2, 4, 6], "encoding": "sequence"})", R"(
+        {"type": "conv2d", "out_channels": 5, "kernel_size": 3, "padding": 1},
+        {"type": "reshape", "name": "tokens", "shape": [5, 24]},
+        {"type": "batch_norm"}, {"type": "lif", "v_threshold": 0.3},
+        {"type": "conv1d", "out_channels": 3, "kernel_size": 3, "padding": 1}, {"type": "batch_norm"},
+        {"type": "reshape", "name": "map", "shape": [3, 6, 4]},
+        {"type": "if"}, {"type": "max_pool2d", "name": "result", "kernel_size": 2})");
+    sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
+    options.firing_rates = false;
+    const parity::Plan apart = choices::searched_plan(
+        passes::with(fused, {R"(outputs=["result", "tokens", "map"])"}), options);
+    std::seed_seq seed{1};
+    std::mt19937 random(seed);
+    passes::Problem problem(choices::searched_plan(fused, options)->target, 3, random);
+    problem.output_gradients.resize(3);
+    parity::Weights expected = passes::run(apart, problem);
+    expected.erase("output 1");
+    expected.erase("output 2");
+    problem.output_gradients.resize(1);
+
+    const choices::Space space = choices::space_of(fused.get(), options);
+    const parity::Plan plain =
+        choices::plan_with(fused.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+    EXPECT_EQ(ops_of_kind(plain, SFIT_OP_CELL), 2);
+    for (const choices::Choice &choice : choices::covering_choices(space, 3)) {
+        const parity::Plan plan = choices::plan_with(fused.get(), options, choice);
+        EXPECT_TRUE(
+            choices::same_updates(passes::weights_of(fused), expected, passes::run(plan, problem)))
+            << choices::describe(choice);
     }
 }
 
@@ -154,7 +163,7 @@ std::string chain_layers(unsigned form) {
 // Scores that are an output too have to be made, so that chain runs as it is written.
 TEST(Tokens, AChainIsTakenInTheOrderThatNeedsNoMatrixOfTokensByTokens) {
     for (unsigned form = 0; form < 32; form++) {
-        const parity::Model chain = token_model(R"({"shape": [2, 40]})", chain_layers(form));
+        const parity::Model chain = tokens::model_of(R"({"shape": [2, 40]})", chain_layers(form));
         sfit_plan_options options = passes::options_for(SFIT_STEP_SPLIT);
         options.firing_rates = false;
         const parity::Plan reordered = choices::searched_plan(chain, options);
@@ -176,7 +185,7 @@ TEST(Tokens, AChainIsTakenInTheOrderThatNeedsNoMatrixOfTokensByTokens) {
 // Two counts that bf16 would round to the same number are subtracted.
 TEST(Tokens, SumsOfSpikesStayExactBetweenProductsInSixteenBits) {
     constexpr size_t TOKENS = 1001;
-    const parity::Model model = token_model(R"({"shape": [3, 1001]})", R"(
+    const parity::Model model = tokens::model_of(R"({"shape": [3, 1001]})", R"(
         {"type": "if", "name": "spikes", "v_threshold": 0.5},
         {"type": "slice", "name": "k", "stop": 2},
         {"type": "slice", "name": "v", "inputs": "spikes", "stop": 1},
