@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 /* PyTorch draws both uniformly within 1 / sqrt(the elements in one row of the weight). */
 static sfit_status add_weight_and_bias(sfit_layer_reader *reader, sfit_shape weight, bool bias) {
@@ -128,6 +129,28 @@ sfit_status sfit_read_transposed(sfit_layer_reader *reader) {
     return add_weight_and_bias(reader, weight, f.bias);
 }
 
+/* For a module that keeps its matrix under another key than "weight", as Norse's cells do. */
+static sfit_status rename_weight(sfit_layer_reader *reader, const char *name) {
+    char **own = &reader->model->tensors[reader->layer->tensors[SFIT_ROLE_WEIGHT]].name;
+    for (size_t at = 0; at < reader->model->tensor_count; at++) {
+        const char *other = reader->model->tensors[at].name;
+        if (other != *own && strcmp(other, name) == 0) {
+            return SFIT_FAIL(
+                reader->error, SFIT_INVALID,
+                "\"weight_name\": there is a tensor \"%s\" already; to share a layer's "
+                "weights, use \"weights_of\"",
+                name);
+        }
+    }
+    char *copy = sfit_text(&reader->model->hooks, "%s", name);
+    if (!copy) {
+        return SFIT_FAIL_MEMORY(reader->error);
+    }
+    sfit_release(*own);
+    *own = copy;
+    return SFIT_OK;
+}
+
 sfit_status sfit_read_linear(sfit_layer_reader *reader) {
     sfit_fields *fields = &reader->fields;
     sfit_layer *layer = reader->layer;
@@ -143,6 +166,11 @@ sfit_status sfit_read_linear(sfit_layer_reader *reader) {
     sfit_field_require(fields, "out_features");
     const int32_t features = sfit_field_int(fields, "out_features", 1, INT32_MAX, 1);
     const bool bias = sfit_field_bool(fields, "bias", true);
+    const json_t *weight_name = sfit_field(fields, "weight_name");
+    const size_t length = json_string_length(weight_name);
+    if (weight_name && (length == 0 || length > SFIT_MAX_NAME_BYTES)) {
+        sfit_field_reject(fields, "weight_name", "a text of 1 to 200 bytes");
+    }
     check_input_size(reader, "in_features");
     SFIT_TRY(sfit_fields_finish(fields));
 
@@ -153,7 +181,8 @@ sfit_status sfit_read_linear(sfit_layer_reader *reader) {
         const int64_t extents[2] = {input.height, input.width};
         SFIT_TRY(sfit_set_output(reader, features, extents, "out_features"));
     }
-    return add_weight_and_bias(reader, (sfit_shape){2, {features, input.channels}}, bias);
+    SFIT_TRY(add_weight_and_bias(reader, (sfit_shape){2, {features, input.channels}}, bias));
+    return weight_name ? rename_weight(reader, json_string_value(weight_name)) : SFIT_OK;
 }
 
 sfit_status sfit_read_batch_norm(sfit_layer_reader *reader) {

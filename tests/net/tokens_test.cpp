@@ -64,6 +64,7 @@ TEST(Tokens, RefusalsNameTheKey) {
         {R"("reshape", "shape": [4, -1])", "a shape that its input [6, 9] fills"},
         {R"("reshape", "shape": [-1, -1])", "with one -1"},
         {R"("reshape", "shape_of": "inpt")", R"("shape_of": there is no layer)"},
+        {R"("linear", "out_features": 4, "weight_name": "0.bias")", "a tensor \"0.bias\" already"},
         {R"("slice", "axis": 2)", "from -2 to 1"},
         {R"("slice", "start": 3, "stop": 3)", R"("stop" must be beyond "start")"},
         {R"("permute", "order": [0, 0])", "the axes 0 to 1, each once"},
