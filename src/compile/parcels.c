@@ -105,7 +105,8 @@ static int64_t tile_rows(const maker *m, const sfit_layer *layer) {
 /* The parcel that a fused norm's tensors can travel in, or SFIT_NONE. */
 static int32_t parcel_to_join(const maker *m, int32_t at) {
     const sfit_layer *layers = m->model->layers;
-    if (!m->fused[at] || layers[at - 1].frozen != layers[at].frozen) {
+    if (!m->fused[at] || !sfit_layer_is_weighted(&layers[at - 1]) ||
+        layers[at - 1].frozen != layers[at].frozen) {
         return SFIT_NONE;
     }
     const int32_t weight = layers[at - 1].tensors[SFIT_ROLE_WEIGHT];

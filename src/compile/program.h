@@ -31,6 +31,7 @@ typedef struct sfit_unit {
     const sfit_layer *weighted, *norm, *neuron, *pool;
     /* Max pools that are ops of their own, before the neuron or after it. */
     const sfit_layer *early_pool, *late_pool;
+    const sfit_layer *view; /* a reshape between `weighted` and the neuron, whose shape z has */
     bool emit_membrane;
     bool wide; /* its spikes could be packed, but are reals for the products that read them */
     bool twin; /* runs the neuron of the unit before it again, for its membrane */

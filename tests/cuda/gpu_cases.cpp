@@ -1,5 +1,6 @@
 // The tests that a real GPU and the emulator both take. Only what they are linked with differs.
 #include "tests/cuda/on_gpu.h"
+#include "tests/net/tokens.h"
 #include "tests/ops/op_cases.h"
 
 extern "C" {
@@ -93,6 +94,24 @@ TEST_P(Plans, AgreeOnRandomGraphs) {
 
 TEST_P(Plans, SlowlyAgreeOnMore) {
     check_graphs(6, 60);
+}
+
+TEST_P(Plans, GiveTokensTheCpusGradients) {
+    const parity::Model model = tokens::model("direct");
+    sfit_plan_options options = SFIT_INIT(sfit_plan_options);
+    options.batch = 5;
+    const parity::Plan on_cpu = choices::searched_plan(model, options);
+    const parity::Weights expected = choices::train(on_cpu.get(), 1, false);
+    options = on_gpu(options);
+    std::seed_seq seed{1};
+    std::mt19937 random(seed);
+    for (int round = 0; round < 3; round++) {
+        const auto choice = choices::random_choice(choices::space_of(model.get(), options), random);
+        const parity::Plan plan = choices::plan_with(model.get(), options, choice);
+        EXPECT_TRUE(choices::same_updates(choices::initial_weights(on_cpu.get(), 1), expected,
+                                          choices::train(plan.get(), 1, true)))
+            << choices::describe(choice);
+    }
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Plans, testing::Values(Variant{SFIT_PRECISION_FP32, "plans"}), label);

@@ -49,11 +49,26 @@ static const sfit_layer *take_neuron(const sfit_lowering *l, int32_t *at, const 
     return take(l, at, is_written ? SFIT_LAYER_EQUATIONS : SFIT_LAYER_NEURON);
 }
 
+/* A reshape between a map and tokens moves nothing, and a norm does not mind it. So the run goes on
+ * past one, if what follows it joins too. */
+static void take_view(const sfit_lowering *l, int32_t *at, sfit_unit *unit) {
+    int32_t after = *at;
+    const bool may = unit->weighted && !unit->weighted->output.flat && !unit->view;
+    const sfit_layer *view = may ? take(l, &after, SFIT_LAYER_RESHAPE) : NULL;
+    if (view && !view->output.flat && view->output.channels == unit->weighted->output.channels &&
+        ((!unit->norm && take(l, &after, SFIT_LAYER_NORM)) || take_neuron(l, &after, unit))) {
+        unit->view = view;
+        ++*at;
+    }
+}
+
 /* Returns the index after the last layer taken. */
 static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     int32_t at = l->next_layer;
     unit->weighted = sfit_layer_is_weighted(&l->layers[at]) ? &l->layers[at++] : NULL;
+    take_view(l, &at, unit);
     unit->norm = take(l, &at, SFIT_LAYER_NORM);
+    take_view(l, &at, unit);
     unit->early_pool = take_max_pool(l, &at, unit->norm);
     unit->neuron = take_neuron(l, &at, unit);
     unit->emit_membrane = unit->neuron && (!l->facts[at - 1].value_is_read ||

@@ -82,7 +82,7 @@ static void mask(const fused *f, int32_t buffer) {
 
 static void make_z(const fused *f) {
     sfit_emitter *e = f->e;
-    const sfit_value_type z = {.frame = f->unit->weighted->output,
+    const sfit_value_type z = {.frame = (f->unit->view ? f->unit->view : f->unit->weighted)->output,
                                .storage = e->target->real,
                                .scale = 1,
                                .hoisted = f->unit->value.hoisted};

@@ -28,7 +28,7 @@ static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
     return (weighted){.e = e,
                       .layer = unit->weighted,
                       .input = unit->inputs[0],
-                      .z = z,
+                      .z = unit->view ? sfit_emit_view(e, z, unit->weighted->output) : z,
                       .bias_cancels = bias_cancels(e, unit),
                       .own = sfit_parcels_of(e->target, unit->weighted->tensors[SFIT_ROLE_WEIGHT]),
                       .bias = sfit_folds_bias(e->target, unit)
