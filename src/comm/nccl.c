@@ -18,7 +18,7 @@
 #define WARM_UP_STEP 8
 
 typedef struct nccl_channel {
-    sfit_traffic traffic;
+    sfit_nccl_traffic traffic;
     sfit_world *world;
     sfit_cuda_queue *queue;
     const sfit_cuda_api *api;

@@ -8,7 +8,7 @@
 /* Of the time-out. The rest is for ending the job. */
 #define PATIENCE_SHARE 0.75
 
-sfit_status sfit_traffic_open(sfit_traffic *traffic, sfit_world *world, sfit_cuda_queue *queue,
+sfit_status sfit_traffic_open(sfit_nccl_traffic *traffic, sfit_world *world, sfit_cuda_queue *queue,
                               sfit_error *error) {
     sfit_world_info info = SFIT_INIT(sfit_world_info);
     sfit_world_describe(world, &info);
@@ -26,7 +26,7 @@ sfit_status sfit_traffic_open(sfit_traffic *traffic, sfit_world *world, sfit_cud
     return SFIT_OK;
 }
 
-void sfit_traffic_close(sfit_traffic *traffic) {
+void sfit_traffic_close(sfit_nccl_traffic *traffic) {
     if (!traffic->stream || traffic->queue->hung) {
         return;
     }
@@ -41,25 +41,25 @@ void sfit_traffic_close(sfit_traffic *traffic) {
     (void)api->cudaStreamDestroy(traffic->stream);
 }
 
-static sfit_passage *passage(sfit_traffic *traffic, uint64_t number) {
+static sfit_passage *passage(sfit_nccl_traffic *traffic, uint64_t number) {
     return &traffic->passages[number % SFIT_TRAFFIC_EXCHANGES];
 }
 
-static cudaEvent_t milestone(const sfit_traffic *traffic, uint64_t number) {
+static cudaEvent_t milestone(const sfit_nccl_traffic *traffic, uint64_t number) {
     return traffic->milestones[number % SFIT_TRAFFIC_MILESTONES];
 }
 
-static const char *oldest_label(sfit_traffic *traffic) {
+static const char *oldest_label(sfit_nccl_traffic *traffic) {
     return traffic->finished < traffic->started ? passage(traffic, traffic->finished)->label
                                                 : traffic->calling;
 }
 
 /* The observer then sees that the event is done, which frees its place in the ring. */
-static sfit_status await(sfit_traffic *traffic, cudaEvent_t event, sfit_error *error) {
+static sfit_status await(sfit_nccl_traffic *traffic, cudaEvent_t event, sfit_error *error) {
     return sfit_cuda_queue_await(traffic->queue, sfit_cuda_event_is_done, event, error);
 }
 
-sfit_status sfit_traffic_begin(sfit_traffic *traffic, const sfit_exchange *exchange,
+sfit_status sfit_traffic_begin(sfit_nccl_traffic *traffic, const sfit_exchange *exchange,
                                sfit_error *error) {
     const sfit_cuda_queue *queue = traffic->queue;
     sfit_passage *next = passage(traffic, traffic->started);
@@ -75,7 +75,7 @@ sfit_status sfit_traffic_begin(sfit_traffic *traffic, const sfit_exchange *excha
     return sfit_world_hear(traffic->world, &news, error);
 }
 
-sfit_status sfit_traffic_end(sfit_traffic *traffic, uint64_t *mark, sfit_error *error) {
+sfit_status sfit_traffic_end(sfit_nccl_traffic *traffic, uint64_t *mark, sfit_error *error) {
     traffic->calling = NULL;
     SFIT_CUDA(traffic->queue->api, cudaEventRecord, passage(traffic, traffic->started)->done,
               traffic->stream);
@@ -84,7 +84,7 @@ sfit_status sfit_traffic_end(sfit_traffic *traffic, uint64_t *mark, sfit_error *
     return sfit_world_hear(traffic->world, &news, error);
 }
 
-sfit_status sfit_traffic_wait(sfit_traffic *traffic, uint64_t mark, sfit_error *error) {
+sfit_status sfit_traffic_wait(sfit_nccl_traffic *traffic, uint64_t mark, sfit_error *error) {
     const sfit_cuda_queue *queue = traffic->queue;
     if (mark > traffic->finished) {
         SFIT_CUDA(queue->api, cudaStreamWaitEvent, queue->compute, passage(traffic, mark - 1)->done,
@@ -93,7 +93,7 @@ sfit_status sfit_traffic_wait(sfit_traffic *traffic, uint64_t mark, sfit_error *
     return SFIT_OK;
 }
 
-sfit_status sfit_traffic_launched(sfit_traffic *traffic, sfit_error *error) {
+sfit_status sfit_traffic_launched(sfit_nccl_traffic *traffic, sfit_error *error) {
     const uint64_t next = traffic->ops / SFIT_TRAFFIC_MILESTONE_OPS;
     if ((traffic->ops + 1) % SFIT_TRAFFIC_MILESTONE_OPS == 0) {
         if (next - traffic->passed == SFIT_TRAFFIC_MILESTONES) {
@@ -107,7 +107,7 @@ sfit_status sfit_traffic_launched(sfit_traffic *traffic, sfit_error *error) {
 }
 
 /* Counts what the GPU has finished. `*exchanging` says that it has reached the next exchange. */
-static sfit_status catch_up(sfit_traffic *traffic, bool *exchanging, sfit_error *error) {
+static sfit_status catch_up(sfit_nccl_traffic *traffic, bool *exchanging, sfit_error *error) {
     const sfit_cuda_api *api = traffic->queue->api;
     for (bool done = true; done && traffic->passed < traffic->ops / SFIT_TRAFFIC_MILESTONE_OPS;) {
         SFIT_TRY(sfit_cuda_event_is_done(api, milestone(traffic, traffic->passed), &done, error));
@@ -124,7 +124,7 @@ static sfit_status catch_up(sfit_traffic *traffic, bool *exchanging, sfit_error 
     return SFIT_OK;
 }
 
-sfit_status sfit_traffic_watch(sfit_traffic *traffic, bool waiting, sfit_error *error) {
+sfit_status sfit_traffic_watch(sfit_nccl_traffic *traffic, bool waiting, sfit_error *error) {
     const uint64_t finished = traffic->finished;
     const uint64_t passed = traffic->passed;
     bool exchanging = false;

@@ -20,7 +20,7 @@ typedef struct sfit_passage {
     char label[SFIT_LABEL_BYTES];
 } sfit_passage;
 
-typedef struct sfit_traffic {
+typedef struct sfit_nccl_traffic {
     sfit_world *world;
     sfit_cuda_queue *queue;
     cudaStream_t stream;
@@ -33,22 +33,22 @@ typedef struct sfit_traffic {
     uint64_t ops, passed;
 
     double patience, moved_at; /* `moved_at` is 0 unless the host waits for the GPU's own work */
-} sfit_traffic;
+} sfit_nccl_traffic;
 
 /* `traffic` starts as zeros, and is closed whether or not this succeeds. */
-sfit_status sfit_traffic_open(sfit_traffic *traffic, sfit_world *world, sfit_cuda_queue *queue,
+sfit_status sfit_traffic_open(sfit_nccl_traffic *traffic, sfit_world *world, sfit_cuda_queue *queue,
                               sfit_error *error);
-void sfit_traffic_close(sfit_traffic *traffic);
+void sfit_traffic_close(sfit_nccl_traffic *traffic);
 
 /* An exchange is put on `stream` between these two. `*mark` is what to wait for. */
-sfit_status sfit_traffic_begin(sfit_traffic *traffic, const sfit_exchange *exchange,
+sfit_status sfit_traffic_begin(sfit_nccl_traffic *traffic, const sfit_exchange *exchange,
                                sfit_error *error);
-sfit_status sfit_traffic_end(sfit_traffic *traffic, uint64_t *mark, sfit_error *error);
+sfit_status sfit_traffic_end(sfit_nccl_traffic *traffic, uint64_t *mark, sfit_error *error);
 /* Holds back later ops, and not the host. */
-sfit_status sfit_traffic_wait(sfit_traffic *traffic, uint64_t mark, sfit_error *error);
+sfit_status sfit_traffic_wait(sfit_nccl_traffic *traffic, uint64_t mark, sfit_error *error);
 
 /* As in sfit_cuda_observer. */
-sfit_status sfit_traffic_launched(sfit_traffic *traffic, sfit_error *error);
-sfit_status sfit_traffic_watch(sfit_traffic *traffic, bool waiting, sfit_error *error);
+sfit_status sfit_traffic_launched(sfit_nccl_traffic *traffic, sfit_error *error);
+sfit_status sfit_traffic_watch(sfit_nccl_traffic *traffic, bool waiting, sfit_error *error);
 
 #endif
