@@ -34,11 +34,15 @@ static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
     return sfit_add(sfit_larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
 }
 
-/* Looks at the two ends of the range: the smallest plan, and the one that keeps everything. */
-static sfit_status find_extremes(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
+static sfit_status find_floor(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
+    SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
     SFIT_TRY(sfit_workshop_least(w, &plan->least_arena_bytes, error));
     plan->info.min_peak_bytes = peak_with(plan, 0);
+    return SFIT_OK;
+}
 
+/* Looks at the plan that keeps everything, which the others' costs are measured against. */
+static sfit_status find_plainest(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
     SFIT_TRY(sfit_search_plainest(w->step.search, error));
     const sfit_executable *plainest = &w->step.compiler.executable;
     const sfit_effort effort = sfit_effort_of(plainest, SFIT_NONE);
@@ -134,8 +138,8 @@ static sfit_status find_turning_point(sfit_plan *plan, sfit_workshop *w, sfit_er
 
 static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tuning *tuning,
                           bool may_fall_back, sfit_error *error) {
-    SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
-    SFIT_TRY(find_extremes(plan, w, error));
+    SFIT_TRY(find_floor(plan, w, error));
+    SFIT_TRY(find_plainest(plan, w, error));
     SFIT_TRY(may_fall_back ? find_turning_point(plan, w, error) : SFIT_OK);
     const uint64_t least = plan->info.min_peak_bytes;
     plan->budget = plan->budget == SFIT_BUDGET_MIN ? least : plan->budget;
@@ -173,7 +177,8 @@ sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *
     const bool may_fall_back =
         options->offload == SFIT_OFFLOAD_AUTO && !made->target.costs->on_host;
     sfit_workshop w = {.target = made->target};
-    const sfit_status status = choose(made, &w, tuning, may_fall_back, error);
+    const sfit_status status = variant.floor_only ? find_floor(made, &w, error)
+                                                  : choose(made, &w, tuning, may_fall_back, error);
     sfit_workshop_close(&w);
     return status;
 }

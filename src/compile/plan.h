@@ -51,11 +51,17 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
                                    const sfit_plan_tuning *tuning, sfit_plan **plan,
                                    sfit_error *error);
 
+/* The `min_peak_bytes` that the plan would have, for a fraction of the work. It may stop at any
+ * figure that is within the options' budget. */
+sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
+                            uint64_t *bytes, sfit_error *error);
+
 /* What is settled before the search begins. */
 typedef struct sfit_variant {
     int32_t zero_stage;
     bool offload;
     sfit_room room;
+    bool floor_only; /* the plan gets its `min_peak_bytes` and no executable */
 } sfit_variant;
 
 /* `*plan` is to be destroyed whatever the result. */

@@ -100,7 +100,7 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
     *plan = NULL;
     SFIT_TRY(sfit_plan_check_options(&known, error));
     for (int32_t at = 0; at < 8 * SFIT_ROOMS; at++) {
-        const sfit_variant variant = {at % 4, at / 4 % 2 != 0, (sfit_room)(at / 8)};
+        const sfit_variant variant = {at % 4, at / 4 % 2 != 0, (sfit_room)(at / 8), false};
         if (!stage_is_allowed(&known, variant.zero_stage) ||
             !offload_is_allowed(model, &known, variant.offload) ||
             !room_is_allowed(&known, tuning, variant, *plan)) {
@@ -117,6 +117,26 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
         keep_better(plan, made, known.budget);
     }
     log_choice(*plan);
+    return SFIT_OK;
+}
+
+sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
+                            uint64_t *bytes, sfit_error *error) {
+    SFIT_TRY(sfit_plan_check_options(options, error));
+    *bytes = SFIT_TOO_BIG;
+    /* The variants that hold least come first. */
+    for (int32_t at = 7; at >= 0 && *bytes > options->budget; at--) {
+        const sfit_variant variant = {at % 4, at >= 4, SFIT_ROOM_NONE, true};
+        if (stage_is_allowed(options, variant.zero_stage) &&
+            offload_is_allowed(model, options, variant.offload)) {
+            sfit_plan *made = NULL;
+            const sfit_status status =
+                sfit_plan_variant(model, options, &(sfit_plan_tuning){0}, variant, &made, error);
+            *bytes = status == SFIT_OK ? smaller(*bytes, made->info.min_peak_bytes) : *bytes;
+            sfit_plan_destroy(made);
+            SFIT_TRY(status);
+        }
+    }
     return SFIT_OK;
 }
 

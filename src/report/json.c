@@ -86,6 +86,8 @@ static json_t *blocks(const sfit_report *report) {
             {"update_rows", json_integer(block.update_rows)},
             {"kept_bytes", natural(block.kept_bytes)}, {"peak_bytes", natural(block.peak_bytes)},
             {"forward_passes", json_real(block.forward_passes)},
+            {"backward_passes", json_real(block.backward_passes)},
+            {"run", block.run_blocks ? natural(block.run_first) : json_null()},
             {"seconds", json_real(block.seconds)}, {"layers", layers(report->model, &block)});
         if (report->was_run) {
             item =
@@ -160,7 +162,9 @@ static json_t *remedies(const sfit_report *report, bool fitting) {
                              {"change", sfit_json_text(remedy->change)},
                              {"value", sfit_json_text(remedy->value)},
                              {"flag", sfit_json_text(remedy->setting.text)},
-                             {"note", sfit_json_text(remedy->note)}, {"command", json_null()}));
+                             {"note", sfit_json_text(remedy->note)},
+                             {"changes_results", json_boolean(remedy->changes_results)},
+                             {"command", json_null()}));
         }
     }
     return list;
@@ -175,6 +179,7 @@ static json_t *figures(const sfit_plan_info *info) {
         {"min_peak_bytes", natural(info->min_peak_bytes)},
         {"keep_peak_bytes", natural(info->keep_peak_bytes)},
         {"forward_passes", json_real(info->forward_passes)}, {"seconds", json_real(info->seconds)},
+        {"backward_passes", json_real(info->backward_passes)},
         {"keep_seconds", json_real(info->keep_seconds)},
         {"chunk_steps", json_integer(info->chunk_steps)},
         {"checkpoints", json_integer(info->checkpoints)}, {"zero", json_integer(info->zero_stage)},

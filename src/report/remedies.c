@@ -1,5 +1,6 @@
 /* What to change when no plan fits. Each remedy is one change, and has been planned. */
 #include "base/error.h"
+#include "base/hooks.h"
 #include "report/report.h"
 #include "report/words.h"
 
@@ -33,20 +34,30 @@ static void note_choices(sfit_planned_remedy *remedy) {
     }
 }
 
-/* Plans the remedy and files it after the others that fit, or at the very end if it does not. One
- * that the planner does not support is left out. */
-static sfit_status add(sfit_report *report, sfit_planned_remedy *remedy, sfit_error *error) {
-    const sfit_status status = sfit_search_try(report, &remedy->step, &remedy->plan, error);
-    if (status != SFIT_OK) {
-        return status == SFIT_INVALID || status == SFIT_UNSUPPORTED ? SFIT_OK : status;
+/* One that the planner does not support is left without a peak. */
+static sfit_status plan(const sfit_report *report, const sfit_model *model,
+                        sfit_planned_remedy *remedy, sfit_error *error) {
+    const sfit_status status = sfit_search_try(report, model, &remedy->step, &remedy->plan, error);
+    remedy->setting = sfit_report_setting(report, remedy->change, remedy->value);
+    return status == SFIT_INVALID || status == SFIT_UNSUPPORTED ? SFIT_OK : status;
+}
+
+/* A remedy goes after the others that fit, or at the very end if it does not. */
+static void file(sfit_report *report, sfit_planned_remedy *remedy) {
+    if (remedy->plan.peak_bytes == 0) {
+        return;
     }
     note_choices(remedy);
-    remedy->setting = sfit_report_setting(report, remedy->change, remedy->value);
     size_t place = report->remedy_count++;
     for (; remedy->plan.fits && place > 0 && !report->remedies[place - 1].plan.fits; place--) {
         report->remedies[place] = report->remedies[place - 1];
     }
     report->remedies[place] = *remedy;
+}
+
+static sfit_status add(sfit_report *report, sfit_planned_remedy *remedy, sfit_error *error) {
+    SFIT_TRY(plan(report, report->model, remedy, error));
+    file(report, remedy);
     return SFIT_OK;
 }
 
@@ -109,7 +120,7 @@ static sfit_status lower(sfit_report *report, sfit_planned_remedy *remedy, sfit_
     if (value == 1) {
         return SFIT_OK;
     }
-    SFIT_TRY(sfit_search_largest(report, axis, value - 1, &value, error));
+    SFIT_TRY(sfit_search_largest(report, report->model, axis, value - 1, &value, error));
     value = value > 0 ? value : 1;
     sfit_search_set(&remedy->step, axis, value);
     name_value(remedy, "%" PRId64, value);
@@ -125,7 +136,99 @@ static sfit_status lower_threads(sfit_report *report, sfit_planned_remedy *remed
 
 static sfit_status lower_batch(sfit_report *report, sfit_planned_remedy *remedy,
                                sfit_error *error) {
+    remedy->changes_results = !report->step.inference && !report->step.streaming;
     return lower(report, remedy, SFIT_SEARCH_BATCH, report->step.batch, error);
+}
+
+static bool has_batch_statistics(const sfit_model *model) {
+    for (size_t at = 0; at < model->layer_count; at++) {
+        if (sfit_takes_batch_statistics(&model->layers[at])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The largest batch up to `most` that divides `whole`, unless that is under half of it. */
+static int64_t even_part(int64_t whole, int64_t most) {
+    for (int64_t part = most; 2 * part >= most; part--) {
+        if (whole % part == 0) {
+            return part;
+        }
+    }
+    return sfit_ceil_div(whole, sfit_ceil_div(whole, most));
+}
+
+/* The same samples to an update, in several batches. It is offered only if it fits. */
+static sfit_status accumulate(sfit_report *report, sfit_planned_remedy *remedy, sfit_error *error) {
+    const int64_t whole = report->step.batch * report->model->accumulate;
+    sfit_model model = *report->model;
+    model.accumulate *= 2; /* any number above 1 takes the same memory */
+    int64_t batch = 0;
+    SFIT_TRY(sfit_search_largest(report, &model, SFIT_SEARCH_BATCH, report->step.batch - 1, &batch,
+                                 error));
+    if (batch == 0) {
+        return SFIT_OK;
+    }
+    remedy->step.batch = batch = even_part(whole, batch);
+    const int64_t batches = sfit_ceil_div(whole, batch);
+    name_value(remedy, "%" PRId64, batches);
+    remedy->changes_results = has_batch_statistics(&model) || batches * batch != whole;
+    note(remedy, "%" PRId64 " samples to an update", batches * batch);
+    if (has_batch_statistics(&model)) {
+        note(remedy, "batch norm sees only %" PRId64 " at a time", batch);
+    }
+    SFIT_TRY(plan(report, &model, remedy, error));
+    const sfit_setting_text own = remedy->setting;
+    snprintf(remedy->setting.text, sizeof remedy->setting.text, "%.20s%" PRId64 "%s%.40s",
+             sfit_report_setting(report, "batch", "").text, batch,
+             report->options.as_flags ? " " : ", optimizer.", own.text);
+    if (remedy->plan.fits && batches <= SFIT_MOST_ACCUMULATED) {
+        file(report, remedy);
+    }
+    return SFIT_OK;
+}
+
+/* Whether there is a norm to change, and none on running statistics, which the override would. */
+static bool make_norms_per_step(sfit_layer *layers, size_t count) {
+    bool changed = false;
+    for (sfit_layer *layer = layers; layer < layers + count; layer++) {
+        if (layer->kind == SFIT_LAYER_NORM) {
+            if (layer->norm.running) {
+                return false;
+            }
+            changed |= !layer->norm.per_step;
+            layer->norm.per_step = true;
+            layer->norm.once = false;
+        }
+    }
+    return changed;
+}
+
+/* A norm over all steps rules out chunks of time. It counts as the cause if the step fits without
+ * it, or would take a quarter less. */
+static sfit_status take_statistics_per_step(sfit_report *report, sfit_planned_remedy *remedy,
+                                            sfit_error *error) {
+    sfit_model model = *report->model;
+    model.layers = sfit_allocate(&model.hooks, model.layer_count, sizeof *model.layers);
+    if (!model.layers) {
+        return SFIT_FAIL_MEMORY(error);
+    }
+    memcpy(model.layers, report->model->layers, model.layer_count * sizeof *model.layers);
+    name_value(remedy, "per_step");
+    const sfit_status status = make_norms_per_step(model.layers, model.layer_count)
+                                   ? plan(report, &model, remedy, error)
+                                   : SFIT_OK;
+    sfit_release(model.layers);
+    snprintf(remedy->setting.text, sizeof remedy->setting.text, "%s",
+             report->options.as_flags ? "--set 'layers.*.statistics=per_step'"
+                                      : "layers.*.statistics=per_step");
+    note(remedy, "each norm takes its statistics step by step, which makes it another model");
+    if (status == SFIT_OK &&
+        (remedy->plan.fits || remedy->plan.peak_bytes <= report->info.min_peak_bytes / 4 * 3)) {
+        file(report, remedy);
+    }
+    return status;
 }
 
 static sfit_status lower_timesteps(sfit_report *report, sfit_planned_remedy *remedy,
@@ -191,26 +294,31 @@ sfit_status sfit_remedies_find(sfit_report *report, sfit_error *error) {
     const bool has_room = report->info.min_peak_bytes <= device_bytes(report);
     const bool for_card = report->options.for_card;
     const bool updates = report->step.step != SFIT_STEP_GRADIENTS;
+    const bool trains = !report->step.inference && !report->step.streaming;
     const struct {
         const char *change;
         sfit_status (*make)(sfit_report *, sfit_planned_remedy *, sfit_error *);
-        bool applies;
+        bool applies, changes_results;
     } changes[] = {
-        {"zero", free_stage, true},
-        {"budget", raise_budget, has_room},
-        {"threads", lower_threads, true},
-        {"offload", offload, updates},
-        {"batch", lower_batch, true},
-        {"timesteps", lower_timesteps, true},
-        {"precision", lower_precision, true},
-        {"budget", raise_budget, !has_room && !for_card},
-        {"card", change_card, !has_room && for_card},
-        {"ranks", add_ranks, updates},
+        {"zero", free_stage, true, false},
+        {"budget", raise_budget, has_room, false},
+        {"threads", lower_threads, true, false},
+        {"offload", offload, updates, false},
+        {"batch", lower_batch, true, true},
+        {"accumulate", accumulate, trains && report->step.step == SFIT_STEP_WHOLE, true},
+        {"timesteps", lower_timesteps, true, true},
+        {"precision", lower_precision, true, true},
+        {"budget", raise_budget, !has_room && !for_card, false},
+        {"card", change_card, !has_room && for_card, false},
+        {"ranks", add_ranks, updates, false},
+        {"statistics", take_statistics_per_step, trains && updates, true},
     };
     _Static_assert(sizeof changes / sizeof *changes <= SFIT_MOST_REMEDIES, "no room for all");
     for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {
         if (changes[i].applies && !is_fixed(report, changes[i].change)) {
-            sfit_planned_remedy remedy = {.change = changes[i].change, .step = report->step};
+            sfit_planned_remedy remedy = {.change = changes[i].change,
+                                          .step = report->step,
+                                          .changes_results = changes[i].changes_results};
             SFIT_TRY(changes[i].make(report, &remedy, error));
         }
     }

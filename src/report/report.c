@@ -48,12 +48,12 @@ static sfit_status plan_step(sfit_report *report, sfit_error *error) {
 static sfit_status search(sfit_report *report, const sfit_plan_options *asked, sfit_error *error) {
     const bool batch = report->options.max_batch, timesteps = report->options.max_timesteps;
     if (batch) {
-        SFIT_TRY(sfit_search_largest(report, SFIT_SEARCH_BATCH, SFIT_SEARCH_MAX_BATCH,
-                                     &report->max_batch, error));
+        SFIT_TRY(sfit_search_largest(report, report->model, SFIT_SEARCH_BATCH,
+                                     SFIT_SEARCH_MAX_BATCH, &report->max_batch, error));
     }
     if (timesteps) {
-        SFIT_TRY(sfit_search_largest(report, SFIT_SEARCH_TIMESTEPS, SFIT_MAX_TIMESTEPS,
-                                     &report->max_timesteps, error));
+        SFIT_TRY(sfit_search_largest(report, report->model, SFIT_SEARCH_TIMESTEPS,
+                                     SFIT_MAX_TIMESTEPS, &report->max_timesteps, error));
     }
     if (batch == timesteps || (batch ? asked->batch : asked->timesteps) != 0) {
         return SFIT_OK;
@@ -123,7 +123,8 @@ sfit_status sfit_report_complete(sfit_report *report, sfit_error *error) {
     sfit_plan_options trial = report->step;
     for (; trial.ranks > 1 && report->stage_count < SFIT_STAGES; report->stage_count++) {
         trial.zero = (sfit_zero)(SFIT_ZERO_0 + report->stage_count);
-        SFIT_TRY(sfit_search_try(report, &trial, &report->stages[report->stage_count], error));
+        SFIT_TRY(sfit_search_try(report, report->model, &trial,
+                                 &report->stages[report->stage_count], error));
     }
     if (report->curve_points == 0) {
         size_t points = 0;
@@ -151,7 +152,8 @@ bool sfit_report_remedy(const sfit_report *report, size_t index, sfit_remedy *re
                               .setting = planned->setting.text,
                               .note = planned->note,
                               .options = &planned->step,
-                              .plan = &planned->plan};
+                              .plan = &planned->plan,
+                              .changes_results = planned->changes_results};
     sfit_versioned_write(remedy, &ours, sizeof ours);
     return true;
 }

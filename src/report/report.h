@@ -7,7 +7,7 @@
 
 #define SFIT_CURVE_POINTS 8
 #define SFIT_STAGES 4
-#define SFIT_MOST_REMEDIES 10
+#define SFIT_MOST_REMEDIES 12
 
 /* A plan that recomputes more than this is not offered as fitting. */
 #define SFIT_SEARCH_MAX_PASSES 8
@@ -24,6 +24,7 @@ typedef struct sfit_planned_remedy {
     sfit_setting_text setting;
     sfit_plan_options step;
     sfit_plan_info plan;
+    bool changes_results;
 } sfit_planned_remedy;
 
 typedef struct sfit_op_time {
@@ -72,8 +73,8 @@ double sfit_report_block_seconds(const sfit_report *report, size_t block);
 const char *sfit_report_sharded(int32_t stage);
 /* The ranks that get no sample of a whole batch. */
 int64_t sfit_report_idle_ranks(const sfit_plan_info *plan);
-/* Whether the planner fell back on offloading, and so took its smallest plan though the budget
- * has room for more. */
+/* Whether the planner fell back on offloading, and so took a small plan though the budget may
+ * have room for more. */
 bool sfit_report_offload_is_fallback(const sfit_report *report);
 
 /* budget.c. NULL names the default card. */
@@ -87,18 +88,21 @@ sfit_status sfit_remedies_find(sfit_report *report, sfit_error *error);
 typedef enum sfit_search_axis {
     SFIT_SEARCH_BATCH,
     SFIT_SEARCH_TIMESTEPS,
-    SFIT_SEARCH_THREADS
+    SFIT_SEARCH_THREADS,
+    SFIT_SEARCH_RANKS
 } sfit_search_axis;
 
 void sfit_search_set(sfit_plan_options *step, sfit_search_axis axis, int64_t value);
-/* These two first bring the step's `process_bytes` up to date. The second keeps only figures. */
+/* These two first bring the step's `process_bytes` up to date. The second keeps only figures, and
+ * takes the report's model or one that a remedy has changed. */
 sfit_status sfit_search_plan(const sfit_report *report, sfit_plan_options *step, sfit_plan **plan,
                              sfit_error *error);
-sfit_status sfit_search_try(const sfit_report *report, sfit_plan_options *step,
-                            sfit_plan_info *info, sfit_error *error);
+sfit_status sfit_search_try(const sfit_report *report, const sfit_model *model,
+                            sfit_plan_options *step, sfit_plan_info *info, sfit_error *error);
 /* A value up to `limit` that fits while the next does not; 0 if 1 does not fit. */
-sfit_status sfit_search_largest(const sfit_report *report, sfit_search_axis axis, int64_t limit,
-                                int64_t *largest, sfit_error *error);
+sfit_status sfit_search_largest(const sfit_report *report, const sfit_model *model,
+                                sfit_search_axis axis, int64_t limit, int64_t *largest,
+                                sfit_error *error);
 /* A number of ranks, over the step's and up to SFIT_SEARCH_MAX_RANKS, that fits while one fewer
  * does not; 0 if none was found. */
 sfit_status sfit_search_fewest_ranks(const sfit_report *report, int32_t *fewest, sfit_error *error);

@@ -47,8 +47,7 @@ static void write_host(sfit_sheet *rows, const sfit_report *report) {
                  SIZE(info->offloaded_bytes));
     }
     if (sfit_report_offload_is_fallback(report)) {
-        sfit_put(rows,
-                 "\tnothing else fits, so this is the smallest plan; %s would plan for speed\n",
+        sfit_put(rows, "\tnothing else fits, so this plan is kept small; %s would plan for speed\n",
                  sfit_report_setting(report, "offload", "always").text);
     }
 }
@@ -123,13 +122,15 @@ static void summary(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows
                  info->chunk_steps, plural(info->chunk_steps), info->checkpoints,
                  plural(info->checkpoints));
     }
-    sfit_put(rows, "cost\t%.2f forward passes; about %s a step, by estimate\n",
-             info->forward_passes, TIME(info->seconds));
+    sfit_put(rows, "cost\t%.2f forward passes and %.2f backward; about %s a step, by estimate\n",
+             info->forward_passes, info->backward_passes, TIME(info->seconds));
+    sfit_put(rows, "\t(1.00 passes is the arithmetic of a step that makes nothing twice)\n");
     sfit_put(rows, "keeping everything\t%s; about %s a step\n", SIZE(info->keep_peak_bytes),
              TIME(info->keep_seconds));
     if (step->device == SFIT_DEVICE_CUDA) {
         sfit_put(rows,
-                 "traffic\t%.0f launches move %.3g GB a step, %.3g GB of it in extra passes\n",
+                 "traffic\t%.0f launches move %.3g GB a step, %.3g GB of it in extra passes\n"
+                 "\t(an extra pass over memory only converts an operand or adds a bias)\n",
                  info->launches, info->moved_bytes / 1e9, info->extra_bytes / 1e9);
         write_host(rows, report);
     }
@@ -207,6 +208,13 @@ static void kinds(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) 
     sfit_put(rows, "total\t%s\n", SIZE(info->peak_bytes));
 }
 
+static void arena(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
+    (void)rows;
+    sfit_put(out,
+             "  All but the reserve lies in the arena: one allocation of %s, made beforehand.\n",
+             SIZE(report->info.arena_bytes));
+}
+
 /* Two cells: the layers' types, and the last one's output. */
 static void write_layers(sfit_sheet *rows, const sfit_model *model, const sfit_block_info *block) {
     sfit_layer_info layer = SFIT_INIT(sfit_layer_info);
@@ -235,6 +243,13 @@ static void write_choice(sfit_sheet *rows, const sfit_plan_info *info,
     }
 }
 
+static void write_run(sfit_sheet *rows, const sfit_plan *plan, const sfit_block_info *block) {
+    sfit_block_info first = SFIT_INIT(sfit_block_info);
+    if (block->run_blocks > 0 && sfit_plan_block(plan, block->run_first, &first)) {
+        sfit_put(rows, ", run from %s", SAFE(first.name));
+    }
+}
+
 static void blocks(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
     const bool was_run = report->was_run;
     sfit_put(out, "\nLayers, in the blocks that are planned as one\n");
@@ -246,7 +261,50 @@ static void blocks(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows)
         sfit_put(rows, "\t%s\t%s\t%s\t", SIZE(block.kept_bytes), SIZE(block.peak_bytes),
                  was_run ? TIME(sfit_report_block_seconds(report, i)) : "");
         write_choice(rows, &report->info, &block);
+        write_run(rows, report->plan, &block);
         sfit_put(rows, "\n");
+    }
+}
+
+static bool is_hoisted(const sfit_block_info *block, const char *word) {
+    (void)word;
+    return block->hoisted;
+}
+
+static bool is_in_run(const sfit_block_info *block, const char *word) {
+    (void)word;
+    return block->run_blocks > 0;
+}
+
+static bool has_choice(const sfit_block_info *block, const char *word) {
+    return strcmp(block->choice, word) == 0;
+}
+
+/* Explains the words that the table of blocks has just used. */
+static void legend(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
+    static const struct {
+        const char *word, *meaning;
+        bool (*applies)(const sfit_block_info *block, const char *word);
+    } words[] = {
+        {"keep", "holds its convolution's output until the backward pass", has_choice},
+        {"recompute", "makes that output again, once, for the backward pass", has_choice},
+        {"stream backward", "makes it again, a tile of samples at a time, whenever it is needed",
+         has_choice},
+        {"stream", "makes it a tile at a time in both passes, so that it is never whole",
+         has_choice},
+        {"run", "blocks whose choice also covers the floats and gradients between them", is_in_run},
+        {"hoisted", "gives the same output at every timestep, so it runs only once", is_hoisted},
+    };
+    sfit_put(out, "\nWhat the choices mean\n");
+    for (size_t at = 0; at < sizeof words / sizeof *words; at++) {
+        sfit_block_info block = SFIT_INIT(sfit_block_info);
+        bool used = false;
+        for (size_t i = 0; !used && sfit_plan_block(report->plan, i, &block); i++) {
+            used = words[at].applies(&block, words[at].word);
+        }
+        if (used) {
+            sfit_put(rows, "%s\t%s\n", words[at].word, words[at].meaning);
+        }
     }
 }
 
@@ -330,7 +388,9 @@ static void remedies(const sfit_report *report, sfit_sheet *out, sfit_sheet *row
         sfit_put(rows, "%s\t%s\t%s\t", remedy->setting.text,
                  remedy->plan.fits ? "fits" : "not enough", SIZE(remedy->plan.peak_bytes));
         if (remedy->plan.fits) {
-            sfit_put(rows, "%.2f passes\t%s", remedy->plan.forward_passes, remedy->note);
+            sfit_put(rows, "%.2f passes\t%s\t%s", remedy->plan.forward_passes,
+                     remedy->changes_results ? "changes the results" : "same results",
+                     remedy->note);
         }
         sfit_put(rows, "\n");
     }
@@ -341,9 +401,9 @@ sfit_status sfit_report_text(sfit_report *report, const char **text, sfit_error 
         void (*write)(const sfit_report *, sfit_sheet *, sfit_sheet *);
         const char *alignment;
     } sections[] = {
-        {summary, "ll"},      {stages, "llrrrrrrl"},   {assumptions, "ll"},
-        {kinds, "lrrl"},      {blocks, "lllrrrl"},     {curve, "rrrl"},
-        {callers_tables, ""}, {measured_ops, "lrrrl"}, {remedies, "llrrl"},
+        {summary, "ll"},      {stages, "llrrrrrrl"},   {assumptions, "ll"},  {kinds, "lrrl"},
+        {arena, ""},          {blocks, "lllrrrl"},     {legend, "ll"},       {curve, "rrrl"},
+        {callers_tables, ""}, {measured_ops, "lrrrl"}, {remedies, "llrrll"},
     };
     SFIT_TRY(sfit_report_complete(report, error));
     sfit_sheet out = {.hooks = &report->model->hooks};

@@ -13,7 +13,8 @@ conclude({
   buffer_owner: report.buffers[buffers.indexOf(largest)].owner,
   op_tooltip: hover(all("#timeline .column")[report.peak_op.index]),
   point_tooltip: hover(document.querySelector("#curve .chosen")),
-  first_block: document.querySelector("#blocks td:nth-child(2)").textContent,
+  first_block: document.querySelector("#blocks td").textContent,
+  timeline_names: all("#timeline .name").map((node) => node.textContent),
   stages_shown: all("#stages td:first-child").filter((node) => node.offsetHeight > 0).length,
   stage_chosen: document.querySelector("#stages .chosen td").textContent,
 });

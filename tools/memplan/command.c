@@ -93,7 +93,7 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
 }
 
 char *sfit_command_train(const sfit_settings *settings, const sfit_job *job,
-                         const sfit_plan_info *plan) {
+                         const sfit_plan_info *plan, const char *more) {
     char *command = NULL;
     size_t length = 0;
     FILE *stream = open_memstream(&command, &length);
@@ -110,6 +110,9 @@ char *sfit_command_train(const sfit_settings *settings, const sfit_job *job,
     for (size_t i = 0; i < settings->overrides.count; i++) {
         fputs(" --set ", stream);
         sfit_text_quote(stream, settings->overrides.items[i]);
+    }
+    if (more != NULL) {
+        fprintf(stream, " %s", more);
     }
     const bool failed = ferror(stream);
     if (fclose(stream) != 0 || failed) {

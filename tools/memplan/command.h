@@ -18,9 +18,9 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
                                        const sfit_plan_info *plan);
 
 /* The command that trains with the job's very plan, quoted for a shell. The caller frees it;
- * NULL if memory ran out. */
+ * NULL if memory ran out. `more` is NULL, or flags to end it with that are quoted already. */
 char *sfit_command_train(const sfit_settings *settings, const sfit_job *job,
-                         const sfit_plan_info *plan);
+                         const sfit_plan_info *plan, const char *more);
 
 /* One word that --budget reads back as exactly `budget`. */
 sfit_size_text sfit_command_budget(uint64_t budget);

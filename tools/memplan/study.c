@@ -90,8 +90,16 @@ static bool find_remedy(const sfit_study *study, size_t index, sfit_remedy *reme
 
 /* `remedy` may be NULL. */
 static char *train_command(const sfit_study *study, const sfit_remedy *remedy) {
-    const sfit_job job = remedy ? sfit_job_with(&study->job, remedy->options) : study->job;
-    return sfit_command_train(&study->settings, &job, remedy ? remedy->plan : &study->info);
+    if (remedy == NULL) {
+        return sfit_command_train(&study->settings, &study->job, &study->info, NULL);
+    }
+    const sfit_job job = sfit_job_with(&study->job, remedy->options);
+    sfit_settings settings = study->settings;
+    if (strcmp(remedy->change, "accumulate") == 0) {
+        settings.accumulate = strtoll(remedy->value, NULL, 10);
+    }
+    const bool overrides = strcmp(remedy->change, "statistics") == 0;
+    return sfit_command_train(&settings, &job, remedy->plan, overrides ? remedy->setting : NULL);
 }
 
 sfit_status sfit_study_print(const sfit_study *study, sfit_error *error) {

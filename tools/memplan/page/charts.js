@@ -1,5 +1,8 @@
 // The three charts.
 
+const NAME_LETTERS = 16;
+const NAMES_HEIGHT = 66;
+
 const kindNames = Object.keys(report.kinds);
 
 function describeOp(op) {
@@ -29,28 +32,30 @@ function runs(key) {
 
 // A chart of bytes against ops, with the blocks and the passes named along the bottom.
 function scheduleFrame(id) {
-  const chart = frame(id, linearAxis(Math.max(report.arena_bytes, arenaLimit()), 2, size));
+  const memory = linearAxis(Math.max(report.arena_bytes, arenaLimit()), 2, size);
+  const chart = frame(id, memory, NAMES_HEIGHT);
   const { svg, left, right, bottom } = chart;
   const x = (op) => left + (op / report.ops.length) * (right - left);
-  // Writes the first of `texts` that there is room for.
-  const label = ({ start, end }, y, ...texts) => {
-    const place = { x: (x(start) + x(end)) / 2, y, "text-anchor": "middle" };
-    for (const text of texts) {
-      const node = draw(svg, "text", place, text);
-      if (node.getComputedTextLength() < x(end) - x(start) - 1) return;
-      node.remove();
-    }
-  };
+  const middle = ({ start, end }) => (x(start) + x(end)) / 2;
+  // Names stand aslant, and one that would touch the one before is left to its tooltip.
+  let free = 0;
   for (const run of runs(describeOp)) {
-    const box = { x: x(run.start), y: bottom + 3, width: x(run.end) - x(run.start), height: 15 };
+    const box = { x: x(run.start), y: bottom + 2, width: x(run.end) - x(run.start), height: 6 };
     const node = draw(svg, "rect", { class: "run", ...box });
     onHover(node, () => ({ title: describeOp(run.op), rows: [] }));
-    const number = report.blocks.findIndex((block) => block.name === run.op.block) + 1;
-    label(run, bottom + 14, run.op.block, number || "");
+    if (middle(run) >= free) {
+      const { block } = run.op;
+      const name = block.length > NAME_LETTERS ? `…${block.slice(1 - NAME_LETTERS)}` : block;
+      const transform = `translate(${middle(run) + 3},${bottom + 13}) rotate(-60)`;
+      draw(svg, "text", { class: "name", transform, "text-anchor": "end" }, name);
+      free = middle(run) + 12;
+    }
   }
+  const base = bottom + 31 + NAMES_HEIGHT;
   for (const run of runs((op) => op.backward)) {
-    label(run, bottom + 31, run.op.backward ? "backward" : "forward");
-    const line = { x1: x(run.start), x2: x(run.start), y1: bottom, y2: bottom + 34 };
+    const place = { x: middle(run), y: base, "text-anchor": "middle" };
+    draw(svg, "text", place, run.op.backward ? "backward" : "forward");
+    const line = { x1: x(run.start), x2: x(run.start), y1: bottom, y2: base + 3 };
     if (run.start > 0) draw(svg, "line", { class: "turn", ...line });
   }
   return { ...chart, x };

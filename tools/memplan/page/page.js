@@ -30,7 +30,7 @@ function showNotes() {
       `Every size is one rank's, with up to ${count(report.rank_batch, "sample")}.`,
     report.idle_ranks > 0 && `${count(report.idle_ranks, "rank")} would idle, with no sample.`,
     report.offload_is_fallback &&
-      "Only offloading fits, so this is the smallest plan; --offload would plan for speed.",
+      "Only offloading fits, so this plan is kept small; --offload would plan for speed.",
   ]
     .filter(Boolean)
     .join(" ");
@@ -41,7 +41,8 @@ function showFigures() {
   addFigure("Planned peak", size(report.peak_bytes), `an arena of ${size(report.arena_bytes)}`);
   addFigure("Keeping everything", size(report.keep_peak_bytes), pace(report.keep_seconds));
   addFigure("Smallest budget", size(report.min_peak_bytes), "for this batch and length");
-  addFigure("Forward passes", report.forward_passes.toFixed(2), pace(report.seconds));
+  const passes = `${report.forward_passes.toFixed(2)} and ${report.backward_passes.toFixed(2)}`;
+  addFigure("Passes forward and back", passes, pace(report.seconds));
   if (report.offloaded_bytes > 0) {
     addFigure("Offloaded moments", size(report.offloaded_bytes), "of pinned host memory");
   }
@@ -64,7 +65,9 @@ function showRemedies() {
   };
   for (const remedy of report.remedies) {
     const passes = `${remedy.forward_passes.toFixed(2)} passes`;
-    add(remedy, element("span", "good", "fits"), passes, remedy.note);
+    const results = remedy.changes_results ? "changes the results" : "same results";
+    const note = [results, remedy.note].filter(Boolean).join("; ");
+    add(remedy, element("span", "good", "fits"), passes, note);
   }
   for (const remedy of report.not_enough) add(remedy, element("span", "bad", "not enough"));
 }
@@ -109,13 +112,14 @@ function showKinds() {
   }
 }
 
-function describeChoice({ choice, hoisted, tile_samples, chunk_steps, update_rows }) {
+function describeChoice({ choice, hoisted, tile_samples, chunk_steps, update_rows, run }) {
   return [
     choice,
     hoisted && "hoisted",
     tile_samples > 0 && tile_samples < report.rank_batch && `${tile_samples}-sample tiles`,
     chunk_steps > 0 && chunk_steps < report.timesteps && !hoisted && `${chunk_steps}-step chunks`,
     update_rows > 0 && `${update_rows}-row updates`,
+    run !== null && `run from ${report.blocks[run].name}`,
   ]
     .filter(Boolean)
     .join(", ");
@@ -127,14 +131,14 @@ function showBlocks() {
   const typeOf = (layer) => layer.type + (layer.frozen_parameters > 0 ? "(frozen)" : "");
   const types = (block) => block.layers.map(typeOf).join(" ");
   const columns = [
-    ["", "r", (block) => element("span", "muted", report.blocks.indexOf(block) + 1)],
     ["block", "l", (block) => block.name],
     ["layers", "l", (block) => element("span", "muted", types(block))],
     ["output", "l", (block) => shape(block.layers.at(-1)?.output ?? [])],
     ["trained", "r", (block) => parameters(block).toLocaleString("en")],
     ["kept", "r", (block) => size(block.kept_bytes)],
     ["peak", "r", (block) => size(block.peak_bytes)],
-    ["passes", "r", (block) => block.forward_passes.toFixed(2)],
+    ["forward", "r", (block) => block.forward_passes.toFixed(2)],
+    ["backward", "r", (block) => block.backward_passes.toFixed(2)],
     ["estimate", "r", (block) => time(block.seconds)],
     report.measured && ["measured", "r", (block) => time(block.measured_seconds)],
     ["choice", "l", describeChoice],
@@ -143,7 +147,7 @@ function showBlocks() {
     const block = report.blocks[index];
     line.classList.toggle("peak", block.name === report.peak_op.block);
     const rows = block.layers.map(({ name, type, output }) => [name, `${type} ${shape(output)}`]);
-    onHover(line.children[2], () => ({ title: block.name, rows }));
+    onHover(line.children[1], () => ({ title: block.name, rows }));
   }
 }
 
