@@ -152,6 +152,17 @@ static void declare_results(sfit_emitter *e, int64_t input_steps) {
         plain_port(e, callers, 1, SFIT_PORT_TENSOR_GRADIENTS, "tensors' gradients");
 }
 
+static int32_t inputs_buffer(sfit_emitter *e, int64_t steps, int32_t depth) {
+    const sfit_input_spec *input = &e->target->model->input;
+    if (sfit_input_storage(e->target) == SFIT_F32) {
+        return frames_buffer(e, steps, input->frame, depth, "inputs");
+    }
+    sfit_tensor shape = sfit_fp32_shape(e->target->batch, steps, sfit_flattened(input->frame));
+    shape.storage = input->storage;
+    shape.scale = input->scale;
+    return batch_buffer(e, shape, depth, "inputs");
+}
+
 static void declare_batch(sfit_emitter *e) {
     const sfit_target *target = e->target;
     const sfit_model *model = target->model;
@@ -159,8 +170,7 @@ static void declare_batch(sfit_emitter *e) {
     const int64_t input_steps =
         model->input.encoding == SFIT_ENCODING_SEQUENCE ? target->timesteps : 1;
     const int32_t result_words = sizeof(sfit_sample_result) / sizeof(float);
-    e->out->inputs = as_port(e, frames_buffer(e, input_steps, model->input.frame, depth, "inputs"),
-                             SFIT_PORT_INPUTS, 0);
+    e->out->inputs = as_port(e, inputs_buffer(e, input_steps, depth), SFIT_PORT_INPUTS, 0);
     e->out->labels = batch_buffer(e, sfit_raw_shape(target->batch, 1, 1, sfit_label_count(target)),
                                   depth, "labels");
     e->out->results =

@@ -180,6 +180,11 @@ sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
         SFIT_TRY(
             sfit_model_find_layer(model, options->output_layer, &plan->target.output.layer, error));
     }
+    if (model->loss.targets_input && sfit_input_storage(&plan->target) != SFIT_F32) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a loss against the input needs it as floats; leave out the input's "
+                         "\"dtype\"");
+    }
     SFIT_TRY(check_gradients(&plan->target, error));
     return check_tensor_sizes(&plan->target, error);
 }

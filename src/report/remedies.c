@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define MOST_ACCUMULATED 65536 /* that a model file may ask for */
+
 __attribute__((format(printf, 2, 3))) static void note(sfit_planned_remedy *remedy,
                                                        const char *format, ...) {
     char clause[128];
@@ -183,7 +185,7 @@ static sfit_status accumulate(sfit_report *report, sfit_planned_remedy *remedy, 
     snprintf(remedy->setting.text, sizeof remedy->setting.text, "%.20s%" PRId64 "%s%.40s",
              sfit_report_setting(report, "batch", "").text, batch,
              report->options.as_flags ? " " : ", optimizer.", own.text);
-    if (remedy->plan.fits && batches <= SFIT_MOST_ACCUMULATED) {
+    if (remedy->plan.fits && batches <= MOST_ACCUMULATED) {
         file(report, remedy);
     }
     return SFIT_OK;

@@ -65,10 +65,10 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
         job->budget_source == SFIT_BUDGET_CARD ? "all of that card's memory" : available,
         "--budget %s", sfit_command_budget(job->budget).text);
     add(&flags, settings->batch != 0, "the default", "--batch %" PRId64, job->batch);
-    add(&flags, settings->timesteps != 0, "the model's", "--timesteps %" PRId64, job->timesteps);
     if (settings->accumulate != 0) {
         add(&flags, true, NULL, "--accumulate %" PRId64, settings->accumulate);
     }
+    add(&flags, settings->timesteps != 0, "the model's", "--timesteps %" PRId64, job->timesteps);
     if (settings->truncate != 0) {
         add(&flags, true, NULL, "--truncate %" PRId64, settings->truncate);
     }

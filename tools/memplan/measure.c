@@ -7,10 +7,12 @@
 #include "output.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 typedef struct generated_batch {
     float *inputs, *targets;
+    uint8_t *narrow_inputs;
     int32_t *labels;
 } generated_batch;
 
@@ -48,20 +50,37 @@ static sfit_status generate_answers(const sfit_shape *output, size_t samples,
     return batch->labels != NULL || batch->targets != NULL ? SFIT_OK : SFIT_TOOL_FAIL_MEMORY(error);
 }
 
-/* The products cannot overflow: the plan's arena holds a batch. */
+static bool generate_floats(size_t count, generated_batch *batch) {
+    unsigned short state[3] = {1, 2, 3};
+    batch->inputs = calloc(count, sizeof *batch->inputs);
+    for (size_t i = 0; batch->inputs != NULL && i < count; i++) {
+        batch->inputs[i] = (float)erand48(state);
+    }
+    return batch->inputs != NULL;
+}
+
+/* Bytes of 0 or 1, which serve as counts and as bits. */
+static bool generate_narrow(size_t bytes, generated_batch *batch) {
+    unsigned short state[3] = {1, 2, 3};
+    batch->narrow_inputs = malloc(bytes);
+    for (size_t i = 0; batch->narrow_inputs != NULL && i < bytes; i++) {
+        batch->narrow_inputs[i] = erand48(state) < 0.5;
+    }
+    return batch->narrow_inputs != NULL;
+}
+
+/* The products cannot overflow: the plan has room for a batch. */
 static sfit_status generate(const sfit_job *job, generated_batch *batch, sfit_error *error) {
     sfit_model_info model = SFIT_INIT(sfit_model_info);
     sfit_model_describe(job->model, &model);
     const size_t samples = (size_t)job->batch;
-    const size_t frames = model.encoding == SFIT_ENCODING_SEQUENCE ? (size_t)job->timesteps : 1;
-    const size_t count = samples * frames * elements(&model.input);
-    batch->inputs = calloc(count, sizeof *batch->inputs);
-    if (batch->inputs == NULL) {
+    const size_t frames =
+        samples * (model.encoding == SFIT_ENCODING_SEQUENCE ? (size_t)job->timesteps : 1);
+    const size_t count = elements(&model.input);
+    const size_t bytes = strcmp(model.input_dtype, "bits") == 0 ? (count + 31) / 32 * 4 : count;
+    if (!(strcmp(model.input_dtype, "float32") == 0 ? generate_floats(frames * count, batch)
+                                                    : generate_narrow(frames * bytes, batch))) {
         return SFIT_TOOL_FAIL_MEMORY(error);
-    }
-    unsigned short state[3] = {1, 2, 3};
-    for (size_t i = 0; i < count; i++) {
-        batch->inputs[i] = (float)erand48(state);
     }
     return model.targets_input ? SFIT_OK : generate_answers(&model.output, samples, batch, error);
 }
@@ -159,6 +178,7 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
         const sfit_batch batch = {.struct_size = sizeof batch,
                                   .samples = job->batch,
                                   .inputs = data.inputs,
+                                  .narrow_inputs = data.narrow_inputs,
                                   .labels = data.labels,
                                   .targets = data.targets};
         status = run_steps(net, &batch, log, measurement, error);
@@ -168,6 +188,7 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
     }
     sfit_net_destroy(net);
     free(data.inputs);
+    free(data.narrow_inputs);
     free(data.labels);
     free(data.targets);
     return status;

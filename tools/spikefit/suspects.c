@@ -49,7 +49,7 @@ static sfit_status read_own(const sfit_session *session, const sfit_pass *pass, 
         SFIT_TOOL_TRY(sfit_loader_next(session->loader, &batch, &loaded, error));
         for (int64_t sample = 0; sample < batch.samples; sample++) {
             add_index(own, loaded.indices[sample]);
-            for (int64_t i = 0; i < elements; i++) {
+            for (int64_t i = 0; batch.inputs && i < elements; i++) {
                 offer_value(own, batch.inputs[sample * elements + i], loaded.indices[sample]);
             }
         }

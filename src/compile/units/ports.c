@@ -3,7 +3,30 @@
 #include "compile/units/activity.h"
 #include "compile/units/unit.h"
 
+/* A narrow frame comes in PyTorch's order, which is ours for a frame that has been flattened. */
+static void unflatten_input(sfit_emitter *e, int32_t unit) {
+    int32_t flat = e->out->inputs;
+    if (e->chunked) {
+        sfit_value_type chunk = sfit_unit_at(e, unit)->value;
+        chunk.frame = sfit_flattened(chunk.frame);
+        sfit_map_args *copy = &sfit_emit_tiled(e, SFIT_OP_COPY)->map;
+        sfit_emit_use(e, &copy->x, flat, SFIT_READ);
+        flat = sfit_emit_output_buffer(e, chunk);
+        sfit_emit_use(e, &copy->y, flat, SFIT_WRITE);
+        copy->x_is_whole = true;
+        sfit_emit_end(e);
+    }
+    sfit_map_args *map = &sfit_emit_tiled(e, SFIT_OP_RESHAPE)->map;
+    sfit_emit_use(e, &map->x, flat, SFIT_READ);
+    sfit_emit_use(e, &map->y, sfit_emit_value(e, unit), SFIT_WRITE);
+    sfit_emit_end(e);
+}
+
 static void input_forward(sfit_emitter *e, int32_t unit) {
+    if (sfit_input_storage(e->target) != SFIT_F32) {
+        unflatten_input(e, unit);
+        return;
+    }
     const bool spikes = e->target->model->input.encoding == SFIT_ENCODING_RATE;
     sfit_port_args *port = &sfit_emit_tiled(e, spikes ? SFIT_OP_ENCODE : SFIT_OP_IMPORT)->port;
     sfit_emit_use(e, &port->map.x, e->out->inputs, SFIT_READ);

@@ -17,6 +17,7 @@
 
 #define SLOTS 2
 #define MAX_THREADS 16
+#define SAMPLES_PER_WORKER 8
 #define STACK_BYTES (1024 * 1024)
 #define THREAD_BYTES (128 * 1024) /* the stack that one touches, and giflib's tables */
 #define STALL_SECONDS 600
@@ -26,6 +27,7 @@ typedef struct worker {
     sfit_prefetch *owner;
     pthread_t thread;
     sfit_workspace workspace;
+    float *values; /* one sample, on its way to a narrow row */
 } worker;
 
 struct sfit_prefetch {
@@ -81,7 +83,7 @@ static uint64_t lay_out(sfit_prefetch *self, const sfit_sample_spec *spec,
     divider memory = {.block = self->memory};
     const uint64_t batch = (uint64_t)self->batch;
     for (sfit_slot *slot = self->slots; slot < self->slots + SLOTS; slot++) {
-        slot->inputs = piece(&memory, sfit_mul(batch, spec->elements), sizeof *slot->inputs);
+        slot->inputs = piece(&memory, sfit_mul(batch, sfit_input_bytes(spec)), 1);
         slot->targets = piece(&memory, sfit_mul(batch, sfit_target_elements(spec, targets)),
                               sizeof *slot->targets);
         slot->lengths = piece(&memory, spec->is_sequence ? batch : 0, sizeof *slot->lengths);
@@ -95,6 +97,8 @@ static uint64_t lay_out(sfit_prefetch *self, const sfit_sample_spec *spec,
     sfit_raise(&workspace, spec->takes_images ? sfit_image_usual_workspace(&spec->image) : 0);
     for (int32_t i = 0; i < self->worker_count; i++) {
         self->workers[i].workspace = workspace_piece(&memory, workspace);
+        self->workers[i].values =
+            piece(&memory, spec->storage == SFIT_F32 ? 0 : spec->elements, sizeof(float));
     }
     if (spec->takes_images) {
         self->largest = workspace_piece(&memory, sfit_image_largest_workspace(&spec->image));
@@ -102,12 +106,15 @@ static uint64_t lay_out(sfit_prefetch *self, const sfit_sample_spec *spec,
     return memory.used;
 }
 
-static int32_t workers_for(int64_t batch, int32_t threads) {
-    return (int32_t)sfit_min(sfit_min(threads, MAX_THREADS), batch);
+/* Each worker holds a narrow sample as floats, so there must be few of them beside the batch. */
+static int32_t workers_for(const sfit_sample_spec *spec, int64_t batch, int32_t threads) {
+    const int64_t most =
+        spec->storage == SFIT_F32 ? batch : sfit_ceil_div(batch, SAMPLES_PER_WORKER);
+    return (int32_t)sfit_min(sfit_min(threads, MAX_THREADS), most);
 }
 
 uint64_t sfit_prefetch_bytes(const sfit_sample_spec *spec, int64_t batch, int32_t threads) {
-    sfit_prefetch unmade = {.batch = batch, .worker_count = workers_for(batch, threads)};
+    sfit_prefetch unmade = {.batch = batch, .worker_count = workers_for(spec, batch, threads)};
     return sfit_add(lay_out(&unmade, spec, sfit_largest_targets(spec)),
                     sizeof unmade + (uint64_t)unmade.worker_count * THREAD_BYTES);
 }
@@ -132,15 +139,27 @@ static sfit_status read_in_any_workspace(worker *self, int64_t index, sfit_sampl
     return status;
 }
 
+/* A value that does not fit is the model's mistake and not the file's, so it ends the pass. */
+static sfit_status narrow(const sfit_dataset *dataset, int64_t index, const float *values,
+                          uint8_t *row, sfit_error *error) {
+    const sfit_status status = sfit_narrow(&dataset->spec, values, row, error);
+    sfit_sample_name name;
+    if (status != SFIT_OK && sfit_dataset_sample(dataset, index, &name)) {
+        sfit_error_prefix(error, "%s", name.text);
+    }
+    return status;
+}
+
 /* Undecodable content is no failure: it leaves a reason in its row. */
 static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, int64_t index,
                             sfit_error *error) {
     const sfit_dataset *dataset = self->owner->dataset;
     const sfit_sample_spec *spec = &dataset->spec;
+    uint8_t *inputs = slot->inputs + (size_t)row * sfit_input_bytes(spec);
     sfit_sample sample = {
         .pool = &self->owner->pool,
         .variation = self->owner->variation,
-        .values = slot->inputs + (size_t)row * spec->elements,
+        .values = spec->storage == SFIT_F32 ? (float *)inputs : self->values,
         .targets = slot->targets + (size_t)row * sfit_target_elements(spec, dataset->targets),
     };
     sample.variation.index = index;
@@ -149,6 +168,9 @@ static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, in
     do {
         status = read_in_any_workspace(self, index, &sample, error);
     } while (sfit_retry(status, &attempts));
+    if (status == SFIT_OK && spec->storage != SFIT_F32) {
+        SFIT_TRY(narrow(dataset, index, self->values, inputs, error));
+    }
     sfit_skip_reason *reason = &slot->reasons[row];
     reason->text[0] = '\0';
     if (status == SFIT_INVALID) {
@@ -353,7 +375,7 @@ sfit_status sfit_prefetch_create(const sfit_dataset *dataset, int64_t batch, int
     *self = (sfit_prefetch){
         .dataset = dataset,
         .batch = batch,
-        .worker_count = workers_for(batch, threads),
+        .worker_count = workers_for(&dataset->spec, batch, threads),
         .largest_lock = PTHREAD_MUTEX_INITIALIZER,
         .pool = sfit_pool_of(dataset->spec.hooks, sfit_dataset_pool_bytes(dataset)),
         .lock = PTHREAD_MUTEX_INITIALIZER,

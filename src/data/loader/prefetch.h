@@ -3,6 +3,7 @@
 #ifndef SFIT_DATA_LOADER_PREFETCH_H
 #define SFIT_DATA_LOADER_PREFETCH_H
 
+#include "data/loader/narrow.h"
 #include "data/loader/order.h"
 #include "data/sets/dataset.h"
 
@@ -13,7 +14,8 @@ typedef struct sfit_skip_reason {
 /* One batch, with a row for every position, skipped or not. */
 typedef struct sfit_slot {
     int64_t rows;
-    float *inputs, *targets;
+    uint8_t *inputs; /* sfit_input_bytes for each row */
+    float *targets;
     int32_t *labels, *lengths;
     int64_t *indices;
     sfit_skip_reason *reasons;
