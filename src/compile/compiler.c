@@ -112,6 +112,7 @@ static sfit_status emit(sfit_compiler *c, const sfit_choice *choice, sfit_error 
         .out = out,
         .error = error,
         .training = c->training,
+        .sketch = choice->sketch,
         .windows = takes_windows(c, choice),
         .slots = takes_windows(c, choice) ? 2 : choice->slots, /* a window's start, and its end */
         .units = no_buffers(c->program.hooks, (size_t)c->split.units.count, sizeof *e.units),

@@ -51,8 +51,8 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
                                    const sfit_plan_tuning *tuning, sfit_plan **plan,
                                    sfit_error *error);
 
-/* The `min_peak_bytes` that the plan would have, for a fraction of the work. It may stop at any
- * figure that is within the options' budget. */
+/* The `min_peak_bytes` that the plan would have, for a fraction of the work. It may stop at a
+ * higher figure that lies on the same side of the options' budget. */
 sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
                             uint64_t *bytes, sfit_error *error);
 

@@ -120,12 +120,23 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
     return SFIT_OK;
 }
 
+/* Whether another variant might fit where the best so far does not. One that shards or offloads
+ * less can save only copies of the weights and of their gradients. */
+static bool is_in_doubt(const sfit_model *model, uint64_t bytes, uint64_t budget) {
+    uint64_t weights = 0;
+    for (size_t at = 0; at < model->tensor_count; at++) {
+        weights = sfit_add(weights, sfit_mul((uint64_t)model->tensors[at].elements, sizeof(float)));
+    }
+    return bytes == SFIT_TOO_BIG ||
+           (bytes > budget && bytes - budget <= sfit_add(sfit_mul(weights, 2), bytes / 32));
+}
+
 sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
                             uint64_t *bytes, sfit_error *error) {
     SFIT_TRY(sfit_plan_check_options(options, error));
     *bytes = SFIT_TOO_BIG;
     /* The variants that hold least come first. */
-    for (int32_t at = 7; at >= 0 && *bytes > options->budget; at--) {
+    for (int32_t at = 7; at >= 0 && is_in_doubt(model, *bytes, options->budget); at--) {
         const sfit_variant variant = {at % 4, at >= 4, SFIT_ROOM_NONE, true};
         if (stage_is_allowed(options, variant.zero_stage) &&
             offload_is_allowed(model, options, variant.offload)) {

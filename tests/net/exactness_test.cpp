@@ -57,6 +57,80 @@ TEST_P(RandomGraph, GivesTheGradientsOfKeepingEverything) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraph, testing::Range(0U, 80U));
 
+// 70 elements to a frame, so that bits end within a word.
+parity::Model sequence_model(const std::string &dtype) {
+    return parity::parse(R"({"format": 1, "timesteps": 5,
+      "input": {"shape": [2, 5, 7], "encoding": "sequence", "scale": 0.25, "dtype": ")" +
+                         dtype + R"("},
+      "layers": [{"type": "conv2d", "out_channels": 3, "kernel_size": 3, "bias": false},
+                 {"type": "batch_norm"}, {"type": "leaky", "beta": 0.5, "threshold": 0.4},
+                 {"type": "flatten"}, {"type": "linear", "out_features": 4}],
+      "loss": {"type": "cross_entropy", "over_time": "mean"},
+      "optimizer": {"type": "sgd", "lr": 0.1}})");
+}
+
+// The same three sequences as floats and as a narrow type. One is short.
+struct Events {
+    explicit Events(bool bits) {
+        std::seed_seq seed{1};
+        std::mt19937 random(seed);
+        for (size_t at = 0; at < floats.size(); at++) {
+            const uint32_t count = random() % (bits ? 2 : 256);
+            floats[at] = 0.25F * static_cast<float>(count);
+            narrow[bits ? at / 70 * 12 + at % 70 / 8 : at] |= count << (bits ? at % 70 % 8 : 0);
+        }
+        batch.samples = 3;
+        batch.inputs = floats.data();
+        batch.narrow_inputs = narrow.data();
+        batch.labels = labels.data();
+        batch.lengths = lengths.data();
+    }
+
+    [[nodiscard]] parity::Weights train(const parity::Plan &plan) const {
+        const choices::Net net = choices::make_net(plan.get(), 1);
+        choices::poison_arena(net.get());
+        sfit_result trained = SFIT_INIT(sfit_result);
+        sfit_result evaluated = SFIT_INIT(sfit_result);
+        EXPECT_EQ(sfit_net_train(net.get(), &batch, &trained, nullptr), SFIT_OK);
+        EXPECT_EQ(sfit_net_evaluate(net.get(), &batch, &evaluated, nullptr), SFIT_OK);
+        parity::Weights weights = choices::read_weights(net.get());
+        weights["losses"] = {static_cast<float>(trained.loss), static_cast<float>(evaluated.loss)};
+        return weights;
+    }
+
+    std::vector<float> floats = std::vector<float>(3 * 5 * 70);
+    std::vector<uint8_t> narrow = std::vector<uint8_t>(floats.size());
+    std::vector<int32_t> labels = {0, 3, 1}, lengths = {5, 2, 5};
+    sfit_batch batch = SFIT_INIT(sfit_batch);
+};
+
+TEST(NarrowInputs, TrainAsTheirFloatsDoUnderEveryChoice) {
+    sfit_plan_options options = SFIT_INIT(sfit_plan_options);
+    options.batch = 3;
+    options.threads = 1;
+    const parity::Model wide = sequence_model("float32");
+    const parity::Plan plain = choices::searched_plan(wide, options);
+    const parity::Weights start = choices::initial_weights(plain.get(), 1);
+    for (const std::string dtype : {"uint8", "bits"}) {
+        const parity::Model model = sequence_model(dtype);
+        Events events(dtype == "bits");
+        const parity::Weights expected = events.train(plain);
+        for (const choices::Choice &choice :
+             choices::covering_choices(choices::space_of(model.get(), options), 2)) {
+            const parity::Plan plan = choices::plan_with(model.get(), options, choice);
+            EXPECT_TRUE(choices::same_updates(start, expected, events.train(plan)))
+                << dtype << ", " << choices::describe(choice);
+        }
+        events.batch.narrow_inputs = nullptr;
+        const parity::Plan plan = choices::searched_plan(model, options);
+        sfit_error error{};
+        EXPECT_EQ(
+            sfit_net_train(choices::make_net(plan.get(), 1).get(), &events.batch, nullptr, &error),
+            SFIT_INVALID);
+        EXPECT_NE(std::string(error.message).find("narrow_inputs"), std::string::npos);
+    }
+}
+
 // Fifteen million membranes a step: some lie within rounding of the threshold, and one spike that
 // differed in a replay would change the gradients' bits.
 const char *const kLargeNet = R"({

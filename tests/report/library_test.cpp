@@ -54,7 +54,8 @@ class Library : public testing::Test {
         free(memory);
     }
 
-    const char *const fixed[5] = {"ranks", "precision", "timesteps", "budget", nullptr};
+    const char *const fixed[6] = {"accumulate", "ranks",  "precision",
+                                  "timesteps",  "budget", nullptr};
     std::set<void *> live;
     int64_t requests = 0, refused = -1;
     sfit_hooks hooks = {sizeof hooks, allocate, release, nullptr, this};

@@ -236,9 +236,39 @@ TEST_F(Report, RemediesAreRankedAndReallyFit) {
     const Json report = plan(step + batch + budget, 3);
     const std::vector<Json> remedies = report["remedies"].items();
     ASSERT_THAT(column(report["remedies"], "change"),
-                ElementsAre("budget", "batch", "timesteps", "precision", "ranks"));
+                ElementsAre("budget", "batch", "accumulate", "timesteps", "precision", "ranks"));
+    EXPECT_THAT(column(report["remedies"], "changes_results"),
+                ElementsAre("false", "true", "true", "true", "true", "false"));
     expect_remedies_fit(report);
-    EXPECT_EQ(remedies[4]["flag"].text(), "--ranks 2");
+    EXPECT_EQ(remedies[5]["flag"].text(), "--ranks 2");
+}
+
+TEST_F(Report, AccumulatingKeepsTheSamplesOfAnUpdate) {
+    const string step = "fashion --threads 1 --accumulate 2 --batch ";
+    const Json report = plan(step + "120" + budget_between(step + "34", step + "35", 0.5), 3);
+    EXPECT_THAT(column(report["remedies"], "flag"), testing::Contains("--batch 30 --accumulate 8"));
+    expect_remedies_fit(report);
+}
+
+TEST_F(Report, NormsOverAllStepsAreNamedWhereTheyAreTheCause) {
+    const string step = "dvs-vgg --threads 1 --batch 2 --timesteps 1000 --budget 1GiB";
+    const Json report = plan(step, 3);
+    EXPECT_EQ(column(report["remedies"], "flag").back(), "--set 'layers.*.statistics=per_step'");
+    expect_remedies_fit(report);
+    const Json short_one = plan("dvs-vgg --threads 1 --batch 2 --timesteps 1 --budget 50MiB", 3);
+    EXPECT_THAT(column(short_one["not_enough"], "change"), Not(testing::Contains("statistics")));
+}
+
+TEST_F(Report, CountsTheBackwardWorkAndExplainsItsWords) {
+    const string step = "vgg16 --threads 2 --budget 2GiB";
+    const Json report = plan(step);
+    EXPECT_GT(report["backward_passes"].number(), 1);
+    EXPECT_EQ(report["blocks"].items()[1]["run"].number(), 0);
+    const string text = memplan(step).out;
+    for (const char *word : {"stream", "run", "hoisted"}) {
+        EXPECT_THAT(text, ContainsRegex(string("What the choices mean\n.*  ") + word + "  "));
+    }
+    EXPECT_THAT(text, HasSubstr("the arena: one allocation"));
 }
 
 TEST_F(Report, RanksRemedyIsTheFewestThatFit) {
@@ -492,6 +522,7 @@ TEST_F(Browser, DrawsAPlanAndAnswersThePointer) {
     EXPECT_THAT(found["op_tooltip"].text(), HasSubstr(report["peak_op"]["name"].text()));
     EXPECT_THAT(found["point_tooltip"].text(), HasSubstr("forward passes"));
     EXPECT_EQ(found["first_block"].text(), hostile_name);
+    EXPECT_THAT(found["timeline_names"].dump(), HasSubstr("\"loss\""));
     EXPECT_EQ(found["stages_shown"].number(), 4);
     EXPECT_EQ(found["stage_chosen"].text(), report["zero"].text());
 }
