@@ -7,6 +7,10 @@
 #include <math.h>
 #include <string.h>
 
+/* The frontiers of a very long chain share this many points, which bounds the time and memory. */
+#define ALL_POINTS (1 << 18)
+#define FEWEST_POINTS 32
+
 typedef struct point {
     uint64_t kept;
     double seconds;
@@ -21,7 +25,7 @@ typedef struct solver {
     SFIT_LIST(point) points; /* the frontier before each stage: kept rising, seconds falling */
     int32_t *starts;         /* [stages + 2]: where each of those begins */
     point *next, *merged;    /* the frontier being built, and room to merge into */
-    int32_t next_count;
+    int32_t next_count, most_points;
 } solver;
 
 static const sfit_option *options_of(const sfit_chain *chain, int32_t link) {
@@ -76,14 +80,14 @@ static void add_if_undominated(point *frontier, int32_t *count, point p) {
     frontier[(*count)++] = p;
 }
 
-static int32_t thin(point *frontier, int32_t count) {
-    if (count <= SFIT_CHAIN_FRONTIER) {
+static int32_t thin(point *frontier, int32_t count, int32_t most) {
+    if (count <= most) {
         return count;
     }
-    for (int64_t at = 0; at < SFIT_CHAIN_FRONTIER; at++) {
-        frontier[at] = frontier[at * (count - 1) / (SFIT_CHAIN_FRONTIER - 1)];
+    for (int64_t at = 0; at < most; at++) {
+        frontier[at] = frontier[at * (count - 1) / (most - 1)];
     }
-    return SFIT_CHAIN_FRONTIER;
+    return most;
 }
 
 /* Merges into `next` the points before a link, each continued with one of its options. */
@@ -114,7 +118,7 @@ static void merge_option(solver *s, int32_t link, int32_t index) {
     for (; old < s->next_count; old++) {
         add_if_undominated(s->merged, &count, s->next[old]);
     }
-    s->next_count = thin(s->merged, count);
+    s->next_count = thin(s->merged, count, s->most_points);
     memcpy(s->next, s->merged, (size_t)s->next_count * sizeof *s->next);
 }
 
@@ -176,12 +180,15 @@ static bool solve(solver *s, double *seconds, sfit_pick *picks) {
 
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
                              sfit_pick *picks, sfit_error *error) {
+    const int32_t share = FEWEST_POINTS + ALL_POINTS / chain->stages;
+    const int32_t most = share < SFIT_CHAIN_FRONTIER ? share : SFIT_CHAIN_FRONTIER;
     solver s = {.chain = chain,
+                .most_points = most,
                 .limit = limit < SFIT_TOO_BIG ? limit : SFIT_TOO_BIG - 1,
                 .to_beat = *seconds,
                 .starts = sfit_allocate(chain->hooks, (size_t)chain->stages + 2, sizeof *s.starts),
-                .next = sfit_allocate(chain->hooks, SFIT_CHAIN_FRONTIER, sizeof *s.next),
-                .merged = sfit_allocate(chain->hooks, SFIT_CHAIN_FRONTIER, 2 * sizeof *s.merged)};
+                .next = sfit_allocate(chain->hooks, (size_t)most, sizeof *s.next),
+                .merged = sfit_allocate(chain->hooks, (size_t)most, 2 * sizeof *s.merged)};
     const bool done = s.starts && s.next && s.merged && solve(&s, seconds, picks);
     sfit_release(s.starts);
     sfit_release(s.next);

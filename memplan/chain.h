@@ -51,8 +51,8 @@ double sfit_chain_least_seconds(const sfit_chain *chain, uint64_t limit);
 /* If a choice within `limit` takes less than *seconds, writes its time to *seconds, and for
  * each stage the link that it lies in, with that link's option, to `picks`.
  *
- * Exact unless a stage has over SFIT_CHAIN_FRONTIER trade-offs worth keeping,
- * which takes far more distinct stages than real networks have; it then thins them evenly. */
+ * Exact unless a stage has more trade-offs worth keeping than SFIT_CHAIN_FRONTIER, or than its
+ * share in a chain of over 64 stages; it then thins them evenly. */
 #define SFIT_CHAIN_FRONTIER 4096
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
                              sfit_pick *picks, sfit_error *error);

@@ -12,8 +12,9 @@
 #include <string.h>
 
 #define REPAIRS 12
+#define MANY_BUFFERS 8000
 #define MOST_SHAKES 200
-/* Placing takes the square of the buffers' number, so a long schedule is shaken less often. */
+/* Shaking helps a long schedule less and costs it more, so it is shaken less often. */
 #define SHAKING_WORK 2e7
 
 typedef struct item {
@@ -65,9 +66,11 @@ static void keep_if_better(packer *p, uint64_t top) {
     }
 }
 
-/* Within a thousandth of the bound that no packing can beat. */
-static bool good_enough(const sfit_schedule *schedule) {
-    return schedule->arena_bytes - schedule->live_bytes <= schedule->live_bytes / 1000;
+/* Within a thousandth of the bound that no packing can beat, or a hundredth if each try is dear. */
+static bool good_enough(const packer *p) {
+    const sfit_schedule *schedule = p->schedule;
+    const uint64_t parts = p->count > MANY_BUFFERS ? 100 : 1000;
+    return schedule->arena_bytes - schedule->live_bytes <= schedule->live_bytes / parts;
 }
 
 /* `by_life` is 0 to place the largest first, 1 the longest-lived, and between for a blend. */
@@ -77,7 +80,7 @@ static void try_order(packer *p, double by_life) {
         it->priority =
             by_life * log2(it->last - it->first + 1) * 4 + (1 - by_life) * log2((double)it->bytes);
     }
-    for (int repair = 0; repair <= REPAIRS && !good_enough(p->schedule); repair++) {
+    for (int repair = 0; repair <= REPAIRS && !good_enough(p); repair++) {
         keep_if_better(p, place_all(p));
         for (size_t at = 0; at < p->count; at++) {
             item *it = &p->items[at];

@@ -18,14 +18,16 @@ typedef struct attempt {
     int32_t tries;
 } attempt;
 
-sfit_status sfit_search_create(const sfit_space *space, sfit_search **search, sfit_error *error) {
+sfit_status sfit_search_create(const sfit_space *space, const sfit_search *earlier,
+                               sfit_search **search, sfit_error *error) {
     sfit_search *s = sfit_allocate(space->schedule->hooks, 1, sizeof *s);
     if (!s) {
         return SFIT_FAIL_MEMORY(error);
     }
     s->picks = sfit_allocate(space->schedule->hooks, (size_t)space->stages, sizeof *s->picks);
     const sfit_status status =
-        s->picks ? sfit_survey_open(&s->survey, space, error) : SFIT_FAIL_MEMORY(error);
+        s->picks ? sfit_survey_open(&s->survey, space, earlier ? &earlier->survey : NULL, error)
+                 : SFIT_FAIL_MEMORY(error);
     if (status != SFIT_OK) {
         sfit_search_destroy(s);
         return status;
@@ -40,6 +42,14 @@ void sfit_search_destroy(sfit_search *search) {
         sfit_release(search->picks);
         sfit_release(search);
     }
+}
+
+uint64_t sfit_search_host_bytes(const sfit_search *search) {
+    const sfit_space *space = &search->survey.space;
+    const uint64_t links = (uint64_t)space->stages + (uint64_t)space->run_count;
+    const uint64_t profiles = (uint64_t)space->layouts * (uint64_t)space->stages + links;
+    return (uint64_t)space->options *
+           (profiles * sizeof(sfit_stage_profile) + links * sizeof(sfit_option));
 }
 
 uint64_t sfit_search_least_bytes(const sfit_search *search) {

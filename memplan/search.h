@@ -29,6 +29,10 @@ typedef struct sfit_space {
     int32_t stages, layouts, options;
     const sfit_link *runs; /* those worth trying in layout 0, by rising `end` */
     int32_t run_count;
+    int32_t first_run_option; /* those before it are not worth trying on a run */
+    /* The layouts after 0 come in families of this many, of which the last needs least memory. Any
+     * that are left over stand alone. */
+    int32_t family;
     /* Fills `schedule`, which is empty. */
     sfit_status (*build)(void *context, const sfit_choice *choice, sfit_error *error);
     void *context;
@@ -37,8 +41,13 @@ typedef struct sfit_space {
 
 typedef struct sfit_search sfit_search;
 
-sfit_status sfit_search_create(const sfit_space *space, sfit_search **search, sfit_error *error);
+/* `earlier` is NULL, or a search of the same space, which need no longer exist. What that one has
+ * learnt is not built again. */
+sfit_status sfit_search_create(const sfit_space *space, const sfit_search *earlier,
+                               sfit_search **search, sfit_error *error);
 void sfit_search_destroy(sfit_search *search);
+/* About how much memory it holds. */
+uint64_t sfit_search_host_bytes(const sfit_search *search);
 
 /* The least `live_bytes` of any choice. */
 uint64_t sfit_search_least_bytes(const sfit_search *search);

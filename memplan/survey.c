@@ -4,6 +4,8 @@
 #include "base/hooks.h"
 #include "memplan/revolve.h"
 
+#include <string.h>
+
 /* An option between the first and the last may undercut both by a little, in its scratch. */
 #define BOUND_SLACK 16
 /* Of two equally fast choices, the one without a run wins. */
@@ -62,10 +64,12 @@ static sfit_chain chain_of(sfit_survey *s, const sfit_scenario *c, bool bounding
                                                 : run_profiles_of(s, run);
         const double most_work =
             SFIT_MOST_FORWARD_PASSES * one_pass_over(s, chain.links[link]) * (1 + 1e-9);
+        const int32_t first = run == SFIT_NONE ? 0 : space->first_run_option;
         for (int32_t at = 0; at < chain.options; at++, profile++) {
             const bool allowed =
-                bounding ? at == 0 || at == chain.options - 1
-                         : sfit_tally_total(profile->forward_work, c->replays) <= most_work;
+                bounding ? at == first || at == chain.options - 1
+                         : at >= first &&
+                               sfit_tally_total(profile->forward_work, c->replays) <= most_work;
             const uint64_t more_slots = sfit_mul(profile->slot_bytes, (uint64_t)c->slots - 1);
             *option++ =
                 (sfit_option){.kept = profile->kept,
@@ -123,15 +127,45 @@ static sfit_status see_round(sfit_survey *s, int32_t round, int32_t option, sfit
 /* Builds the first and the last option or, without `ends`, those between. */
 static sfit_status see(sfit_survey *s, int32_t index, bool ends, sfit_error *error) {
     const bool of_runs = index == s->space.layouts;
+    const int32_t first = of_runs ? s->space.first_run_option : 0;
     for (int32_t round = 0; round < (of_runs ? s->round_count : 1); round++) {
-        for (int32_t option = 0; option < s->space.options; option++) {
-            if ((option == 0 || option == s->space.options - 1) == ends) {
+        for (int32_t option = first; option < s->space.options; option++) {
+            if ((option == first || option == s->space.options - 1) == ends) {
                 SFIT_TRY(of_runs ? see_round(s, round, option, error)
                                  : see_layout(s, index, option, error));
             }
         }
     }
     return SFIT_OK;
+}
+
+static sfit_status find_bound(sfit_survey *s, int32_t index, sfit_error *error) {
+    sfit_layout_facts *layout = &s->layouts[index];
+    SFIT_TRY(see(s, index, true, error));
+    const sfit_scenario c = first_scenario(s, index);
+    const sfit_chain chain = chain_of(s, &c, true);
+    const uint64_t bytes = sfit_chain_least_bytes(&chain);
+    const uint64_t bound = bytes - bytes / BOUND_SLACK;
+    layout->bound = bound > layout->bound ? bound : layout->bound;
+    layout->has_own_bound = true;
+    return SFIT_OK;
+}
+
+/* A layout starts with the bound of the last in its family. */
+static sfit_status find_first_bounds(sfit_survey *s, sfit_error *error) {
+    const int32_t layouts = s->space.layouts;
+    const int32_t family = s->space.family > 0 ? s->space.family : 1;
+    SFIT_TRY(find_bound(s, 0, error));
+    for (int32_t index = layouts - 1; index > 0; index--) {
+        const int32_t last = (index + family - 1) / family * family;
+        if (index < last && last < layouts) {
+            s->layouts[index].bound = s->layouts[last].bound;
+        } else {
+            SFIT_TRY(find_bound(s, index, error));
+        }
+    }
+    s->layouts[layouts].bound = s->space.run_count > 0 ? 0 : SFIT_TOO_BIG;
+    return s->space.run_count > 0 ? find_bound(s, layouts, error) : SFIT_OK;
 }
 
 static sfit_status add_scenario(sfit_survey *s, sfit_scenario c, sfit_error *error) {
@@ -160,6 +194,11 @@ static sfit_status complete(sfit_survey *s, int32_t index, sfit_error *error) {
     return SFIT_OK;
 }
 
+static sfit_status learn_more(sfit_survey *s, int32_t index, sfit_error *error) {
+    return s->layouts[index].has_own_bound ? complete(s, index, error)
+                                           : find_bound(s, index, error);
+}
+
 /* A run only ever saves memory, so none is wanted where everything can be kept. */
 static bool admits(const sfit_survey *s, int32_t index, uint64_t limit, bool with_runs) {
     return s->layouts[index].bound <= limit &&
@@ -175,8 +214,8 @@ bool sfit_survey_admits(const sfit_survey *survey, const sfit_scenario *scenario
 sfit_status sfit_survey_extend(sfit_survey *survey, uint64_t limit, bool with_runs,
                                sfit_error *error) {
     for (int32_t index = 0; index <= survey->space.layouts; index++) {
-        if (admits(survey, index, limit, with_runs)) {
-            SFIT_TRY(complete(survey, index, error));
+        while (!survey->layouts[index].complete && admits(survey, index, limit, with_runs)) {
+            SFIT_TRY(learn_more(survey, index, error));
         }
     }
     return SFIT_OK;
@@ -199,7 +238,7 @@ static sfit_status find_least(sfit_survey *s, bool with_runs, uint64_t *least, s
         if (next == SFIT_NONE) {
             return SFIT_OK;
         }
-        SFIT_TRY(complete(s, next, error));
+        SFIT_TRY(learn_more(s, next, error));
     }
 }
 
@@ -255,7 +294,23 @@ static bool allocate(sfit_survey *s) {
            s->seen && s->rounds && s->alone && s->links && s->link_runs && s->table && s->ahead;
 }
 
-sfit_status sfit_survey_open(sfit_survey *survey, const sfit_space *space, sfit_error *error) {
+static sfit_status learn_from(sfit_survey *s, const sfit_survey *earlier, sfit_error *error) {
+    const size_t layouts = (size_t)s->space.layouts;
+    const size_t row = (size_t)s->space.options * sizeof *s->profiles;
+    memcpy(s->layouts, earlier->layouts, (layouts + 1) * sizeof *s->layouts);
+    memcpy(s->profiles, earlier->profiles, layouts * (size_t)s->space.stages * row);
+    memcpy(s->run_profiles, earlier->run_profiles, (size_t)s->space.run_count * row);
+    s->plainest_bytes = earlier->plainest_bytes;
+    for (int32_t at = 0; at < earlier->scenarios.count; at++) {
+        if (!SFIT_PUSH(s->space.schedule->hooks, s->scenarios, earlier->scenarios.at[at])) {
+            return SFIT_FAIL_MEMORY(error);
+        }
+    }
+    return SFIT_OK;
+}
+
+sfit_status sfit_survey_open(sfit_survey *survey, const sfit_space *space,
+                             const sfit_survey *earlier, sfit_error *error) {
     sfit_survey *s = survey;
     s->space = *space;
     if (!allocate(s)) {
@@ -263,14 +318,7 @@ sfit_status sfit_survey_open(sfit_survey *survey, const sfit_space *space, sfit_
     }
     list_links(s);
     assign_rounds(s);
-    s->layouts[space->layouts].bound = SFIT_TOO_BIG;
-    for (int32_t index = 0; index < space->layouts + (space->run_count > 0); index++) {
-        SFIT_TRY(see(s, index, true, error));
-        const sfit_scenario c = first_scenario(s, index);
-        const sfit_chain chain = chain_of(s, &c, true);
-        const uint64_t bytes = sfit_chain_least_bytes(&chain);
-        s->layouts[index].bound = bytes - bytes / BOUND_SLACK;
-    }
+    SFIT_TRY(earlier ? learn_from(s, earlier, error) : find_first_bounds(s, error));
     SFIT_TRY(find_least(s, false, &s->least_bytes_without_runs, error));
     return find_least(s, true, &s->least_bytes, error);
 }

@@ -17,7 +17,8 @@ typedef struct sfit_scenario {
 
 typedef struct sfit_layout_facts {
     int64_t chunks;
-    uint64_t bound; /* no choice is looked for below this many live bytes */
+    uint64_t bound;     /* no choice is looked for below this many live bytes */
+    bool has_own_bound; /* and not only its family's */
     bool complete;
 } sfit_layout_facts;
 
@@ -42,8 +43,9 @@ typedef struct sfit_survey {
     sfit_outlook *ahead;
 } sfit_survey;
 
-/* `survey` must be zeroed, and be closed whatever the result. */
-sfit_status sfit_survey_open(sfit_survey *survey, const sfit_space *space, sfit_error *error);
+/* `survey` must be zeroed, and be closed whatever the result. `earlier` may be NULL. */
+sfit_status sfit_survey_open(sfit_survey *survey, const sfit_space *space,
+                             const sfit_survey *earlier, sfit_error *error);
 void sfit_survey_close(sfit_survey *survey);
 
 /* Adds the scenarios that may fit in `limit`. */

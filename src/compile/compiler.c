@@ -191,6 +191,8 @@ sfit_status sfit_compiler_open(sfit_compiler *compiler, const sfit_target *targe
                             .options = c->tile_count * (training ? SFIT_MODES : 1),
                             .runs = c->runs.at,
                             .run_count = c->runs.count,
+                            .first_run_option = training && c->tile_count > 1 ? SFIT_MODES : 0,
+                            .family = c->chunk_count - 1,
                             .build = build,
                             .context = c,
                             .schedule = &c->executable.schedule};

@@ -10,6 +10,9 @@
 /* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs.
  */
 #define SHARE_OF_CONTEXT 4
+/* A plan lasts through training, so it keeps its search only if that is a small part of what
+ * sfit_model_host_bytes allows for. It is for the deepest models, whose search takes longest. */
+#define SEARCH_BYTES_PER_LAYER 4096
 
 static uint64_t host_reserve_bytes(const sfit_plan *plan) {
     const sfit_cost_model *costs = plan->target.costs;
@@ -158,6 +161,11 @@ static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tun
         SFIT_TRY(take_executable(&w->validation, &plan->validation, error));
     }
     summarise(plan);
+    if (sfit_search_host_bytes(w->step.search) <=
+        SEARCH_BYTES_PER_LAYER * plan->target.model->layer_count) {
+        plan->search = w->step.search;
+        w->step.search = NULL;
+    }
     return SFIT_OK;
 }
 
@@ -189,6 +197,7 @@ void sfit_plan_destroy(sfit_plan *plan) {
         sfit_executable_free(&plan->validation);
         sfit_parcels_free(&plan->target.parcels);
         sfit_release(plan->blocks);
+        sfit_search_destroy(plan->search);
         sfit_release(plan);
     }
 }

@@ -26,6 +26,7 @@ struct sfit_plan {
     uint64_t peak_without_runs; /* of the smallest such plan; 0 unless it may offload unasked */
     sfit_effort one_pass;       /* when nothing is recomputed */
     sfit_block_figures *blocks;
+    sfit_search *search; /* NULL, or what the search learnt, for sfit_plan_curve */
     sfit_plan_info info;
 };
 

@@ -18,6 +18,7 @@ static sfit_status open_contender(contender *c, const sfit_plan *plan, sfit_room
     }
     w->target = plan->target;
     w->target.room = room;
+    w->earlier = room == plan->target.room ? plan->search : NULL;
     SFIT_TRY(sfit_target_make_parcels(&w->target, plan->row_tile_bytes, error));
     SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
     SFIT_TRY(sfit_workshop_least(w, &c->least, error));

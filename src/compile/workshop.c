@@ -36,9 +36,9 @@ sfit_status sfit_target_make_parcels(sfit_target *target, uint64_t row_tile_byte
 }
 
 static sfit_status open_planner(sfit_planner *planner, const sfit_target *target, bool training,
-                                sfit_error *error) {
+                                const sfit_search *earlier, sfit_error *error) {
     SFIT_TRY(sfit_compiler_open(&planner->compiler, target, training, error));
-    return sfit_search_create(&planner->compiler.space, &planner->search, error);
+    return sfit_search_create(&planner->compiler.space, earlier, &planner->search, error);
 }
 
 static void close_planner(sfit_planner *planner) {
@@ -49,8 +49,9 @@ static void close_planner(sfit_planner *planner) {
 sfit_status sfit_workshop_open(sfit_workshop *w, const sfit_device_config *config,
                                sfit_error *error) {
     SFIT_TRY(w->target.costs->open(config, &w->target.cost_state, error));
-    SFIT_TRY(open_planner(&w->step, &w->target, w->target.trains, error));
-    return w->target.trains ? open_planner(&w->validation, &w->target, false, error) : SFIT_OK;
+    SFIT_TRY(open_planner(&w->step, &w->target, w->target.trains, w->earlier, error));
+    return w->target.trains ? open_planner(&w->validation, &w->target, false, NULL, error)
+                            : SFIT_OK;
 }
 
 void sfit_workshop_close(sfit_workshop *w) {

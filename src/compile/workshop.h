@@ -6,6 +6,7 @@
 
 typedef struct sfit_workshop {
     sfit_target target;
+    const sfit_search *earlier; /* NULL, or one that was made for the same step */
     sfit_planner step, validation;
 } sfit_workshop;
 
@@ -14,7 +15,7 @@ typedef struct sfit_workshop {
 sfit_status sfit_target_make_parcels(sfit_target *target, uint64_t row_tile_bytes,
                                      sfit_error *error);
 
-/* `w` must be zeroed but for its target, and be closed whatever the result. */
+/* `w` must be zeroed but for its first two fields, and be closed whatever the result. */
 sfit_status sfit_workshop_open(sfit_workshop *w, const sfit_device_config *config,
                                sfit_error *error);
 void sfit_workshop_close(sfit_workshop *w);

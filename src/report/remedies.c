@@ -122,6 +122,15 @@ static sfit_status lower(sfit_report *report, sfit_planned_remedy *remedy, sfit_
     if (value == 1) {
         return SFIT_OK;
     }
+    if (axis != SFIT_SEARCH_BATCH) { /* these often do not suffice, which one plan shows */
+        sfit_search_set(&remedy->step, axis, 1);
+        name_value(remedy, "1");
+        SFIT_TRY(plan(report, report->model, remedy, error));
+        if (!remedy->plan.fits || value == 2) {
+            file(report, remedy);
+            return SFIT_OK;
+        }
+    }
     SFIT_TRY(sfit_search_largest(report, report->model, axis, value - 1, &value, error));
     value = value > 0 ? value : 1;
     sfit_search_set(&remedy->step, axis, value);
@@ -161,18 +170,38 @@ static int64_t even_part(int64_t whole, int64_t most) {
     return sfit_ceil_div(whole, sfit_ceil_div(whole, most));
 }
 
+/* Holding the summed gradient costs memory, but often little enough that the batch which another
+ * remedy has found serves here too. */
+static sfit_status plan_accumulating(const sfit_report *report, const sfit_model *model,
+                                     int64_t whole, sfit_planned_remedy *remedy,
+                                     sfit_error *error) {
+    for (size_t at = 0; at < report->remedy_count; at++) {
+        const sfit_planned_remedy *other = &report->remedies[at];
+        if (strcmp(other->change, "batch") == 0) {
+            remedy->step.batch = even_part(whole, other->step.batch);
+            SFIT_TRY(other->plan.fits ? plan(report, model, remedy, error) : SFIT_OK);
+            if (!other->plan.fits || remedy->plan.fits) {
+                return SFIT_OK;
+            }
+        }
+    }
+    int64_t most = 0;
+    SFIT_TRY(sfit_search_largest(report, model, SFIT_SEARCH_BATCH, report->step.batch - 1, &most,
+                                 error));
+    remedy->step.batch = most > 0 ? even_part(whole, most) : 0;
+    return most > 0 ? plan(report, model, remedy, error) : SFIT_OK;
+}
+
 /* The same samples to an update, in several batches. It is offered only if it fits. */
 static sfit_status accumulate(sfit_report *report, sfit_planned_remedy *remedy, sfit_error *error) {
     const int64_t whole = report->step.batch * report->model->accumulate;
     sfit_model model = *report->model;
     model.accumulate *= 2; /* any number above 1 takes the same memory */
-    int64_t batch = 0;
-    SFIT_TRY(sfit_search_largest(report, &model, SFIT_SEARCH_BATCH, report->step.batch - 1, &batch,
-                                 error));
-    if (batch == 0) {
+    SFIT_TRY(plan_accumulating(report, &model, whole, remedy, error));
+    if (!remedy->plan.fits) {
         return SFIT_OK;
     }
-    remedy->step.batch = batch = even_part(whole, batch);
+    const int64_t batch = remedy->step.batch;
     const int64_t batches = sfit_ceil_div(whole, batch);
     name_value(remedy, "%" PRId64, batches);
     remedy->changes_results = has_batch_statistics(&model) || batches * batch != whole;
@@ -180,12 +209,11 @@ static sfit_status accumulate(sfit_report *report, sfit_planned_remedy *remedy, 
     if (has_batch_statistics(&model)) {
         note(remedy, "batch norm sees only %" PRId64 " at a time", batch);
     }
-    SFIT_TRY(plan(report, &model, remedy, error));
-    const sfit_setting_text own = remedy->setting;
+    const sfit_setting_text own = sfit_report_setting(report, remedy->change, remedy->value);
     snprintf(remedy->setting.text, sizeof remedy->setting.text, "%.20s%" PRId64 "%s%.40s",
              sfit_report_setting(report, "batch", "").text, batch,
              report->options.as_flags ? " " : ", optimizer.", own.text);
-    if (remedy->plan.fits && batches <= MOST_ACCUMULATED) {
+    if (batches <= MOST_ACCUMULATED) {
         file(report, remedy);
     }
     return SFIT_OK;

@@ -70,16 +70,24 @@ static double interpolate(const bracket *b) {
     return pow(good + share * (pow((double)b->bad.value, power) - good), power);
 }
 
+/* With no value that fits yet, memory is taken to be in proportion; failing that, 1 is tried. */
+static int64_t guess(const bracket *b, bool trusted) {
+    const double budget = (double)b->report->step.budget;
+    if (b->good.value == 0) {
+        const bool known = trusted && b->bad.bytes > 0;
+        return known ? (int64_t)((double)b->bad.value * budget / (double)b->bad.bytes) : 1;
+    }
+    const bool known = trusted && b->bad.bytes > b->good.bytes && budget > SFIT_BUDGET_MIN;
+    return known ? llround(interpolate(b)) : (b->good.value + b->bad.value) / 2;
+}
+
 /* Each try plans the step, so a good guess is worth more than halving. After two guesses that did
  * not halve the bracket, it is halved. */
 static sfit_status close_in(bracket *b, sfit_error *error) {
     for (int misses = 0; llabs(b->bad.value - b->good.value) > 1;) {
         const int64_t low = sfit_min(b->good.value, b->bad.value);
         const int64_t high = sfit_max(b->good.value, b->bad.value);
-        const bool guesses = misses < 2 && b->good.bytes > 0 && b->bad.bytes > b->good.bytes &&
-                             b->report->step.budget > SFIT_BUDGET_MIN;
-        const int64_t guess = guesses ? llround(interpolate(b)) : low + (high - low) / 2;
-        SFIT_TRY(try_value(b, sfit_min(sfit_max(guess, low + 1), high - 1), error));
+        SFIT_TRY(try_value(b, sfit_min(sfit_max(guess(b, misses < 2), low + 1), high - 1), error));
         const bool halved = llabs(b->bad.value - b->good.value) <= (high - low + 1) / 2;
         misses = halved ? 0 : misses + 1;
     }
@@ -96,7 +104,6 @@ sfit_status sfit_search_largest(const sfit_report *report, const sfit_model *mod
     bracket b = {report, model, axis, .bad = {limit + 1, 0}};
     if (!report->info.fits) {
         b.bad = (probe){own[axis], report->info.min_peak_bytes};
-        SFIT_TRY(own[axis] > 1 ? try_value(&b, 1, error) : SFIT_OK);
     } else {
         b.good = (probe){own[axis], report->info.min_peak_bytes};
         while (b.bad.value > limit && b.good.value < limit) {
@@ -108,13 +115,15 @@ sfit_status sfit_search_largest(const sfit_report *report, const sfit_model *mod
     return SFIT_OK;
 }
 
-/* Gallops up until a number fits. */
+/* Guesses that memory goes as one over the ranks, and then gallops up until a number fits. */
 sfit_status sfit_search_fewest_ranks(const sfit_report *report, int32_t *fewest,
                                      sfit_error *error) {
     bracket b = {report, report->model, SFIT_SEARCH_RANKS,
                  .bad = {report->step.ranks, report->info.min_peak_bytes}};
-    while (b.good.value == 0 && b.bad.value < SFIT_SEARCH_MAX_RANKS) {
-        SFIT_TRY(try_value(&b, sfit_min(16 * b.bad.value, SFIT_SEARCH_MAX_RANKS), error));
+    for (int tries = 0; b.good.value == 0 && b.bad.value < SFIT_SEARCH_MAX_RANKS; tries++) {
+        const double factor = tries < 2 ? (double)b.bad.bytes / (double)report->step.budget : 16;
+        const double next = fmin(floor((double)b.bad.value * factor) + 1, SFIT_SEARCH_MAX_RANKS);
+        SFIT_TRY(try_value(&b, sfit_max((int64_t)next, b.bad.value + 1), error));
     }
     SFIT_TRY(b.good.value ? close_in(&b, error) : SFIT_OK);
     *fewest = (int32_t)b.good.value;

@@ -211,7 +211,7 @@ class BruteForce {
         }
         for (int32_t &option = choice_.options[stage] = 0; option < space_.options; option++) {
             for (int32_t at = 0; choice_.layout == 0 && at < space_.run_count; at++) {
-                if (space_.runs[at].first == stage) {
+                if (space_.runs[at].first == stage && option >= space_.first_run_option) {
                     choice_.runs[stage] = space_.runs[at].end - stage;
                     choose_from(space_.runs[at].end);
                 }

@@ -13,7 +13,7 @@
 typedef struct generated_batch {
     float *inputs, *targets;
     uint8_t *narrow_inputs;
-    int32_t *labels;
+    int32_t *labels, *masks;
 } generated_batch;
 
 typedef struct recorder {
@@ -32,22 +32,40 @@ static size_t elements(const sfit_shape *shape) {
     return count;
 }
 
-/* Labels for a row of classes; for a map, targets that put every pixel in the first channel. */
-static sfit_status generate_answers(const sfit_shape *output, size_t samples,
+static bool ignores_an_index(const sfit_model_info *model) {
+    json_t *file = json_loads(model->json, 0, NULL);
+    const bool ignores =
+        json_is_integer(json_object_get(json_object_get(file, "loss"), "ignore_index"));
+    json_decref(file);
+    return ignores;
+}
+
+static int32_t *classes_in_turn(size_t count, int64_t classes) {
+    int32_t *labels = calloc(count, sizeof *labels);
+    for (size_t i = 0; labels != NULL && i < count; i++) {
+        labels[i] = (int32_t)(i % (size_t)classes);
+    }
+    return labels;
+}
+
+/* Labels for a row of classes. For a map, masks if the loss needs them, or else targets that put
+ * every pixel in the first channel. */
+static sfit_status generate_answers(const sfit_model_info *model, size_t samples,
                                     generated_batch *batch, sfit_error *error) {
-    const size_t count = elements(output);
-    if (output->rank == 1) {
-        batch->labels = calloc(samples, sizeof *batch->labels);
-        for (size_t i = 0; batch->labels != NULL && i < samples; i++) {
-            batch->labels[i] = (int32_t)(i % count);
-        }
+    const size_t count = elements(&model->output), pixels = count / (size_t)model->output.dims[0];
+    if (model->output.rank == 1) {
+        batch->labels = classes_in_turn(samples, model->classes);
+    } else if (ignores_an_index(model)) {
+        batch->masks = classes_in_turn(samples * pixels, model->classes);
     } else {
         batch->targets = calloc(samples * count, sizeof *batch->targets);
         for (size_t i = 0; batch->targets != NULL && i < samples * count; i++) {
-            batch->targets[i] = i % count < count / (size_t)output->dims[0] ? 1 : 0;
+            batch->targets[i] = i % count < pixels ? 1 : 0;
         }
     }
-    return batch->labels != NULL || batch->targets != NULL ? SFIT_OK : SFIT_TOOL_FAIL_MEMORY(error);
+    return batch->labels != NULL || batch->masks != NULL || batch->targets != NULL
+               ? SFIT_OK
+               : SFIT_TOOL_FAIL_MEMORY(error);
 }
 
 static bool generate_floats(size_t count, generated_batch *batch) {
@@ -82,7 +100,7 @@ static sfit_status generate(const sfit_job *job, generated_batch *batch, sfit_er
                                                     : generate_narrow(frames * bytes, batch))) {
         return SFIT_TOOL_FAIL_MEMORY(error);
     }
-    return model.targets_input ? SFIT_OK : generate_answers(&model.output, samples, batch, error);
+    return model.targets_input ? SFIT_OK : generate_answers(&model, samples, batch, error);
 }
 
 static json_t *trace_event(const sfit_plan *plan, size_t index, double start, double seconds) {
@@ -180,7 +198,8 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
                                   .inputs = data.inputs,
                                   .narrow_inputs = data.narrow_inputs,
                                   .labels = data.labels,
-                                  .targets = data.targets};
+                                  .targets = data.targets,
+                                  .masks = data.masks};
         status = run_steps(net, &batch, log, measurement, error);
     }
     if (status == SFIT_OK) {
@@ -190,6 +209,7 @@ static sfit_status run(const sfit_job *job, recorder *log, sfit_measurement *mea
     free(data.inputs);
     free(data.narrow_inputs);
     free(data.labels);
+    free(data.masks);
     free(data.targets);
     return status;
 }

@@ -205,9 +205,9 @@ static sfit_status share_reports(sfit_loader *self, const sfit_slot *slot, slice
 }
 
 static void move_row(const sfit_dataset *dataset, const sfit_slot *slot, size_t from, size_t to) {
-    const size_t inputs = dataset->spec.elements;
+    const size_t inputs = sfit_input_bytes(&dataset->spec);
     const size_t targets = sfit_target_elements(&dataset->spec, dataset->targets);
-    memcpy(slot->inputs + to * inputs, slot->inputs + from * inputs, inputs * sizeof(float));
+    memcpy(slot->inputs + to * inputs, slot->inputs + from * inputs, inputs);
     memcpy(slot->targets + to * targets, slot->targets + from * targets, targets * sizeof(float));
     slot->labels[to] = slot->labels[from];
     slot->indices[to] = slot->indices[from];
@@ -269,7 +269,8 @@ sfit_status sfit_loader_next(sfit_loader *loader, sfit_batch *batch, sfit_loaded
     const sfit_dataset *dataset = loader->dataset;
     const sfit_batch mine = {
         .samples = remove_skipped(dataset, &slot),
-        .inputs = slot.inputs,
+        .inputs = dataset->spec.storage == SFIT_F32 ? (const float *)slot.inputs : NULL,
+        .narrow_inputs = dataset->spec.storage == SFIT_F32 ? NULL : slot.inputs,
         .labels = dataset->labelled ? slot.labels : NULL,
         .targets = sfit_are_dense(dataset->targets) ? slot.targets : NULL,
         .masks = dataset->targets == SFIT_MASK_TARGETS ? (const int32_t *)slot.targets : NULL,

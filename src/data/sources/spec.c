@@ -28,6 +28,7 @@ sfit_sample_spec sfit_sample_spec_of(const sfit_model *model, int64_t timesteps)
         .output = model->layers[model->layer_count - 1].output,
         .timesteps = timesteps ? timesteps : model->timesteps,
         .is_sequence = model->input.encoding == SFIT_ENCODING_SEQUENCE,
+        .storage = model->input.storage,
         .scale = model->input.scale,
         .mean = model->input.mean,
         .std = model->input.std,

@@ -9,7 +9,8 @@ typedef struct sfit_sample_spec {
     const sfit_hooks *hooks;
     sfit_frame input, output;
     int64_t timesteps;
-    uint64_t elements; /* of the input, at all steps for a sequence */
+    uint64_t elements;    /* of the input, at all steps for a sequence */
+    sfit_storage storage; /* in which a batch holds them */
     bool is_sequence;
     bool takes_images;
     sfit_image_target image; /* if it does */
