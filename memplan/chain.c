@@ -7,8 +7,9 @@
 #include <math.h>
 #include <string.h>
 
-/* The frontiers of a very long chain share this many points, which bounds the time and memory. */
-#define ALL_POINTS (1 << 18)
+/* A long chain's frontiers are smaller, by the square of its length. That bounds the time, and
+ * loses little: each of so many stages makes only a fine difference. */
+#define ALL_POINTS (1 << 26)
 #define FEWEST_POINTS 32
 
 typedef struct point {
@@ -180,7 +181,7 @@ static bool solve(solver *s, double *seconds, sfit_pick *picks) {
 
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
                              sfit_pick *picks, sfit_error *error) {
-    const int32_t share = FEWEST_POINTS + ALL_POINTS / chain->stages;
+    const int32_t share = FEWEST_POINTS + ALL_POINTS / chain->stages / chain->stages;
     const int32_t most = share < SFIT_CHAIN_FRONTIER ? share : SFIT_CHAIN_FRONTIER;
     solver s = {.chain = chain,
                 .most_points = most,

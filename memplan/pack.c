@@ -3,7 +3,8 @@
  * Buffers are taken in some order, and each goes to the lowest offset that is free for its whole
  * life. No order is best for all schedules, so several are tried, and each is repaired a few times
  * by promoting the buffers that ended up too high. If that still leaves wide gaps, the order is
- * shaken at random. The effort and the seed are fixed: the result depends on the schedule alone. */
+ * shaken at random, and last the buffers are stacked from the bottom up. The effort and the seed
+ * are fixed: the result depends on the schedule alone. */
 #include "base/error.h"
 #include "base/hooks.h"
 #include "memplan/occupancy.h"
@@ -12,6 +13,8 @@
 #include <string.h>
 
 #define REPAIRS 12
+#define STACKING_REPAIRS 1
+#define MOST_STACKED 3000
 #define MANY_BUFFERS 8000
 #define MOST_SHAKES 200
 /* Shaking helps a long schedule less and costs it more, so it is shaken less often. */
@@ -55,6 +58,36 @@ static uint64_t place_all(packer *p) {
     return top;
 }
 
+/* Fills the arena from the bottom up: next comes the buffer that can lie lowest on top of those
+ * placed so far, and the order only settles ties. That leaves no hole under a branch's gradients,
+ * but takes the square of the buffers' number. */
+static uint64_t stack_all(packer *p) {
+    qsort(p->items, p->count, sizeof *p->items, by_priority);
+    for (size_t at = 0; at < p->count; at++) {
+        p->items[at].offset = p->base;
+    }
+    uint64_t top = p->base;
+    for (size_t done = 0, lowest = 0; done < p->count; done++) {
+        const item next = p->items[lowest];
+        memmove(&p->items[done + 1], &p->items[done], (lowest - done) * sizeof next);
+        p->items[done] = next;
+        const uint64_t end = next.offset + next.bytes;
+        top = end > top ? end : top;
+        uint64_t least = UINT64_MAX;
+        for (size_t at = done + 1; at < p->count; at++) {
+            item *other = &p->items[at];
+            if (other->first <= next.last && next.first <= other->last && other->offset < end) {
+                other->offset = end;
+            }
+            if (other->offset < least) {
+                least = other->offset;
+                lowest = at;
+            }
+        }
+    }
+    return top;
+}
+
 static void keep_if_better(packer *p, uint64_t top) {
     if (top >= p->schedule->arena_bytes) {
         return;
@@ -74,14 +107,17 @@ static bool good_enough(const packer *p) {
 }
 
 /* `by_life` is 0 to place the largest first, 1 the longest-lived, and between for a blend. */
-static void try_order(packer *p, double by_life) {
+static void set_order(packer *p, double by_life) {
     for (size_t at = 0; at < p->count; at++) {
         item *it = &p->items[at];
         it->priority =
             by_life * log2(it->last - it->first + 1) * 4 + (1 - by_life) * log2((double)it->bytes);
     }
-    for (int repair = 0; repair <= REPAIRS && !good_enough(p); repair++) {
-        keep_if_better(p, place_all(p));
+}
+
+static void try_order(packer *p, uint64_t (*place)(packer *p), int repairs) {
+    for (int repair = 0; repair <= repairs && !good_enough(p); repair++) {
+        keep_if_better(p, place(p));
         for (size_t at = 0; at < p->count; at++) {
             item *it = &p->items[at];
             it->priority += it->offset + it->bytes > p->schedule->live_bytes ? 1.1 : 0;
@@ -95,14 +131,15 @@ static double draw(uint64_t *state) {
     return (double)(*state >> 11U) * 0x1p-53;
 }
 
-/* Goes on until the gaps are within half a percent. */
+static bool has_wide_gaps(const sfit_schedule *schedule) {
+    return schedule->arena_bytes - schedule->live_bytes > schedule->live_bytes / 200;
+}
+
 static void shake(packer *p) {
     const sfit_schedule *schedule = p->schedule;
     const double shakes = fmin(MOST_SHAKES, SHAKING_WORK / pow((double)p->count, 2));
     uint64_t state = 1;
-    for (int done = 0; done + 1 <= shakes &&
-                       schedule->arena_bytes - schedule->live_bytes > schedule->live_bytes / 200;
-         done++) {
+    for (int done = 0; done + 1 <= shakes && has_wide_gaps(schedule); done++) {
         const double strength = 8 * draw(&state);
         for (size_t at = 0; at < p->count; at++) {
             p->items[at].priority = p->items[at].best_priority + strength * draw(&state);
@@ -133,9 +170,16 @@ sfit_status sfit_schedule_pack(sfit_schedule *schedule, sfit_error *error) {
         gather(&p);
         schedule->arena_bytes = UINT64_MAX;
         for (size_t order = 0; order < sizeof BY_LIFE / sizeof *BY_LIFE; order++) {
-            try_order(&p, BY_LIFE[order]);
+            set_order(&p, BY_LIFE[order]);
+            try_order(&p, place_all, REPAIRS);
         }
         shake(&p);
+        for (size_t order = 0; order < sizeof BY_LIFE / sizeof *BY_LIFE &&
+                               p.count <= MOST_STACKED && has_wide_gaps(schedule);
+             order++) {
+            set_order(&p, BY_LIFE[order]);
+            try_order(&p, stack_all, STACKING_REPAIRS);
+        }
         done = !p.taken.out_of_memory;
     }
     sfit_occupancy_close(&p.taken);

@@ -121,14 +121,14 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
 }
 
 /* Whether another variant might fit where the best so far does not. One that shards or offloads
- * less can save only copies of the weights and of their gradients. */
+ * less can save only the shards beside whole weights or gradients, and some gaps. */
 static bool is_in_doubt(const sfit_model *model, uint64_t bytes, uint64_t budget) {
     uint64_t weights = 0;
     for (size_t at = 0; at < model->tensor_count; at++) {
         weights = sfit_add(weights, sfit_mul((uint64_t)model->tensors[at].elements, sizeof(float)));
     }
     return bytes == SFIT_TOO_BIG ||
-           (bytes > budget && bytes - budget <= sfit_add(sfit_mul(weights, 2), bytes / 32));
+           (bytes > budget && bytes - budget <= sfit_add(weights, bytes / 64));
 }
 
 sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,

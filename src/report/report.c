@@ -8,6 +8,10 @@
 #include <stdio.h>
 #include <string.h>
 
+/* Each point of the curve is a plan, which for the deepest networks takes most of a second. */
+#define MANY_BLOCKS 500
+#define FEW_POINTS 3
+
 static sfit_status hold_to_card(sfit_report *report, sfit_error *error) {
     sfit_plan_options *step = &report->step;
     if (step->device != SFIT_DEVICE_CUDA) {
@@ -128,7 +132,8 @@ sfit_status sfit_report_complete(sfit_report *report, sfit_error *error) {
     }
     if (report->curve_points == 0) {
         size_t points = 0;
-        SFIT_TRY(sfit_plan_curve(report->plan, report->curve, SFIT_CURVE_POINTS, &points, error));
+        const size_t most = report->info.blocks > MANY_BLOCKS ? FEW_POINTS : SFIT_CURVE_POINTS;
+        SFIT_TRY(sfit_plan_curve(report->plan, report->curve, most, &points, error));
         report->curve_points = points;
     }
     return report->assumed.failed || report->tables.failed ? SFIT_FAIL_MEMORY(error) : SFIT_OK;

@@ -47,6 +47,10 @@ TEST(Planning, ReachesTheMemoryTargets) {
         {"vgg16", 512, 10, 32500 * kMiB, SFIT_DEVICE_CUDA, 32500 * kMiB, 3.5},
         {"dvs-vgg", 32, 1000, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 7500 * kMiB, 8},
         {"ms-resnet18", 32, 6, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 614 * kMiB, 8},
+        {"spikformer-ti", 16, 8, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 256 * kMiB, 8},
+        {"spikformer-ti", 8, 4, 340 * kMiB, SFIT_DEVICE_CPU, 340 * kMiB, 1.5},
+        {"qkformer-384", 32, 4, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 900 * kMiB, 8},
+        {"qkformer-384", 8, 4, 1220 * kMiB, SFIT_DEVICE_CPU, 1220 * kMiB, 1.5},
         {"unet", 8, 4, SFIT_BUDGET_MIN, SFIT_DEVICE_CPU, 900 * kMiB, 8},
         {"vgg16", 8, 100, 6000 * kMiB, SFIT_DEVICE_CPU, 6000 * kMiB, 4},
         {"vgg16", 8, 1000, 8000 * kMiB, SFIT_DEVICE_CPU, 8000 * kMiB, 6},
@@ -66,6 +70,17 @@ TEST(Planning, ReachesTheMemoryTargets) {
         EXPECT_LE(info.forward_passes, target.most_passes);
         EXPECT_LE(info.arena_bytes, info.live_bytes * 103 / 100);
     }
+}
+
+TEST(Planning, TheWideTransformerFitsASmallCardInTwoPasses) {
+    sfit_plan_options options = options_for(24, 0, 4096 * kMiB);
+    options.device = SFIT_DEVICE_CUDA;
+    options.precision = SFIT_PRECISION_FP16;
+    options.offload = SFIT_OFFLOAD_NEVER;
+    const sfit_plan_info info = info_for(installed("qkformer-768"), options);
+    EXPECT_TRUE(info.fits);
+    EXPECT_LE(info.forward_passes, 2);
+    EXPECT_LE(info.arena_bytes, info.live_bytes * 103 / 100);
 }
 
 TEST(Planning, TheVideoAutoencodersShareFourSmallCardsEvenly) {
