@@ -170,6 +170,7 @@ typedef struct sfit_model_info {
     int64_t frozen_parameters;
     size_t outputs;  /* of sfit_net_forward; at least 1 */
     int64_t classes; /* that the loss tells apart: the output's channels, or their populations */
+    const char *input_dtype; /* "float32", "uint8" or "bits": see sfit_batch.narrow_inputs */
 } sfit_model_info;
 
 typedef struct sfit_layer_info {
@@ -709,8 +710,9 @@ typedef struct sfit_batch {
     bool observe; /* fill in the result's `firing_rates` and `gradient_norms` */
     /* For a plan with `masks`: [samples, height, width], each pixel's class or "ignore_index". */
     const int32_t *masks;
-    /* In place of `inputs`, for a sequence whose "type" is not "float32". A "uint8" is a byte. With
-     * "bits", a frame's element i is bit i % 32 of its uint32_t i / 32, and frames start words. */
+    /* In place of `inputs`, if the model's input has a "dtype" of "uint8", which is a byte for each
+     * element, or of "bits": element i of a frame is then bit i % 32 of its uint32_t i / 32, and
+     * each frame begins a new word. On a GPU, `device_arrays` must be aligned to 16 bytes. */
     const void *narrow_inputs;
 } sfit_batch;
 

@@ -147,6 +147,9 @@ void sfit_emit_end_sweep(sfit_emitter *e) {
 }
 
 static void begin_call(sfit_emitter *e, sfit_call_kind kind) {
+    if (e->sketch) {
+        e->out->calls.count = e->out->bindings.count = 0;
+    }
     e->call = (sfit_call){.kind = kind,
                           .first_binding = e->out->bindings.count,
                           .block = e->block_index,

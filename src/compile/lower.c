@@ -101,17 +101,24 @@ static void lower_layers(sfit_lowering *l, bool hoisted) {
     }
 }
 
+static sfit_value_type input_of(const sfit_lowering *l) {
+    const sfit_target *target = l->target;
+    const sfit_input_spec *spec = &target->model->input;
+    const sfit_value_type input = {.frame = spec->frame,
+                                   .hoisted = l->facts[SFIT_NETWORK_INPUT].hoisted,
+                                   .needs_gradient = target->input_gradient};
+    if (sfit_input_storage(target) != SFIT_F32) {
+        return sfit_as_counts(target, input, spec->storage == SFIT_BITS ? 1 : UINT8_MAX,
+                              spec->scale);
+    }
+    return spec->encoding == SFIT_ENCODING_RATE ? sfit_as_counts(target, input, 1, 1)
+                                                : sfit_as_real(target, input);
+}
+
 static void lower_model(sfit_lowering *l) {
     const sfit_target *target = l->target;
     gather_facts(l);
-    const sfit_value_type input = {.frame = target->model->input.frame,
-                                   .hoisted = l->facts[SFIT_NETWORK_INPUT].hoisted,
-                                   .needs_gradient = target->input_gradient};
-    const bool spikes = target->model->input.encoding == SFIT_ENCODING_RATE;
-    sfit_push_unit(l, (sfit_unit){.type = &sfit_input_unit,
-                                  .name = "input",
-                                  .value = spikes ? sfit_as_counts(target, input, 1, 1)
-                                                  : sfit_as_real(target, input)});
+    sfit_push_unit(l, (sfit_unit){.type = &sfit_input_unit, .name = "input", .value = input_of(l)});
     if (l->out_of_memory) {
         return;
     }

@@ -109,6 +109,11 @@ static inline int64_t sfit_label_count(const sfit_target *target) {
     return target->masks ? (int64_t)output.height * output.width : 1;
 }
 
+/* A step in two calls takes floats, which may need a gradient. */
+static inline sfit_storage sfit_input_storage(const sfit_target *target) {
+    return sfit_step_is_split(target) ? SFIT_F32 : target->model->input.storage;
+}
+
 static inline bool sfit_takes_lengths(const sfit_target *target) {
     return target->model->input.encoding == SFIT_ENCODING_SEQUENCE && !target->streaming;
 }

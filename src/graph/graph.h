@@ -173,7 +173,15 @@ typedef struct sfit_input_spec {
     float *mean, *std;       /* one for each channel, for images; both NULL if neither is given */
     bool normalizes_arrays;  /* the mean and std apply to arrays too */
     sfit_resize_mode resize; /* of arrays that have another height or width */
+    sfit_storage storage;    /* of a batch: fp32 or, for a sequence, counts or bits of `scale` */
 } sfit_input_spec;
+
+static inline const char *sfit_input_dtype(sfit_storage storage) {
+    if (storage == SFIT_F32) {
+        return "float32";
+    }
+    return storage == SFIT_BITS ? "bits" : "uint8";
+}
 
 typedef struct sfit_loss_spec {
     sfit_loss_type type;
@@ -274,6 +282,11 @@ static inline bool sfit_takes_masks(const sfit_model *model) {
 
 static inline sfit_frame sfit_frame_of(const sfit_model *model, int32_t layer) {
     return layer == SFIT_NETWORK_INPUT ? model->input.frame : model->layers[layer].output;
+}
+
+static inline sfit_frame sfit_flattened(sfit_frame frame) {
+    const sfit_frame flat = {frame.channels * frame.height * frame.width, 1, 1, true, false};
+    return flat;
 }
 
 static inline bool sfit_frames_equal(sfit_frame a, sfit_frame b) {

@@ -191,6 +191,7 @@ void sfit_model_describe(const sfit_model *model, sfit_model_info *info) {
         .layers = model->layer_count,
         .tensors = model->tensor_count,
         .json = model->json,
+        .input_dtype = sfit_input_dtype(model->input.storage),
         .accumulate = model->accumulate,
         .targets_input = model->loss.targets_input,
         .truncate = model->truncate,

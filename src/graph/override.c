@@ -96,6 +96,25 @@ static bool replace_layer(json_t *layers, size_t index, json_t *layer) {
     return json_array_set(layers, index, layer) == 0;
 }
 
+/* For "layers.*.KEY". A layer that leaves the key out may not know it, so it is left alone. */
+static sfit_status set_wherever_given(json_t *layers, const char *key, json_t *value,
+                                      sfit_error *error) {
+    bool found = false;
+    for (size_t i = 0; i < json_array_size(layers); i++) {
+        json_t *layer = json_array_get(layers, i);
+        if (json_object_get(layer, key)) {
+            found = true;
+            if (json_object_set_new(layer, key, json_deep_copy(value)) != 0) {
+                return SFIT_FAIL_MEMORY(error);
+            }
+        }
+    }
+    return found ? SFIT_OK
+                 : SFIT_FAIL(error, SFIT_INVALID,
+                             "\"*\" stands for the layers that give the key, and none gives \"%s\"",
+                             key);
+}
+
 static sfit_status set_path(json_t *root, char *path, json_t *value, sfit_error *error) {
     if (strncmp(path, LAYERS_PREFIX, strlen(LAYERS_PREFIX)) != 0) {
         return sfit_source_assign(root, path, value, error);
@@ -103,6 +122,9 @@ static sfit_status set_path(json_t *root, char *path, json_t *value, sfit_error 
     json_t *layers = json_object_get(root, "layers");
     size_t layer = 0;
     path += strlen(LAYERS_PREFIX);
+    if (strncmp(path, "*.", 2) == 0) {
+        return set_wherever_given(layers, path + 2, value, error);
+    }
     SFIT_TRY(enter_layer(layers, &path, &layer, error));
     if (*path == '.') {
         return sfit_source_assign(json_array_get(layers, layer), path + 1, value, error);

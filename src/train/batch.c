@@ -53,6 +53,12 @@ static sfit_status check_lengths(const sfit_target *target, const sfit_batch *ba
 
 static sfit_status check_batch(const sfit_target *target, const sfit_run *run, sfit_error *error) {
     const sfit_batch *batch = &run->batch;
+    if (batch->samples > 0 && !batch->inputs && sfit_input_storage(target) != SFIT_F32) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "the model's input has a \"dtype\" of \"%s\", so a batch needs "
+                         "`narrow_inputs` in place of `inputs`",
+                         sfit_input_dtype(sfit_input_storage(target)));
+    }
     if (batch->samples < 0 || batch->samples > target->batch ||
         (batch->samples && !batch->inputs)) {
         return SFIT_FAIL(error, SFIT_INVALID,
@@ -90,6 +96,9 @@ static sfit_status check_norms(const sfit_net *net, int64_t samples, sfit_error 
 
 /* Drops what does not apply, so that all that is left counts. */
 static void simplify(const sfit_target *target, sfit_run *run) {
+    if (sfit_input_storage(target) != SFIT_F32) { /* from here on they are only an address */
+        run->batch.inputs = run->batch.narrow_inputs;
+    }
     if (target->model->loss.targets_input) {
         run->batch.labels = run->batch.masks = NULL;
         run->batch.targets = NULL;

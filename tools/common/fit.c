@@ -78,8 +78,9 @@ static sfit_status plan_once(const sfit_job *job, const sfit_plan_options *use, 
 /* Leaves the threads as they are if no smaller number fits. */
 static sfit_status lower_threads(sfit_job *job, const sfit_plan_options *use, const sfit_plan *plan,
                                  sfit_error *error) {
-    static const char *const others[] = {"zero",      "budget", "offload", "batch", "timesteps",
-                                         "precision", "card",   "ranks",   NULL};
+    static const char *const others[] = {"zero",       "budget",     "offload", "batch",
+                                         "timesteps",  "precision",  "card",    "ranks",
+                                         "accumulate", "statistics", NULL};
     const sfit_report_options asking = {.struct_size = sizeof asking,
                                         .plan = plan,
                                         .fixed = others,

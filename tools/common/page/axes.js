@@ -21,11 +21,11 @@ function linearAxis(most, base, format) {
 }
 
 // Empties the chart and draws its vertical axis.
-function frame(id, axis) {
+function frame(id, axis, labelHeight = 0) {
   const svg = byId(id);
   svg.replaceChildren();
   const { width, height } = svg.getBoundingClientRect();
-  const [left, right, top, bottom] = [58, width - 4, 16, height - 34];
+  const [left, right, top, bottom] = [58, width - 4, 16, height - 34 - labelHeight];
   const y = (value) => bottom - axis.share(value) * (bottom - top);
   for (const tick of axis.ticks) {
     draw(svg, "line", { class: "gridline", x1: left, x2: right, y1: y(tick), y2: y(tick) });

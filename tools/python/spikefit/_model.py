@@ -140,6 +140,7 @@ class Model:
         self.timesteps: int = info.timesteps
         self.encoding: str = list(choices("SFIT_ENCODING_"))[info.encoding]
         self.input_shape: Shape = plain(info.input)
+        self.input_dtype: str = plain(info.input_dtype)
         self.output_shape: Shape = plain(info.output)
         self.parameters: int = info.parameters
         self.layers = tuple(record(Layer, layer, shape="output") for layer in layers)

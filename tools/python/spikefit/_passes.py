@@ -1,6 +1,7 @@
 """A step in two calls, with the caller's loss between them."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,8 +28,28 @@ def borrow_inputs(plan: Plan, borrower: Borrower, inputs: Any) -> Array:
         raise InvalidInput(
             f"inputs has shape {list(array.shape)}, and must have [samples, {wanted}]{time}"
         )
-    borrower.floats(array, "inputs", array.shape)
-    return array
+    if model.input_dtype == "float32" or plan.step != "whole":
+        borrower.floats(array, "inputs", array.shape)
+        return array
+    if array.dtype not in ("uint8", "bool") or not array.contiguous:
+        raise InvalidInput(
+            f'the model\'s input has a "dtype" of "{model.input_dtype}", so inputs must be a '
+            f"contiguous array of uint8 or bool; it is {array.dtype}"
+        )
+    if model.input_dtype == "uint8":
+        return array
+    return borrower.view(_as_bits(array, inputs, math.prod(model.input_shape)), "inputs")
+
+
+def _as_bits(array: Array, inputs: Any, elements: int) -> Any:
+    """Each sample's frames as sfit_batch.narrow_inputs takes them."""
+    if array.device != "cpu":
+        raise InvalidInput('inputs on a GPU cannot be packed here; use a "dtype" of "uint8"')
+    frames = np.asarray(inputs).reshape(array.shape[0], -1, elements)
+    if frames.max(initial=0) > 1:
+        raise InvalidInput(f'inputs holds {frames.max()}, and a "dtype" of "bits" takes 0 and 1')
+    packed = np.packbits(frames, axis=-1, bitorder="little")
+    return np.pad(packed, ((0, 0), (0, 0), (0, -packed.shape[-1] % 4)))
 
 
 def new_array(borrower: Borrower, name: str, shape: Shape) -> Any:
