@@ -27,6 +27,7 @@ data_library = static_library(
   'formats/safetensors_write.c',
   'formats/zip.c',
   'loader/loader.c',
+  'loader/narrow.c',
   'loader/prefetch.c',
   'names.c',
   'sets/classes.c',

@@ -57,9 +57,27 @@ static sfit_status read_normalisation(const sfit_hooks *hooks, sfit_input_spec *
     return fields->status;
 }
 
+static sfit_status check_narrow(const sfit_input_spec *input, sfit_error *error) {
+    const char *dtype = sfit_input_dtype(input->storage);
+    if (input->encoding != SFIT_ENCODING_SEQUENCE) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a \"dtype\" of \"%s\" is for \"encoding\": \"sequence\"; leave it out",
+                         dtype);
+    }
+    if (input->normalizes_arrays || !(input->scale > 0)) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "a \"dtype\" of \"%s\" holds whole numbers times a positive \"scale\", so "
+                         "it cannot go with %s; leave one of them out",
+                         dtype, input->normalizes_arrays ? "\"normalize_arrays\"" : "this one");
+    }
+    return SFIT_OK;
+}
+
 sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *error) {
     static const char *const encodings[] = {"direct", "sequence", "rate", NULL};
     static const char *const resamplings[] = {"none", "bilinear", "nearest", "area", NULL};
+    static const char *const dtypes[] = {"float32", "uint8", "bits", NULL};
+    static const sfit_storage storages[] = {SFIT_F32, SFIT_COUNTS, SFIT_BITS};
     sfit_input_spec *input = &model->input;
     sfit_fields fields = sfit_fields_of(section, error);
     const sfit_shape shape = sfit_read_shape(&fields);
@@ -69,7 +87,9 @@ sfit_status sfit_read_input(sfit_model *model, json_t *section, sfit_error *erro
     const bool has_std = sfit_field(&fields, "std") != NULL;
     input->normalizes_arrays = sfit_field_bool(&fields, "normalize_arrays", false);
     input->resize = (sfit_resize_mode)sfit_field_choice(&fields, "resize", resamplings);
+    input->storage = storages[sfit_field_choice(&fields, "dtype", dtypes)];
     SFIT_TRY(sfit_fields_finish(&fields));
+    SFIT_TRY(input->storage == SFIT_F32 ? SFIT_OK : check_narrow(input, error));
     if (input->normalizes_arrays && !has_mean && !has_std) {
         return SFIT_FAIL(error, SFIT_INVALID, "\"normalize_arrays\" needs a \"mean\" or a \"std\"");
     }

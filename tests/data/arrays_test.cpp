@@ -53,6 +53,25 @@ std::vector<float> permuted(const std::vector<float> &values, const std::array<s
     return result;
 }
 
+TEST_F(Stored, SequencesAreHeldInTheTypeThatTheModelNames) {
+    const std::string path = put_floats("(1, 2, 4)", {0, 0.5F, 0, 0.5F, 0.5F, 0.5F, 0, 0});
+    const std::pair<std::string, std::string> cases[] = {
+        {"uint8", {0, 1, 0, 1, 1, 1, 0, 0, 0, 0, 0, 0}},
+        {"bits", {10, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0}}};
+    for (const auto &[dtype, bytes] : cases) {
+        use_model(R"([4], "scale": 0.5, "dtype": ")" + dtype + '"', "sequence");
+        ASSERT_EQ(open(path, true), SFIT_OK) << error.message;
+        ASSERT_EQ(start(), SFIT_OK) << error.message;
+        auto batch = SFIT_INIT(sfit_batch);
+        ASSERT_EQ(sfit_loader_next(loader.get(), &batch, nullptr, &error), SFIT_OK);
+        EXPECT_EQ(batch.inputs, nullptr);
+        EXPECT_EQ(std::string(static_cast<const char *>(batch.narrow_inputs), 12), bytes);
+        use_model(R"([4], "dtype": ")" + dtype + '"', "sequence");
+        EXPECT_EQ(read(path, true), SFIT_INVALID);
+        EXPECT_THAT(error.message, testing::ContainsRegex("a.npy.*a value of 0.5.*dtype=float32"));
+    }
+}
+
 TEST_F(Stored, SetsInNpzFilesAreReadByTheirKeys) {
     const std::tuple<const char *, const char *, int64_t, int64_t> cases[] = {
         {"keras", "[1, 4, 5]", 6, 2},      {"medmnist", "[1, 4, 5]", 6, 3},

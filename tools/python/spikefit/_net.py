@@ -128,6 +128,7 @@ class Net:
             "sfit_batch",
             samples=samples,
             inputs=array.address,
+            narrow_inputs=array.address,
             targets=borrower.floats(targets, "targets", shape),
             targets_per_step=per_step,
             lengths=borrower.integers(lengths, "lengths", samples),
