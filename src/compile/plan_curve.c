@@ -27,13 +27,15 @@ static sfit_status open_contender(contender *c, const sfit_plan *plan, sfit_room
     return SFIT_OK;
 }
 
-/* Replaces `best` if the contender has a faster plan within the limit. */
+/* Replaces `best` if the contender has a faster plan for the limit. Between the two ends the limit
+ * is on the live bytes, which spares trying plan after plan until the gaps fit in too. */
 static sfit_status contend(contender *c, const sfit_plan *plan, uint64_t limit, sfit_tradeoff *best,
                            sfit_error *error) {
     if (c->least == 0 || c->least > limit) {
         return SFIT_OK;
     }
-    SFIT_TRY(sfit_search_fit(c->shop.step.search, limit, error));
+    SFIT_TRY(limit == c->least ? sfit_search_fit(c->shop.step.search, limit, error)
+                               : sfit_search_fastest(c->shop.step.search, limit, error));
     const sfit_effort effort = sfit_effort_of(&c->shop.step.compiler.executable, SFIT_NONE);
     if (effort.seconds < best->seconds) {
         const uint64_t arena = sfit_larger(sfit_planner_arena(&c->shop.step), c->least);
@@ -63,6 +65,9 @@ static sfit_status trace_curve(const sfit_plan *plan, contender all[SFIT_ROOMS],
             SFIT_TRY(contend(&all[room], plan, limit, &best, error));
         }
         if (best.seconds < before) {
+            while (*count > 0 && points[*count - 1].peak_bytes >= best.peak_bytes) {
+                --*count;
+            }
             points[(*count)++] = best;
         }
     }

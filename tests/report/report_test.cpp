@@ -197,7 +197,7 @@ TEST_F(Report, ABudgetAboveTheCardsMemoryIsLoweredToIt) {
     EXPECT_EQ(small["asked_budget_bytes"].number() / (1 << 30), 24);
     EXPECT_EQ(replan(small["command"].text())["asked_budget_bytes"].text(), "null");
 
-    const Outcome large = memplan(step + "80000");
+    const Outcome large = memplan(step + "8000000");
     EXPECT_EQ(large.status, 3);
     EXPECT_THAT(large.out, StartsWith("fashion does not fit in 10.57GiB"));
     EXPECT_THAT(large.out, HasSubstr("A budget of 24.00GiB is more than rtx-2080ti has"));
@@ -236,11 +236,12 @@ TEST_F(Report, RemediesAreRankedAndReallyFit) {
     const Json report = plan(step + batch + budget, 3);
     const std::vector<Json> remedies = report["remedies"].items();
     ASSERT_THAT(column(report["remedies"], "change"),
-                ElementsAre("budget", "batch", "accumulate", "timesteps", "precision", "ranks"));
+                ElementsAre("budget", "batch", "accumulate", "timesteps", "ranks"));
+    EXPECT_THAT(column(report["not_enough"], "change"), testing::Contains("precision"));
     EXPECT_THAT(column(report["remedies"], "changes_results"),
-                ElementsAre("false", "true", "true", "true", "true", "false"));
+                ElementsAre("false", "true", "true", "true", "false"));
     expect_remedies_fit(report);
-    EXPECT_EQ(remedies[5]["flag"].text(), "--ranks 2");
+    EXPECT_EQ(remedies[4]["flag"].text(), "--ranks 2");
 }
 
 TEST_F(Report, AccumulatingKeepsTheSamplesOfAnUpdate) {
@@ -342,7 +343,7 @@ TEST_F(Report, OffloadsWhenAskedOrWhenNothingElseFits) {
     const Json fallback = plan(tight);
     EXPECT_EQ(fallback["offload_is_fallback"].text(), "true");
     EXPECT_EQ(replan(fallback["command"].text())["peak_bytes"].number(),
-              fallback["min_peak_bytes"].number());
+              fallback["peak_bytes"].number());
     EXPECT_LT(plan(tight + " --offload")["seconds"].number(), fallback["seconds"].number());
     EXPECT_THAT(memplan(tight).out, ContainsRegex("pinned\n.*--offload would plan for speed"));
 }
