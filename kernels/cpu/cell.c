@@ -22,7 +22,7 @@ static emission emission_of(const sfit_cell_args *a) {
 
 SPECIALIZED void forward(cell_job *job, form f, const sfit_neuron n) {
     const int64_t steps = job->op->cell.y.steps;
-    const emission output = f.dynamics == NO_NEURON ? MEMBRANES : emission_of(&job->op->cell);
+    const emission output = fires(f) ? emission_of(&job->op->cell) : MEMBRANES;
     for (int64_t step = 0; step < steps;) {
         sfit_value fired = sfit_all(0.0F);
         for (const int64_t end = sfit_min(step + STEPS_COUNTED_IN_FLOAT, steps); step < end;
@@ -39,7 +39,7 @@ SPECIALIZED void forward(cell_job *job, form f, const sfit_neuron n) {
  */
 SPECIALIZED void replay(cell_job *job, form f, const sfit_neuron n) {
     const int64_t steps = job->op->cell.y.steps;
-    for (int64_t step = 0; f.dynamics != NO_NEURON && step < steps; step++) {
+    for (int64_t step = 0; fires(f) && step < steps; step++) {
         const int64_t dy_ahead = (steps - 1 - 2 * step) * job->y_frame;
         for (column col = before_columns(job, f, step, true); next_column(&col, f);) {
             replay_column(&col, f, &n, dy_ahead);
@@ -98,9 +98,9 @@ static void collect_sums(const cell_job *job, int64_t step) {
 }
 
 /* Steps come last to first, so a z of one step gets its total at step 0. */
-static inline back_step back_step_at(const cell_job *job, int64_t step) {
+static inline back_step back_step_at(const cell_job *job, form f, int64_t step) {
     const sfit_cell_args *a = &job->op->cell;
-    return (back_step){.z_ahead = z_step(job, a->has_neuron ? a->y.steps - 1 - step : step),
+    return (back_step){.z_ahead = z_step(job, fires(f) ? a->y.steps - 1 - step : step),
                        .of_membrane = a->emit_membrane,
                        .of_maximum = a->pooling == SFIT_POOL_MAX,
                        .share = a->pooling == SFIT_POOL_AVERAGE ? 1.0F / (float)job->window : 1.0F,
@@ -152,7 +152,7 @@ SPECIALIZED void backward(cell_job *job, form f, bool sums_only) {
             find_slopes(job, step);
         }
         const sfit_neuron n = job->neuron;
-        back_step b = back_step_at(job, step);
+        back_step b = back_step_at(job, f, step);
         for (column col = before_columns(job, f, step, true); next_column(&col, f);) {
             backward_column(&col, f, &n, &b, sums_only);
         }
@@ -191,6 +191,7 @@ typedef struct tile_passes {
 
 PASSES(fp32_norm, SFIT_F32, NO_NEURON, 1, false);
 PASSES(bf16_norm, SFIT_BF16, NO_NEURON, 1, false);
+PASSES(fp32_integrator, SFIT_F32, INTEGRATOR, 1, false);
 PASSES(fp32_plain, SFIT_F32, FOLDED, 1, true);
 PASSES(bf16_plain, SFIT_BF16, FOLDED, 1, true);
 PASSES(fp32_plain_by_four, SFIT_F32, FOLDED, 4, true);
@@ -210,6 +211,11 @@ static bool is_plain(const cell_job *job) {
            !a->lengths.data && !a->rate_gradient.data && !job->bias_sums;
 }
 
+static bool is_integrator(const sfit_cell_args *a) {
+    return a->emit_membrane && a->neuron.fire_at == INFINITY && a->neuron.reset_gradient == 0.0F &&
+           !a->rate_gradient.data;
+}
+
 static const tile_passes *norm_passes(const sfit_cell_args *a) {
     return a->z.storage == SFIT_F32 ? &fp32_norm : &bf16_norm;
 }
@@ -222,6 +228,9 @@ static const tile_passes *passes_for(const cell_job *job) {
     }
     if (a->neuron.unfolded) {
         return job->window == 1 ? &unpooled_unfolded : &any_unfolded;
+    }
+    if (fp32 && is_integrator(a)) {
+        return &fp32_integrator;
     }
     if (!is_plain(job)) {
         return job->window == 1 ? &unpooled_folded : &any_folded;

@@ -14,6 +14,7 @@
 
 typedef enum dynamics {
     NO_NEURON,
+    INTEGRATOR, /* a folded neuron that never fires: it is linear, so it needs no replay */
     FOLDED,
     UNFOLDED
 } dynamics;
@@ -25,6 +26,10 @@ typedef struct form {
     int64_t window;
     bool plain; /* see is_plain in cell.c */
 } form;
+
+SPECIALIZED bool fires(form f) {
+    return f.dynamics == FOLDED || f.dynamics == UNFOLDED;
+}
 
 /* A step's operands, at one column. Copies, which no store can be taken to change. */
 typedef struct column {
@@ -71,7 +76,7 @@ SPECIALIZED column before_columns(const cell_job *job, form f, int64_t step, boo
                   .state = (sfit_value *)job->room.state,
                   .history = (sfit_value *)job->room.history,
                   .plane = tile_vectors(job)};
-    if (replays && f.dynamics != NO_NEURON) {
+    if (replays && fires(f)) {
         col.history += step * sfit_history_planes(&job->neuron) * col.plane;
     }
     if (a->has_norm) {
@@ -144,9 +149,10 @@ SPECIALIZED sfit_value advance(const column *col, form f, const sfit_neuron *n, 
     if (f.dynamics == NO_NEURON) {
         return x;
     }
-    if (f.dynamics == FOLDED) {
+    if (f.dynamics != UNFOLDED) {
         const sfit_value h = sfit_neuron_charge(n, col->state[row], x);
-        col->state[row] = sfit_neuron_leak(n, h, sfit_neuron_fire(n, h));
+        col->state[row] =
+            sfit_neuron_leak(n, h, fires(f) ? sfit_neuron_fire(n, h) : sfit_every(false));
         return h;
     }
     sfit_neuron_state state = get_state(n, col->state + row, col->plane);
@@ -190,7 +196,7 @@ SPECIALIZED sfit_value forward_column(const column *col, form f, const sfit_neur
             const sfit_value s = sfit_choose(sfit_neuron_fire(n, h), one, sfit_all(0.0F));
             spikes = k > 0 ? spikes + s : s;
         }
-        if (f.dynamics != NO_NEURON && __builtin_expect(col->step < col->tile->length[p], 1)) {
+        if (fires(f) && __builtin_expect(col->step < col->tile->length[p], 1)) {
             fired += spikes;
         }
         if (__builtin_expect(output == BITS, 1)) {
@@ -283,6 +289,10 @@ SPECIALIZED sfit_value retreat(const column *col, form f, const sfit_neuron *n, 
     if (f.dynamics == NO_NEURON) {
         return dy;
     }
+    if (f.dynamics == INTEGRATOR) {
+        col->state[row] = col->state[row] * n->decay + dy;
+        return n->gain * col->state[row];
+    }
     if (f.plain) {
         col->state[row] = sfit_neuron_backward_by(
             n, col->history[row], col->state[col->plane + row], dy, col->state[row]);
@@ -328,10 +338,10 @@ SPECIALIZED void write_gradient(const column *col, form f, const back_step *b, i
 }
 
 SPECIALIZED sfit_value output_gradient(const column *col, form f, const back_step *b, int64_t p) {
-    if (f.dynamics == NO_NEURON) {
-        if (col->tile->y_at[p] == NO_OUTPUT) {
-            return sfit_all(0.0F);
-        }
+    if (f.dynamics == NO_NEURON && col->tile->y_at[p] == NO_OUTPUT) {
+        return sfit_all(0.0F);
+    }
+    if (!fires(f)) {
         prefetch_real(col->y, f.real, y_at(col, col->next, p)); /* no replay has */
     }
     const sfit_value dy = load_real_lanes(col->y, f.real, y_at(col, col->tile, p), col->count);
