@@ -469,6 +469,7 @@ void block_cases(Maker &make) {
 
 // More rows of bits than a back end would unpack at once.
 void large_cases(Maker &make) {
+    layer_cases(make, {{1, 6, 64, 64, 80}, 2, square(1, 8, 0), 2}, false, 0); // slabs for groups
     layer_cases(make, {{41, 100, 1, 1, 1024}, 2, square(1, 1, 0)}, true, 1);
 }
 

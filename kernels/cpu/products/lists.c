@@ -154,7 +154,7 @@ LANEWISE void sum_lists_as(const lists *l, bool has_counts, sfit_range which, co
     const uint8_t *entries = l->entries;
     const float *counts = l->counts;
     const int32_t *ends = l->ends;
-    const int64_t share = sfit_ceil_div(ahead.rows, length_of(which));
+    const int64_t share = sfit_ceil_div(ahead.rows, sfit_max(length_of(which), 1));
     int64_t begin = which.begin ? ends[which.begin - 1] : 0;
     int64_t fetched = 0;
     for (int64_t i = which.begin; i < which.end; begin = ends[i++], to += COLUMNS) {

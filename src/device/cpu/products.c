@@ -6,7 +6,8 @@
 enum {
     WORKER_MULTIPLY_ADDS = 1 << 20, /* the least that pay for waking a thread */
     COUNTED_ALONE_BYTES = 1 << 17,
-    THIN_CHANNELS = 8, /* fewer would leave most of a vector idle */
+    THIN_CHANNELS = 8,            /* fewer would leave most of a vector idle */
+    GROUPED_SLAB_BYTES = 2 << 20, /* for each thread */
     MOST_QUEUES = 64
 };
 
@@ -113,12 +114,34 @@ static void run_piece(const sfit_cpu *cpu, sfit_method method, const sfit_produc
     }
 }
 
+static sfit_product frames_of(const sfit_product *p, int64_t first, int64_t most) {
+    sfit_product some = *p;
+    some.frames = sfit_min(most, p->frames - first);
+    some.accumulate |= p->pass == SFIT_WEIGHT_GRADIENT && first > 0;
+    if (p->chosen) {
+        some.chosen += first;
+    } else {
+        some.x = sfit_slab_of(&p->x, first, some.frames);
+        some.y = sfit_slab_of(&p->y, first, some.frames);
+    }
+    return some;
+}
+
+/* Reading one group's channels draws its neighbours' into the cache, so all the groups take a slab
+ * of frames before the next. Winograd's filters cost too much to transform for each slab. */
 void sfit_method_run(const sfit_cpu *cpu, sfit_method method, const sfit_product *p,
                      void *scratch) {
     const int32_t pieces = method == SFIT_BY_LANES ? 1 : p->groups;
-    for (int32_t i = 0; p->frames > 0 && i < pieces; i++) {
-        const sfit_product piece = piece_of(method, p, i);
-        run_piece(cpu, method, &piece, scratch);
+    const int64_t frame_bytes = sfit_frame_bytes(&p->x) + sfit_frame_bytes(&p->y);
+    const int64_t most = pieces == 1 || method == SFIT_BY_WINOGRAD
+                             ? p->frames
+                             : sfit_ceil_div(GROUPED_SLAB_BYTES, frame_bytes) * cpu->threads;
+    for (int64_t first = 0; first < p->frames; first += most) {
+        const sfit_product slab = frames_of(p, first, most);
+        for (int32_t i = 0; i < pieces; i++) {
+            const sfit_product piece = piece_of(method, &slab, i);
+            run_piece(cpu, method, &piece, scratch);
+        }
     }
 }
 
