@@ -29,9 +29,6 @@ static void find_operands(const row *r, int32_t part, void *data[SFIT_CONV_OPERA
     for (int i = 0; i < SFIT_CONV_OPERANDS; i++) {
         data[i] = offsets[i] < 0 ? NULL : (char *)r->op->scratch.data + offsets[i];
     }
-    if (r->op->kind == SFIT_OP_CONV) {
-        data[SFIT_CONV_BIAS] = r->op->conv.bias.data;
-    }
 }
 
 static dnnl_status_t convolve(const row *r, void *const data[SFIT_CONV_OPERANDS]) {
@@ -41,7 +38,7 @@ static dnnl_status_t convolve(const row *r, void *const data[SFIT_CONV_OPERANDS]
     for (int i = 0; i < SFIT_CONV_OPERANDS && status == dnnl_success; i++) {
         if (r->level->layouts[i]) {
             dnnl_exec_arg_t *argument = &arguments[count++];
-            argument->arg = sfit_conv_argument(r->op->kind, (sfit_conv_operand)i);
+            argument->arg = sfit_conv_argument((sfit_conv_operand)i);
             status = dnnl_memory_create(&argument->memory, r->level->layouts[i], r->cpu->engine,
                                         data[i]);
         }
@@ -56,11 +53,8 @@ static dnnl_status_t convolve(const row *r, void *const data[SFIT_CONV_OPERANDS]
 }
 
 static void run_slab(void *context, sfit_cpu_part part) {
-    static const int OUTPUTS[] = {SFIT_CONV_Y, SFIT_CONV_X, SFIT_CONV_WEIGHT};
     row *r = context;
     const sfit_op *op = r->op;
-    const int output = OUTPUTS[op->kind - SFIT_OP_CONV];
-    const bool accumulate = op->kind == SFIT_OP_CONV_INPUT_GRADIENT && op->accumulate;
     const sfit_cpu_part whole = {0, 1};
     void *data[SFIT_CONV_OPERANDS];
     sfit_staging staging[2]; /* of x and y; no image if oneDNN uses the tensor itself */
@@ -69,61 +63,39 @@ static void run_slab(void *context, sfit_cpu_part part) {
         const sfit_tensor tensor =
             sfit_slab_of(i == SFIT_CONV_X ? &op->conv.x : &op->conv.y,
                          r->first + part.index * r->slab_frames, r->slab_frames);
-        staging[i] = (sfit_staging){tensor, data[i], r->level->block[i], accumulate};
+        staging[i] = (sfit_staging){tensor, data[i], tensor.channels, op->accumulate};
         data[i] = data[i] ? data[i] : tensor.data;
-        if (i != output && staging[i].image) {
+        if (i == SFIT_CONV_Y && staging[i].image) {
             r->cpu->isa->kernels->stage(&staging[i], whole);
         }
     }
     const dnnl_status_t status = convolve(r, data);
     if (status != dnnl_success) {
         r->status = status;
-    } else if (output <= SFIT_CONV_Y && staging[output].image) {
-        r->cpu->isa->kernels->unstage(&staging[output], whole);
+    } else if (staging[SFIT_CONV_X].image) {
+        r->cpu->isa->kernels->unstage(&staging[SFIT_CONV_X], whole);
     }
 }
 
-/* Between the op's weights, or their gradient, and `blocked`, which is in oneDNN's layout. */
-static dnnl_status_t reorder(const row *r, dnnl_primitive_t primitive, void *blocked) {
-    const bool back = r->op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT;
-    dnnl_exec_arg_t arguments[] = {{back ? DNNL_ARG_FROM : DNNL_ARG_TO, NULL},
-                                   {back ? DNNL_ARG_TO : DNNL_ARG_FROM, r->level->plain_weight}};
+/* To the start of the scratch, in oneDNN's layout. */
+static dnnl_status_t reorder_weights(const row *r) {
+    dnnl_exec_arg_t arguments[] = {{DNNL_ARG_TO, NULL}, {DNNL_ARG_FROM, r->level->plain_weight}};
     DNNL_TRY(dnnl_memory_set_data_handle(r->level->plain_weight, r->op->conv.weight.data));
     DNNL_TRY(dnnl_memory_create(&arguments[0].memory, r->level->layouts[SFIT_CONV_WEIGHT],
-                                r->cpu->engine, blocked));
-    const dnnl_status_t status = execute(r->cpu, primitive, 2, arguments);
+                                r->cpu->engine, r->op->scratch.data));
+    const dnnl_status_t status = execute(r->cpu, r->level->reorder, 2, arguments);
     dnnl_memory_destroy(arguments[0].memory);
     return status;
 }
 
-static dnnl_status_t collect_gradients(const row *r, int32_t part) {
-    const bool accumulate = r->op->accumulate || r->first > 0 || part > 0;
-    void *data[SFIT_CONV_OPERANDS];
-    find_operands(r, part, data);
-    if (r->level->layouts[SFIT_CONV_BIAS]) {
-        const float *gradient = data[SFIT_CONV_BIAS];
-        float *total = r->op->conv.bias.data;
-        for (int32_t c = 0; c < r->op->conv.y.channels; c++) {
-            total[c] = accumulate ? total[c] + gradient[c] : gradient[c];
-        }
-    }
-    return reorder(r, accumulate ? r->level->reorder_adding : r->level->reorder,
-                   data[SFIT_CONV_WEIGHT]);
-}
-
 /* The weights that the `previous` level left in the scratch often suit this one too. */
 static dnnl_status_t run_row(row *r, int32_t parts, const sfit_conv_level *previous) {
-    const bool gradient = r->op->kind == SFIT_OP_CONV_WEIGHT_GRADIENT;
-    if (!gradient && !(previous && dnnl_memory_desc_equal(previous->layouts[SFIT_CONV_WEIGHT],
-                                                          r->level->layouts[SFIT_CONV_WEIGHT]))) {
-        DNNL_TRY(reorder(r, r->level->reorder, r->op->scratch.data));
+    if (!previous || !dnnl_memory_desc_equal(previous->layouts[SFIT_CONV_WEIGHT],
+                                             r->level->layouts[SFIT_CONV_WEIGHT])) {
+        DNNL_TRY(reorder_weights(r));
     }
     sfit_team_run(r->cpu->team, parts, run_slab, r);
-    DNNL_TRY(r->status);
-    for (int32_t part = 0; gradient && part < parts; part++) {
-        DNNL_TRY(collect_gradients(r, part));
-    }
-    return dnnl_success;
+    return r->status;
 }
 
 static dnnl_status_t run_rows(const sfit_cpu *cpu, const sfit_op *op, const sfit_conv_plan *plan) {

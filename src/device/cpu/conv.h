@@ -1,8 +1,9 @@
-/* Convolutions through oneDNN, a slab of frames on each thread at a time.
+/* The input gradients of convolutions over a few channels, through oneDNN, a slab of frames on
+ * each thread at a time.
  *
  * A slab has a power of two of frames, its level, so a few primitives made in advance serve every
- * number of samples and steps. Operands are staged in the scratch when they are packed or when
- * oneDNN is faster in another layout.
+ * number of samples and steps. Operands are staged in the scratch when they are bf16 or are added
+ * to.
  *
  * Every primitive is for one thread. One that was made for an OpenMP team leaves out the shares of
  * threads that OpenMP does not grant, as under OMP_THREAD_LIMIT or in a parallel region. */
@@ -18,7 +19,6 @@ typedef enum sfit_conv_operand {
     SFIT_CONV_X,
     SFIT_CONV_Y,
     SFIT_CONV_WEIGHT, /* in oneDNN's layout */
-    SFIT_CONV_BIAS,
     SFIT_CONV_SCRATCHPAD,
     SFIT_CONV_OPERANDS
 } sfit_conv_operand;
@@ -26,18 +26,17 @@ typedef enum sfit_conv_operand {
 typedef struct sfit_conv_level {
     bool described;
     int64_t bytes[SFIT_CONV_OPERANDS]; /* as oneDNN takes them */
-    int32_t block[2];                  /* of x and y, as in sfit_staging */
     /* The rest is made when an op is prepared. */
     dnnl_primitive_t primitive;
-    dnnl_primitive_t reorder, reorder_adding; /* weights from our layout; gradients to it */
+    dnnl_primitive_t reorder; /* of the weights, from our layout */
     dnnl_memory_t plain_weight;
     sfit_dnnl_layout_view layouts[SFIT_CONV_OPERANDS]; /* the primitive's */
     bool prepared;
 } sfit_conv_level;
 
-/* Everything that tells one pass of one convolution from another. It has no padding. */
+/* Everything that tells one convolution from another. It has no padding. */
 typedef struct sfit_conv_key {
-    int32_t pass, has_bias, gaps[2];
+    int32_t gaps[2];
     int32_t channels[2], height[2], width[2]; /* of x and y */
     sfit_window window;
 } sfit_conv_key;
@@ -59,7 +58,7 @@ int32_t sfit_conv_parts(const sfit_cpu *cpu, const sfit_op *op);
 int32_t sfit_conv_level_for(const sfit_conv_plan *plan, int64_t frames);
 
 /* Where one part's operands lie in the scratch; -1 for those used where they are. Weights come
- * first, and all parts read the same; each has its own gradient of them. Returns where they end. */
+ * first, and all parts read the same. Returns where they end. */
 int64_t sfit_conv_place(const sfit_op *op, const sfit_conv_level *level, bool accumulate,
                         int32_t part, int64_t offsets[SFIT_CONV_OPERANDS]);
 
@@ -71,7 +70,7 @@ void sfit_conv_destroy_all(sfit_cpu *cpu);
 
 sfit_status sfit_conv_run(const sfit_cpu *cpu, const sfit_op *op, sfit_error *error);
 
-/* The argument of the pass's primitive that an operand is. */
-int sfit_conv_argument(sfit_op_kind pass, sfit_conv_operand operand);
+/* The argument of the primitive that an operand is. */
+int sfit_conv_argument(sfit_conv_operand operand);
 
 #endif

@@ -18,23 +18,9 @@ void sfit_dnnl_layout_destroy(sfit_dnnl_layout layout) {
 
 dnnl_status_t sfit_dnnl_conv_describe(dnnl_primitive_desc_t *description, dnnl_engine_t engine,
                                       const sfit_dnnl_conv *c, const_dnnl_primitive_attr_t attr) {
-    if (c->pass == SFIT_OP_CONV) {
-        return dnnl_convolution_forward_primitive_desc_create(
-            description, engine, dnnl_forward_training, dnnl_convolution_direct, c->x, c->weight,
-            c->bias, c->y, c->stride, c->gaps, c->padding, c->padding, attr);
-    }
-    if (c->pass == SFIT_OP_CONV_INPUT_GRADIENT) {
-        return dnnl_convolution_backward_data_primitive_desc_create(
-            description, engine, dnnl_convolution_direct, c->x, c->weight, c->y, c->stride, c->gaps,
-            c->padding, c->padding, NULL, attr);
-    }
-    return dnnl_convolution_backward_weights_primitive_desc_create(
-        description, engine, dnnl_convolution_direct, c->x, c->weight, c->bias, c->y, c->stride,
-        c->gaps, c->padding, c->padding, NULL, attr);
-}
-
-dnnl_status_t sfit_dnnl_append_sum(dnnl_post_ops_t post_ops) {
-    return dnnl_post_ops_append_sum(post_ops, 1.0F, 0, dnnl_data_type_undef);
+    return dnnl_convolution_backward_data_primitive_desc_create(
+        description, engine, dnnl_convolution_direct, c->x, c->weight, c->y, c->stride, c->gaps,
+        c->padding, c->padding, NULL, attr);
 }
 
 #else
@@ -50,34 +36,16 @@ void sfit_dnnl_layout_destroy(sfit_dnnl_layout layout) {
     free(layout);
 }
 
-static dnnl_status_t init_operation(dnnl_convolution_desc_t *operation, const sfit_dnnl_conv *c) {
-    if (c->pass == SFIT_OP_CONV) {
-        return dnnl_dilated_convolution_forward_desc_init(
-            operation, dnnl_forward_training, dnnl_convolution_direct, c->x, c->weight, c->bias,
-            c->y, c->stride, c->gaps, c->padding, c->padding);
-    }
-    if (c->pass == SFIT_OP_CONV_INPUT_GRADIENT) {
-        return dnnl_dilated_convolution_backward_data_desc_init(operation, dnnl_convolution_direct,
-                                                                c->x, c->weight, c->y, c->stride,
-                                                                c->gaps, c->padding, c->padding);
-    }
-    return dnnl_dilated_convolution_backward_weights_desc_init(
-        operation, dnnl_convolution_direct, c->x, c->weight, c->bias, c->y, c->stride, c->gaps,
-        c->padding, c->padding);
-}
-
 dnnl_status_t sfit_dnnl_conv_describe(dnnl_primitive_desc_t *description, dnnl_engine_t engine,
                                       const sfit_dnnl_conv *conv,
                                       const_dnnl_primitive_attr_t attr) {
     dnnl_convolution_desc_t operation;
-    const dnnl_status_t status = init_operation(&operation, conv);
+    const dnnl_status_t status = dnnl_dilated_convolution_backward_data_desc_init(
+        &operation, dnnl_convolution_direct, conv->x, conv->weight, conv->y, conv->stride,
+        conv->gaps, conv->padding, conv->padding);
     return status != dnnl_success
                ? status
                : dnnl_primitive_desc_create(description, &operation, attr, engine, NULL);
-}
-
-dnnl_status_t sfit_dnnl_append_sum(dnnl_post_ops_t post_ops) {
-    return dnnl_post_ops_append_sum(post_ops, 1.0F);
 }
 
 #endif

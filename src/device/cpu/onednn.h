@@ -29,16 +29,13 @@ dnnl_status_t sfit_dnnl_layout_create(sfit_dnnl_layout *layout, int rank, const 
 void sfit_dnnl_layout_destroy(sfit_dnnl_layout layout);
 
 typedef struct sfit_dnnl_conv {
-    sfit_op_kind pass;
-    sfit_dnnl_layout x, y, weight, bias; /* `bias` may be NULL */
+    sfit_dnnl_layout x, y, weight;
     dnnl_dims_t stride, gaps, padding;
 } sfit_dnnl_conv;
 
+/* Its input's gradient. */
 dnnl_status_t sfit_dnnl_conv_describe(dnnl_primitive_desc_t *description, dnnl_engine_t engine,
                                       const sfit_dnnl_conv *conv, const_dnnl_primitive_attr_t attr);
-
-/* Makes a primitive add to its destination. */
-dnnl_status_t sfit_dnnl_append_sum(dnnl_post_ops_t post_ops);
 
 /* oneDNN takes its threads from the calling thread's OpenMP settings, so those are set to one
  * around every call into it, and then put back. */
