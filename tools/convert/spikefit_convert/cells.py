@@ -288,9 +288,7 @@ class CellTracer(Knowledge):
                 reasons = self._refuse(str(problem)).reasons
         _afresh(call.module)
         try:
-            result = call.forward(
-                self.standins.actual(call.source), *_available(call.given), **call.options
-            )
+            result = self._run_whole(call)
         except ConversionError:
             raise
         except Exception as problem:
@@ -309,6 +307,15 @@ class CellTracer(Knowledge):
         for tensor in tensors_in([result, _kept(call.module)]) if self.follows else ():
             self._set(tensor, Refused(reasons))
         return result
+
+    def _run_whole(self, call: Call) -> Any:
+        """No mode sees what an autograd.Function is given, so stand-ins go into the module."""
+        actual = self.standins.actual
+        with ExitStack() as stack:
+            for held in (part._parameters for part in call.module.modules()):
+                stack.callback(held.update, dict(held))
+                held.update({key: actual(own) for key, own in held.items() if own is not None})
+            return call.forward(actual(call.source), *_available(call.given), **call.options)
 
     def _enter(self, call: Call, life: Life) -> Frames:
         """Returns the input's frames, at the steps at which the neuron is."""

@@ -24,7 +24,7 @@ from .equations_recording import LINEAR_MAPS
 from .equations_terms import name as named
 from .frames import Frames, Row, When
 from .graph import ConversionError, Inexpressible, Node, Shape
-from .knowledge import Refused, cannot_express
+from .knowledge import Refused
 from .standins import CASTS, FACTORIES
 from .tracer import Tracer
 from .values import leaves_in, map_leaves, map_tensors, name_of, tensors_in
@@ -243,6 +243,6 @@ class InlineTracer(Tracer):
                     raise Inexpressible("its input is also read through a linear map")
             except Inexpressible as problem:
                 why = f'the neuron after "{neuron.source.node.name}": {problem}'
-                raise NoInlineNeuron(*cannot_express((why,)).args) from None
+                raise NoInlineNeuron(why) from None
             life.cell.layers.define(node)
             self.standins.reads |= {id(own): own for own in life.cell.settings}

@@ -139,7 +139,8 @@ class Probe:
             except (
                 Exception
             ) as found:  # whatever the module makes of a size that it does not expect
-                problem = Inexpressible(f"by itself it raises {type(found).__name__}: {found}")
+                if layout.steps == self.layout.steps:
+                    problem = Inexpressible(f"by itself it raises {type(found).__name__}: {found}")
         raise problem
 
     def _confirmed(self, layout: Layout, gradient: bool) -> Cell:

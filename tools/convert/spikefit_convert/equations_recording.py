@@ -111,12 +111,18 @@ class Recorder(PlainDispatchMode):
     # ---- Shadows -------------------------------------------------------------------------------
 
     @contextmanager
-    def suspended(self) -> Iterator[None]:
-        before, self._suspended = self._suspended, True
+    def suspended(self, is_so: bool = True) -> Iterator[None]:
+        before, self._suspended = self._suspended, is_so
         try:
             yield
         finally:
             self._suspended = before
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        """If the mode is thereby entered twice, the outer one hears only suspended calls."""
+        with self.suspended(False), self:
+            yield
 
     def records_in(self, codes: Tensor) -> list[Record]:
         if codes.numel() == 0:
@@ -239,12 +245,11 @@ class Recorder(PlainDispatchMode):
         sources = [self._source_of(edge) for edge in node.next_functions if edge[0] is not None]
         made = max(self.records_in(value), key=lambda record: record.serial)
         outer, self._function = self._function, made
-        was_suspended, self._suspended = self._suspended, False
         try:
             seed = torch.ones_like(output, requires_grad=False)
             self._give(seed, self._add(Record("seed", calls=made.calls or 1), seed.shape))
             operands = [value, self.read(seed)]
-            with torch.no_grad(), self:
+            with torch.no_grad(), self._listening():
                 given = node.apply(seed)
             given = given if isinstance(given, tuple) else (given,)
             wanted = [g for g, needs in zip(given, node.needs_input_grad, strict=False) if needs]
@@ -253,14 +258,18 @@ class Recorder(PlainDispatchMode):
             codes = self._elementwise(None, operands, "gradient")
             self._bind(output, torch.empty_like(output, dtype=torch.int64).copy_(codes))
         finally:
-            self._function, self._suspended = outer, was_suspended
+            self._function = outer
 
     # ---- Operators -----------------------------------------------------------------------------
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, op = kwargs or {}, operator_name(func)
         if self._suspended:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs or {})
+        with self.suspended():
+            return self._operator(func, args, kwargs or {})
+
+    def _operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        op = operator_name(func)
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Inexpressible("it draws random numbers")
         if op == "lift_fresh":
@@ -285,7 +294,7 @@ class Recorder(PlainDispatchMode):
 
     def _by_parts(self, func: Any, args: Any, kwargs: Any) -> Any:
         """For a library's own operator, and for what a backward calls without autograd's help."""
-        with self:
+        with self._listening():
             if func.namespace == "aten":
                 return func.decompose(*args, **kwargs)
             return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)

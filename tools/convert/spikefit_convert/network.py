@@ -144,8 +144,8 @@ def network_of(runner: Runner, inputs: Tensor) -> Network:
     except ConversionError as refusal:
         try:
             return _by_one_run(replace(runner, has_inline_neurons=True), inputs)
-        except NoInlineNeuron:
-            raise
+        except NoInlineNeuron as reason:
+            raise ConversionError(f"{refusal}\n  {reason}") from None
         except ConversionError:
             raise refusal from None
 
