@@ -176,11 +176,11 @@ static void update_parts(sfit_emitter *e, int32_t parcel) {
     int64_t begin = 0;
     for (int32_t at = 1; at <= p->piece_count; at++) {
         const sfit_model_tensor_spec *last = tensor_of(e, &p->pieces[at - 1]);
-        const sfit_model_tensor_spec *next =
-            at < p->piece_count ? tensor_of(e, &p->pieces[at]) : NULL;
-        if (!next || next->lr_factor != last->lr_factor ||
+        const bool is_end = at == p->piece_count;
+        const sfit_model_tensor_spec *next = is_end ? last : tensor_of(e, &p->pieces[at]);
+        if (is_end || next->lr_factor != last->lr_factor ||
             next->weight_decay != last->weight_decay) {
-            const int64_t end = next ? p->pieces[at].offset : p->elements;
+            const int64_t end = is_end ? p->elements : p->pieces[at].offset;
             update_part(e, parcel, last, begin, end);
             begin = end;
         }

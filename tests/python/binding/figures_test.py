@@ -44,3 +44,36 @@ class Figures(unittest.TestCase):
             small_net(layers, masks=True).train(inputs, masks)
         with self.assertRaisesRegex(spikefit.InvalidInput, r"Plan\(masks=True\)"):
             small_net(layers).train(inputs, masks)
+
+    def test_lines_tokens_and_recurrent_maps_are_counted(self):
+        feedback = {"of": "s", "type": "conv1d", "kernel_size": 3, "padding": "same", "groups": 2}
+        neuron = {
+            "type": "neuron",
+            "name": "lif",
+            "state": {"v": 0, "s": 0},
+            "recurrent": {"r": feedback, "q": {"of": "s"}},
+            "step": ["v = 0.5 * v + x + r + q - s", "s = spike(v - 0.25)"],
+            "output": "s",
+        }
+        line = {"type": "conv1d", "name": "line", "out_channels": 4, "kernel_size": 3}
+        tokens = {"type": "linear", "name": "tokens", "out_features": 5}
+        lengths = np.array([3, 1, 2, 3, 2])
+        alive = (np.arange(3) < lengths[:, None])[..., None, None]
+        events = (np.random.default_rng(0).random((5, 3, 2, 6)) < 0.5).astype(np.float32)
+        # With the second, all the steps are taken at once.
+        for later in ([], [{"type": "mix_steps"}]):
+            layers = [line, neuron, tokens, *later, *SMALL["layers"][3:]]
+            model = {"input": {"shape": [2, 6], "encoding": "sequence"}, "layers": layers}
+            net = small_net(model, activity=True, output_layer="lif")
+            figures = net.figures()
+            result = net.evaluate(events, batch()[1], lengths=lengths, figures=figures)
+            found, spikes = figures.finish(), np.where(alive, result.outputs, 0).astype(float)
+            fed_back = spikes[:, :-1] * alive[:, 1:]
+            self.assertGreater(fed_back.sum(), 0)
+            self.assertAlmostEqual(found.firing_rates["lif"], spikes.sum() / lengths.sum() / 16)
+            for name, met in (
+                ("line", events * alive * [1, 2, 3, 3, 2, 1] * 4),
+                ("lif", fed_back * (np.array([2, 3, 3, 2]) * 2 + 4)),
+                ("tokens", spikes * 5),
+            ):
+                self.assertAlmostEqual(found.operations[name].synops, met.sum() / 5, msg=name)
