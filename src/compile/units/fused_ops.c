@@ -9,6 +9,8 @@
  * fused_pool.c has the max pools that the cell cannot do itself. */
 #include "compile/units/fused.h"
 
+#include "compile/units/activity.h"
+
 typedef struct fused {
     sfit_emitter *e;
     const sfit_unit *unit;
@@ -281,6 +283,7 @@ static void cell_forward(const fused *f) {
     }
     e->scheduled.forward_work += (double)sfit_elements(&cell->y);
     sfit_emit_end(e);
+    sfit_emit_recurrent_activity(e, f->index);
 }
 
 static sfit_cell_args *begin_cell_backward(const fused *f, sfit_op_kind kind) {
