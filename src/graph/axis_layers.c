@@ -65,8 +65,7 @@ sfit_status sfit_read_slice(sfit_layer_reader *reader) {
     }
     SFIT_TRY(sfit_fields_finish(fields));
 
-    reader->layer->along.axis = stored_axis(reader->input, axis);
-    reader->layer->along.start = start;
+    reader->layer->origin[stored_axis(reader->input, axis)] = -start;
     shape.dims[axis] = stop - start;
     return sfit_frame_of_shape(shape, &reader->layer->output, reader->error);
 }
@@ -74,7 +73,7 @@ sfit_status sfit_read_slice(sfit_layer_reader *reader) {
 sfit_status sfit_read_concat(sfit_layer_reader *reader) {
     const int32_t axis = read_axis(reader);
     SFIT_TRY(sfit_fields_finish(&reader->fields));
-    reader->layer->along.axis = stored_axis(reader->input, axis);
+    reader->layer->concat_axis = stored_axis(reader->input, axis);
     sfit_shape shape = sfit_frame_shape(reader->input);
     SFIT_TRY(sfit_check_inputs_agree(reader, axis));
     for (int32_t i = 1; i < reader->layer->input_count; i++) {

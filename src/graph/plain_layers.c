@@ -173,8 +173,8 @@ sfit_status sfit_read_pad(sfit_layer_reader *reader) {
     SFIT_TRY(sfit_fields_finish(fields));
     SFIT_TRY(sfit_require_image(reader));
 
-    reader->layer->pad_before[0] = sides[TOP];
-    reader->layer->pad_before[1] = sides[LEFT];
+    reader->layer->origin[1] = sides[TOP];
+    reader->layer->origin[2] = sides[LEFT];
     const int64_t extents[2] = {(int64_t)reader->input.height + sides[TOP] + sides[BOTTOM],
                                 (int64_t)reader->input.width + sides[LEFT] + sides[RIGHT]};
     return sfit_set_output(reader, reader->input.channels, extents, "padding");

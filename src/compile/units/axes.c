@@ -1,4 +1,4 @@
-/* Slices, permutations and reductions. */
+/* Slices, pads, permutations and reductions. */
 #include "compile/units/unit.h"
 
 static int32_t lower_keeping_storage(sfit_lowering *l, const sfit_layer *layer) {
@@ -17,20 +17,22 @@ static void use_both_ends(sfit_emitter *e, int32_t unit, bool backward, sfit_ten
     }
 }
 
-static void slice(sfit_emitter *e, int32_t unit, bool backward) {
+static void place(sfit_emitter *e, int32_t unit, bool backward) {
     const sfit_layer *layer = sfit_layer_of(e, unit);
-    sfit_place_args *place = &sfit_emit_tiled(e, SFIT_OP_PLACE)->place;
-    place->origin[0][layer->along.axis] = backward ? layer->along.start : -layer->along.start;
-    use_both_ends(e, unit, backward, &place->x, &place->y);
+    sfit_place_args *args = &sfit_emit_tiled(e, SFIT_OP_PLACE)->place;
+    for (int axis = 0; axis < 3; axis++) {
+        args->origin[0][axis] = backward ? -layer->origin[axis] : layer->origin[axis];
+    }
+    use_both_ends(e, unit, backward, &args->x, &args->y);
     sfit_emit_end(e);
 }
 
-static void slice_forward(sfit_emitter *e, int32_t unit) {
-    slice(e, unit, false);
+static void place_forward(sfit_emitter *e, int32_t unit) {
+    place(e, unit, false);
 }
 
-static void slice_backward(sfit_emitter *e, int32_t unit) {
-    slice(e, unit, true);
+static void place_backward(sfit_emitter *e, int32_t unit) {
+    place(e, unit, true);
 }
 
 static void permute(sfit_emitter *e, int32_t unit, bool backward) {
@@ -101,8 +103,8 @@ static void reduce_backward(sfit_emitter *e, int32_t unit) {
     sfit_emit_end(e);
 }
 
-const sfit_unit_type sfit_slice_unit = {
-    .lower = lower_keeping_storage, .forward = slice_forward, .backward = slice_backward};
+const sfit_unit_type sfit_place_unit = {
+    .lower = lower_keeping_storage, .forward = place_forward, .backward = place_backward};
 const sfit_unit_type sfit_permute_unit = {
     .lower = lower_keeping_storage, .forward = permute_forward, .backward = permute_backward};
 const sfit_unit_type sfit_reduce_unit = {

@@ -14,7 +14,7 @@ static int32_t *extent_along(sfit_frame *frame, int32_t axis) {
 static sfit_value_type joined(const sfit_target *target, const sfit_program *program,
                               const sfit_unit *unit, int32_t count) {
     const bool adds = unit->type == &sfit_add_unit;
-    const int32_t axis = target->model->layers[unit->first_layer].along.axis;
+    const int32_t axis = target->model->layers[unit->first_layer].concat_axis;
     sfit_value_type a = value_of(program, unit, 0);
     for (int32_t index = 1; index < count; index++) {
         sfit_value_type b = value_of(program, unit, index);
@@ -99,7 +99,7 @@ static void add_backward(sfit_emitter *e, int32_t index) {
 /* Begins the op that puts input `count` in its place or, going backward, cuts its gradient out. */
 static sfit_place_args *begin_place(sfit_emitter *e, int32_t index, int32_t count, bool backward) {
     const sfit_unit *unit = sfit_unit_at(e, index);
-    const int32_t axis = sfit_layer_of(e, index)->along.axis;
+    const int32_t axis = sfit_layer_of(e, index)->concat_axis;
     sfit_place_args *place = &sfit_emit_tiled(e, SFIT_OP_PLACE)->place;
     int32_t start = 0;
     for (int32_t at = 0; at < count; at++) {
