@@ -34,7 +34,6 @@ compile_library = static_library(
   'units/loss.c',
   'units/matmul.c',
   'units/mix.c',
-  'units/pad.c',
   'units/pool.c',
   'units/ports.c',
   'units/recurrence.c',

@@ -22,12 +22,11 @@ typedef enum sfit_layer_kind {
     SFIT_LAYER_ADD,
     SFIT_LAYER_TRANSPOSED, /* a transposed convolution */
     SFIT_LAYER_CONCAT,
-    SFIT_LAYER_SLICE,
     SFIT_LAYER_PERMUTE,
     SFIT_LAYER_REDUCE,
     SFIT_LAYER_MATMUL,
     SFIT_LAYER_UPSAMPLE,
-    SFIT_LAYER_PAD,
+    SFIT_LAYER_PLACE, /* a slice or a pad */
     SFIT_LAYER_ACTIVATION,
     SFIT_LAYER_KINDS
 } sfit_layer_kind;
@@ -119,10 +118,8 @@ typedef struct sfit_layer {
             sfit_window window;
             int32_t gaps[2]; /* dilation less 1 */
         } conv;
-        struct {
-            int32_t axis;  /* 0 to 2: channels, height or width, whatever the frame's rank */
-            int32_t start; /* of a slice */
-        } along;
+        int32_t origin[3];   /* of a slice or a pad: where the input begins in the output */
+        int32_t concat_axis; /* like that, 0 to 2: channels, height or width, whatever the rank */
         struct {
             sfit_permutation forward, backward;
         } permute;
@@ -132,7 +129,6 @@ typedef struct sfit_layer {
         } reduce;
         sfit_multiplication matmul;
         sfit_resampling upsample;
-        int32_t pad_before[2]; /* rows above and columns to the left; negative ones crop */
         struct {
             sfit_activation type;
             float negative_slope;

@@ -16,12 +16,11 @@ const sfit_unit_type *sfit_unit_type_of(const sfit_layer *layer) {
         [SFIT_LAYER_DROPOUT] = &sfit_dropout_unit,
         [SFIT_LAYER_ADD] = &sfit_add_unit,
         [SFIT_LAYER_CONCAT] = &sfit_concat_unit,
-        [SFIT_LAYER_SLICE] = &sfit_slice_unit,
+        [SFIT_LAYER_PLACE] = &sfit_place_unit,
         [SFIT_LAYER_PERMUTE] = &sfit_permute_unit,
         [SFIT_LAYER_REDUCE] = &sfit_reduce_unit,
         [SFIT_LAYER_MATMUL] = &sfit_matmul_unit,
         [SFIT_LAYER_UPSAMPLE] = &sfit_upsample_unit,
-        [SFIT_LAYER_PAD] = &sfit_pad_unit,
         [SFIT_LAYER_ACTIVATION] = &sfit_activation_unit,
     };
     return TYPES[layer->kind];

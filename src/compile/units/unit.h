@@ -38,8 +38,8 @@ struct sfit_unit_type {
 };
 
 extern const sfit_unit_type sfit_fused_unit, sfit_pool_unit, sfit_add_unit, sfit_concat_unit,
-    sfit_upsample_unit, sfit_pad_unit, sfit_activation_unit, sfit_dropout_unit, sfit_reshape_unit;
-extern const sfit_unit_type sfit_slice_unit, sfit_permute_unit, sfit_reduce_unit, sfit_matmul_unit;
+    sfit_upsample_unit, sfit_activation_unit, sfit_dropout_unit, sfit_reshape_unit;
+extern const sfit_unit_type sfit_place_unit, sfit_permute_unit, sfit_reduce_unit, sfit_matmul_unit;
 extern const sfit_unit_type sfit_frame_norm_unit, sfit_mix_unit;
 /* The compiler's own: between hoisted values, time loops and the rest, and at the step's ends. */
 extern const sfit_unit_type sfit_repeat_unit, sfit_enter_unit, sfit_leave_unit;
