@@ -58,7 +58,8 @@ static void set_uniform(job *j, int32_t which, float value) {
 }
 
 static void load_coefficient(job *j, const sfit_coefficient *coefficient, int64_t step) {
-    const sfit_tensor values = sfit_part_as_tensor(&coefficient->part, j->cell->formula.table.data);
+    sfit_tensor values = sfit_part_shape(&coefficient->part);
+    values.data = (float *)j->cell->formula.table.data + coefficient->part.offset;
     const int64_t when = sfit_min(j->op->at.first_step + step, values.steps - 1);
     if (sfit_pixels(&values) * values.channels == 1) {
         set_uniform(j, coefficient->to, ((const float *)values.data)[when]);
@@ -138,7 +139,7 @@ static void load_step(job *j, int64_t step, uint32_t reads, bool is_first) {
 }
 
 /* What the next tile will need at a step. */
-static void prefetch_step(const job *j, int64_t step) {
+SPECIALIZED void prefetch_step(const job *j, int64_t step) {
     prefetch_plane(&j->cell->y, j->next, &j->next->sites, step);
     for (int32_t at = 0; at < j->f->inputs; at++) {
         prefetch_plane(sfit_formula_input(j->cell, at), j->next, &j->next->rows, step);
@@ -339,16 +340,19 @@ static void go_back_through_norm(const job *j, int64_t step) {
     }
 }
 
-/* What has one step gets the sum over time. Returns the plane to store, or NULL if it is not due.
- */
-static const float *gradient_due(const job *j, const float *gradient, int32_t total, int32_t steps,
-                                 int64_t step) {
+/* What has one step gets the sum over time, which is due only at the first. */
+static bool is_due(const job *j, int32_t steps, int64_t step) {
+    return steps > 1 || step == j->first;
+}
+
+static const float *summed(const job *j, const float *gradient, int32_t total, int32_t steps,
+                           int64_t step) {
     if (steps > 1 || j->end - j->first == 1) {
         return gradient;
     }
     float *sum = spare(j, SFIT_PLANE_TOTALS + total);
     put_floats(sum, gradient, tile_floats(j->tile), step < j->end - 1);
-    return step == j->first ? sum : NULL;
+    return sum;
 }
 
 static void store_input_gradients(const job *j, int64_t step) {
@@ -357,9 +361,11 @@ static void store_input_gradients(const job *j, int64_t step) {
     }
     for (int32_t at = 0; at < j->f->inputs; at++) {
         const sfit_tensor *dx = sfit_formula_input_gradient(j->cell, at);
-        const float *plane =
-            dx->data ? gradient_due(j, bank(j, SFIT_BANK_D_INPUT, at), at, dx->steps, step) : NULL;
-        if (plane) {
+        if (!dx->data) {
+            continue;
+        }
+        const float *plane = summed(j, bank(j, SFIT_BANK_D_INPUT, at), at, dx->steps, step);
+        if (is_due(j, dx->steps, step)) {
             store_plane(dx, j->tile, &j->tile->rows, step, plane, sfit_formula_adds(j->op, at));
         }
     }
@@ -367,10 +373,11 @@ static void store_input_gradients(const job *j, int64_t step) {
 
 static void add_parameter_gradient(const job *j, int32_t index, int64_t step) {
     const tile *t = j->tile;
-    const sfit_tensor shape = sfit_part_as_tensor(&j->f->parameter[index].part, NULL);
-    const float *plane = gradient_due(j, bank(j, SFIT_BANK_D_PARAMETER, index),
-                                      j->f->inputs + index, shape.steps, step);
-    for (int32_t row = 0; plane && row < t->rows.count; row++, plane += t->width) {
+    const sfit_tensor shape = sfit_part_shape(&j->f->parameter[index].part);
+    const float *plane =
+        summed(j, bank(j, SFIT_BANK_D_PARAMETER, index), j->f->inputs + index, shape.steps, step);
+    for (int32_t row = 0; is_due(j, shape.steps, step) && row < t->rows.count;
+         row++, plane += t->width) {
         const sfit_spot spot = {0, sfit_min(j->op->at.first_step + step, shape.steps - 1),
                                 t->rows.at[row].row, t->rows.at[row].column};
         add_to_sums(j->parameter_sums[index] + sfit_row_serving(&shape, spot) * shape.channels,

@@ -146,9 +146,9 @@ static inline void store_plane(const sfit_tensor *y, const tile *t, const spots 
 }
 
 /* A tile's steps lie a frame apart, which no hardware prefetcher foresees. Spikes are too few bytes
- * to matter. */
-static inline void prefetch_plane(const sfit_tensor *x, const tile *t, const spots *where,
-                                  int64_t step) {
+ * to matter. GCC drops a call that only prefetches, so this and its callers must be inlined. */
+SPECIALIZED void prefetch_plane(const sfit_tensor *x, const tile *t, const spots *where,
+                                int64_t step) {
     if (!x->data || sfit_is_packed(x->storage) || x->channels != t->channels) {
         return;
     }

@@ -134,8 +134,8 @@ SFIT_DEVICE_FUNCTION float load_sources(const worker &w, int step, int place) {
     spot.sample = 0;
     for (int at = 0; at < w.f->coefficients; at++) {
         const sfit_coefficient &coefficient = w.f->coefficient[at];
-        const sfit_tensor values =
-            sfit_part_as_tensor(&coefficient.part, static_cast<float *>(cell.formula.table.data));
+        sfit_tensor values = sfit_part_shape(&coefficient.part);
+        values.data = static_cast<float *>(cell.formula.table.data) + coefficient.part.offset;
         spot.step = sfit_min(w.args.at.first_step + step, values.steps - 1);
         w.registers[coefficient.to] = w.load(values, spot);
     }

@@ -103,9 +103,9 @@ SFIT_INLINE int64_t sfit_row_serving(const sfit_tensor *t, sfit_spot at) {
            (t->width > 1 ? at.column : 0);
 }
 
-/* A part of a table, as a tensor of one sample. */
-SFIT_INLINE sfit_tensor sfit_part_as_tensor(const sfit_table_part *part, float *table) {
-    const sfit_tensor t = {table ? table + part->offset : table,
+/* A part of a table, as a tensor of one sample and no data. */
+SFIT_INLINE sfit_tensor sfit_part_shape(const sfit_table_part *part) {
+    const sfit_tensor t = {NULL,
                            SFIT_F32,
                            1.0F,
                            1,

@@ -1,4 +1,5 @@
 // The fused cell.
+#include "tests/ops/formula_reference.h"
 #include "tests/ops/neuron_reference.h"
 #include "tests/ops/norm_groups.h"
 
@@ -456,6 +457,7 @@ void wide_cell_cases(Maker &make) {
     for (int turn = 0; turn < 2; turn++) {
         cell_case(make, {2, 2, 66, 128, 72}, {MAXIMUM, FOLDED, false, false, true});
     }
+    formulas::crowded_cases(make);
 }
 
 } // namespace op_cases
