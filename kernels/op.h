@@ -40,7 +40,6 @@ typedef enum sfit_op_kind {
     SFIT_OP_SUM_TIME,      /* y has one step: the sum of x's */
     SFIT_OP_ADD,           /* y = x + x2 */
     SFIT_OP_RESHAPE,       /* the same elements in C, H, W order, under y's shape */
-    SFIT_OP_CONCAT,        /* y has x's channels, then x2's */
     SFIT_OP_BIAS,          /* in place: y (real) += x, which is raw: float [y's channels] */
     SFIT_OP_BIAS_GRADIENT, /* y, raw: float [x's channels], gets the sum of x's (real) rows */
 
@@ -52,10 +51,6 @@ typedef enum sfit_op_kind {
     SFIT_OP_RATE,   /* both raw: y (a float) = gain * x (a cell's `fired`) */
 
     SFIT_OP_DROPOUT, /* sfit_dropout_args: y = kept ? x * keep_scale : 0; its own backward */
-
-    /* sfit_offset_args */
-    SFIT_OP_SLICE, /* y (real) has x's channels from `first_channel` on */
-    SFIT_OP_SHIFT, /* y[r][c] = x[r - shift[0]][c - shift[1]], or 0 outside x: pads and crops */
 
     /* sfit_activation_args */
     SFIT_OP_ACTIVATE,          /* y (real) = f(x) */
@@ -383,7 +378,6 @@ typedef struct sfit_op {
         sfit_zero_args zero;
         sfit_port_args port;
         sfit_dropout_args dropout;
-        sfit_offset_args offset;
         sfit_activation_args activation;
         sfit_frame_norm_args frame_norm;
         sfit_mix_args mix;

@@ -77,45 +77,6 @@ static void dropout(const sfit_op *op, const place *at, float *values) {
     apply_draws(op, at->sample, at->step, &at->patch, values);
 }
 
-/* Fills the part of the patch that `t` covers if its first channel is y's channel `offset`. */
-static void load_channels(const sfit_tensor *t, int64_t offset, const place *at, float *values) {
-    const sfit_patch *patch = &at->patch;
-    const int64_t begin = sfit_max(patch->channel, offset);
-    const int64_t end = sfit_min(patch->channel + patch->width, offset + t->channels);
-    if (begin < end) {
-        const sfit_patch covered = {patch->pixel, patch->pixels, (int32_t)(begin - offset),
-                                    (int32_t)(end - begin)};
-        float *first = values + (begin - patch->channel);
-        VARIANT(load_rows)(t, frame_at(t, at->sample, at->step), &covered, first, patch->width);
-    }
-}
-
-static void concat(const sfit_op *op, const place *at, float *values) {
-    load_channels(&op->map.x, 0, at, values);
-    load_channels(&op->map.x2, op->map.x.channels, at, values);
-}
-
-static void slice(const sfit_op *op, const place *at, float *values) {
-    load_channels(&op->map.x, -(int64_t)op->offset.first_channel, at, values);
-}
-
-static void shift(const sfit_op *op, const place *at, float *values) {
-    const sfit_tensor *x = &op->map.x;
-    fill_floats(values, 0.0F, floats_in(at));
-    for (sfit_line l = line_begin(&op->map.y, &at->patch); line_next(&l);) {
-        const int64_t row = (int64_t)l.row - op->offset.shift[0];
-        const int64_t column = (int64_t)l.column - op->offset.shift[1];
-        const int64_t begin = sfit_max(column, 0);
-        const int64_t end = sfit_min(column + l.pixels, x->width);
-        if (row >= 0 && row < x->height && begin < end) {
-            place from = *at;
-            from.patch.pixel = row * x->width + begin;
-            from.patch.pixels = (int32_t)(end - begin);
-            load_at(x, &from, at->step, values + (l.before + begin - column) * at->patch.width);
-        }
-    }
-}
-
 static void activate(const sfit_op *op, const place *at, float *values) {
     const float slope = op->activation.negative_slope;
     const int64_t count = floats_in(at);
@@ -152,11 +113,13 @@ static void bias(const sfit_op *op, const place *at, float *values) {
 }
 
 static rule *const RULES[SFIT_OP_KINDS] = {
-    [SFIT_OP_COPY] = copy,         [SFIT_OP_REPEAT] = copy,
-    [SFIT_OP_SUM_TIME] = sum_time, [SFIT_OP_ADD] = add,
-    [SFIT_OP_DROPOUT] = dropout,   [SFIT_OP_CONCAT] = concat,
-    [SFIT_OP_SLICE] = slice,       [SFIT_OP_SHIFT] = shift,
-    [SFIT_OP_ACTIVATE] = activate, [SFIT_OP_ACTIVATE_BACKWARD] = activate_backward,
+    [SFIT_OP_COPY] = copy,
+    [SFIT_OP_REPEAT] = copy,
+    [SFIT_OP_SUM_TIME] = sum_time,
+    [SFIT_OP_ADD] = add,
+    [SFIT_OP_DROPOUT] = dropout,
+    [SFIT_OP_ACTIVATE] = activate,
+    [SFIT_OP_ACTIVATE_BACKWARD] = activate_backward,
     [SFIT_OP_BIAS] = bias,
 };
 

@@ -53,9 +53,6 @@ int64_t sfit_map_work(const sfit_op *op) {
     case SFIT_OP_DROPOUT:
     case SFIT_OP_ENCODE:
     case SFIT_OP_MASK:
-    case SFIT_OP_CONCAT:
-    case SFIT_OP_SLICE:
-    case SFIT_OP_SHIFT:
     case SFIT_OP_ACTIVATE:
     case SFIT_OP_ACTIVATE_BACKWARD:
     case SFIT_OP_BIAS:

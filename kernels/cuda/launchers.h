@@ -19,8 +19,6 @@ sfit_cuda_launcher sfit_cuda_combine; /* COPY, REPEAT, SUM_TIME and ADD */
 sfit_cuda_launcher sfit_cuda_dropout;
 sfit_cuda_launcher sfit_cuda_encode;
 sfit_cuda_launcher sfit_cuda_mask;
-sfit_cuda_launcher sfit_cuda_channels; /* CONCAT and SLICE */
-sfit_cuda_launcher sfit_cuda_shift;
 sfit_cuda_launcher sfit_cuda_activate; /* and its backward */
 sfit_cuda_launcher sfit_cuda_add_bias;
 sfit_cuda_launcher sfit_cuda_sum_rows; /* BIAS_GRADIENT */

@@ -57,13 +57,6 @@ typedef struct sfit_dropout_args {
     float p, keep_scale;
 } sfit_dropout_args;
 
-/* SLICE takes the first, and SHIFT the second. */
-typedef struct sfit_offset_args {
-    sfit_map_args map;
-    int32_t first_channel;
-    int32_t shift[2];
-} sfit_offset_args;
-
 typedef enum sfit_activation {
     SFIT_LEAKY_RELU, /* ReLU has a slope of 0 */
     SFIT_SIGMOID

@@ -25,10 +25,6 @@ static double whole_map_traffic(const sfit_op *op) {
     return bytes(&op->map.x) + bytes(&op->map.y);
 }
 
-static double slice_traffic(const sfit_op *op) {
-    return bytes(&op->map.y) + output_bytes(op, &op->map.y);
-}
-
 static double bias_traffic(const sfit_op *op) {
     return 2 * bytes(&op->map.y);
 }
@@ -146,9 +142,6 @@ static const struct {
     [SFIT_OP_DROPOUT] = {"dropout", map_traffic, false},
     [SFIT_OP_ENCODE] = {"rate encoding", whole_map_traffic, false},
     [SFIT_OP_MASK] = {"mask", negligible_traffic, false},
-    [SFIT_OP_CONCAT] = {"concat", map_traffic, false},
-    [SFIT_OP_SLICE] = {"slice", slice_traffic, false},
-    [SFIT_OP_SHIFT] = {"pad", map_traffic, false},
     [SFIT_OP_ACTIVATE] = {"activation", map_traffic, false},
     [SFIT_OP_ACTIVATE_BACKWARD] = {"activation backward", map_traffic, false},
     [SFIT_OP_BIAS] = {"bias", bias_traffic, false},

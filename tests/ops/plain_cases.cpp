@@ -1,4 +1,4 @@
-// The plain layers: channels joined and cut, padding, activations, a lone bias and upsampling.
+// The plain layers: activations, a lone bias and upsampling.
 #include "tests/ops/trial.h"
 
 #include <algorithm>
@@ -6,83 +6,8 @@
 namespace op_cases {
 namespace {
 
-Shape with_channels(Shape shape, int32_t channels) {
-    shape.channels = channels;
-    return shape;
-}
-
 sfit_tensor stored_as(Shape shape, const sfit_tensor &model) {
     return tensor_of(shape, model.storage, model.scale);
-}
-
-// Every value of y, from its place.
-template <typename Rule>
-Values tabulate(const sfit_tensor &y, const Rule &rule) {
-    Values values(count_of(y));
-    for (size_t i = 0; i < values.size(); i++) {
-        values[i] = rule(place_of(y, i));
-    }
-    return values;
-}
-
-void concat_case(Maker &make, int turn) {
-    const Shape shape = some_shape(make, turn);
-    const sfit_tensor x = make.any(shape, turn);
-    const sfit_tensor x2 = make.any(with_channels(shape, make.channels()), turn / 3);
-    const Shape joined = with_channels(shape, x.channels + x2.channels);
-    sfit_tensor y = tensor_of(joined, make.real);
-    if (sfit_is_packed(x.storage) && sfit_is_packed(x2.storage)) {
-        const bool alike = x.storage == x2.storage && x.scale == x2.scale;
-        y = tensor_of(joined, alike ? x.storage : SFIT_COUNTS, std::fmin(x.scale, x2.scale));
-    }
-    const Values first = make.fill(x);
-    const Values second = make.fill(x2);
-    Trial &trial = add_map(make, SFIT_OP_CONCAT, y);
-    trial.place(trial.op.map.x, x, first);
-    trial.place(trial.op.map.x2, x2, second);
-    make.output(trial, trial.op.map.y, y, tabulate(y, [&](const Place &at) {
-                    const int64_t beyond = at.channel - x.channels;
-                    return beyond < 0 ? first[index_of(x, at.sample, at.step, at.pixel, at.channel)]
-                                      : second[index_of(x2, at.sample, at.step, at.pixel, beyond)];
-                }));
-}
-
-void slice_case(Maker &make, int turn) {
-    const Shape shape = some_shape(make, turn);
-    const int32_t before = make.coin() ? make.channels() : 0;
-    const int32_t after = make.coin() ? make.channels() : 0;
-    const sfit_tensor x = make.any(with_channels(shape, before + shape.channels + after), turn);
-    const sfit_tensor y = tensor_of(shape, make.real);
-    const Values values = make.fill(x);
-    Trial &trial = add_map(make, SFIT_OP_SLICE, y);
-    trial.op.offset.first_channel = before;
-    trial.place(trial.op.map.x, x, values);
-    make.output(trial, trial.op.map.y, y, tabulate(y, [&](const Place &at) {
-                    return values[index_of(x, at.sample, at.step, at.pixel, before + at.channel)];
-                }));
-}
-
-void shift_case(Maker &make, int turn) {
-    Shape shape = some_shape(make, turn);
-    const sfit_tensor x = make.any(shape, turn);
-    shape.height = std::max(shape.height + make.between(-2, 3), 1);
-    shape.width = std::max(shape.width + make.between(-2, 3), 1);
-    const sfit_tensor y = stored_as(shape, x);
-    const Values values = make.fill(x);
-    Trial &trial = add_map(make, SFIT_OP_SHIFT, y);
-    sfit_map_args &a = trial.op.map;
-    int32_t *shift = trial.op.offset.shift;
-    shift[0] = make.between(x.height > 2 ? -2 : 0, y.height > 2 ? 2 : 0);
-    shift[1] = make.between(x.width > 2 ? -2 : 0, y.width > 2 ? 2 : 0);
-    trial.place(a.x, x, values);
-    make.output(trial, a.y, y, tabulate(y, [&](const Place &at) {
-                    const int64_t row = at.pixel / y.width - shift[0];
-                    const int64_t column = at.pixel % y.width - shift[1];
-                    const bool inside =
-                        row >= 0 && row < x.height && column >= 0 && column < x.width;
-                    const int64_t pixel = row * x.width + column;
-                    return inside ? values[index_of(x, at.sample, at.step, pixel, at.channel)] : 0;
-                }));
 }
 
 // ReLU, leaky ReLU and the sigmoid in turn, forward and backward.
@@ -214,9 +139,6 @@ void upsample_cases(Maker &make, int turn) {
 
 void plain_cases(Maker &make) {
     for (int turn = 0; turn < 36; turn++) {
-        concat_case(make, turn);
-        slice_case(make, turn);
-        shift_case(make, turn);
         activation_cases(make, turn);
         bias_cases(make, turn);
         upsample_cases(make, turn);
