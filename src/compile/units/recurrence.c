@@ -70,6 +70,10 @@ static void scan_forward(sfit_emitter *e, int32_t unit, bool keeps) {
     sfit_emit_use(e, &scan->history, buffers->history, SFIT_WRITE);
     for (int32_t map = 0; map < scan->maps; map++) {
         const sfit_value_type source = source_type(e, layer, map);
+        if (layer->feedback[map]
+                .form.with_input) { /* which the equations themselves may not read */
+            sfit_emit_use(e, &scan->cell.z, buffers->z, SFIT_READ);
+        }
         buffers->sources[map] = steps_buffer(
             e, source, keeps && !layer->frozen,
             sfit_is_packed(source.storage) ? SFIT_MEMORY_SPIKES : SFIT_MEMORY_ACTIVATIONS,

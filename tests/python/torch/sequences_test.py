@@ -63,9 +63,13 @@ class Judged(Case):
         """Compares outputs and gradients, in the fastest plan and in the smallest."""
         file = {"timesteps": STEPS, "input": {"shape": shape, "encoding": encoding}}
         model = spikefit.Model(file | {"layers": layers} | keys)
-        weights = {t.name: torch.rand(t.shape) - 0.3 * (len(t.shape) > 1) - 0.2 for t in model.tensors}
+        weights = {
+            t.name: torch.rand(t.shape) - 0.3 * (len(t.shape) > 1) - 0.2 for t in model.tensors
+        }
         x = torch.randn(SAMPLES, *[STEPS] * (encoding == "sequence"), *shape)
-        leaves = {key: value.double().requires_grad_() for key, value in (weights | {"x": x}).items()}
+        leaves = {
+            key: value.double().requires_grad_() for key, value in (weights | {"x": x}).items()
+        }
         theirs = reference(leaves, leaves["x"])
         theirs = theirs if isinstance(theirs, tuple) else (theirs,)
         upstream = [torch.randn(output.shape) for output in theirs]
@@ -95,13 +99,17 @@ class Recurrence(Judged):
         for truncate in (None, 4):
 
             def reference(w, x, truncate=truncate):
-                return leaky(w, linear(w, "in", x), lambda _, v, s: linear(w, "loop", s), truncate)[0]
+                return leaky(w, linear(w, "in", x), lambda _, v, s: linear(w, "loop", s), truncate)[
+                    0
+                ]
 
             self.judge([5], layers, reference, truncate=truncate)
 
     def test_an_input_that_is_the_same_at_every_step(self):
         def reference(w, x):
-            return leaky(w, x[:, None].expand(-1, STEPS, -1), lambda _, v, s: linear(w, "n.r", s))[0]
+            return leaky(w, x[:, None].expand(-1, STEPS, -1), lambda _, v, s: linear(w, "n.r", s))[
+                0
+            ]
 
         self.judge([9], [LEAKY | {"recurrent": {"r": {"of": "s"}}}], reference, encoding="direct")
 
@@ -120,6 +128,19 @@ class Recurrence(Judged):
     def test_a_map_of_the_input_too(self):
         self.judge_map(
             [6], {"with_input": True}, lambda w, x, v, s: linear(w, "n.r", torch.cat([x, s], 1))
+        )
+
+    def test_an_input_that_only_the_map_reads(self):
+        def reference(w, x):
+            return leaky(w, x, lambda x, v, s: linear(w, "n.r", torch.cat([x, s], 1)) - x)[0]
+
+        neuron = LEAKY | {"step": ["v = beta * v + r - s", LEAKY["step"][1]]}
+        neuron |= {"recurrent": {"r": {"of": "s", "with_input": True}}}
+        self.judge([6], [neuron], reference)
+        self.judge(
+            [4],
+            [{"type": "linear", "name": "in", "out_features": 6}, neuron],
+            lambda w, x: reference(w, linear(w, "in", x)),
         )
 
     def test_groups_under_a_stored_shape(self):
@@ -149,7 +170,10 @@ class Recurrence(Judged):
     def test_bad_maps_are_refused(self):
         for keys, words in (
             ({"of": "u"}, "one of the neuron's states"),
-            ({"of": "s", "type": "conv2d", "kernel_size": 3}, r"keep the neuron's shape \[2, 4, 4\]"),
+            (
+                {"of": "s", "type": "conv2d", "kernel_size": 3},
+                r"keep the neuron's shape \[2, 4, 4\]",
+            ),
             ({"of": "s", "groups": 3}, "divisor"),
             ({"of": "s", "out_features": 3}, "the neuron's channels"),
             ({"of": "s", "shape": [4, 1]}, r"\[2, 2\]"),
@@ -163,7 +187,9 @@ class Recurrence(Judged):
 class MixedSteps(Judged):
     def judge_mix(self, keys, matrix):
         def reference(w, x):
-            return torch.einsum("tu,bucl->btcl", matrix(w["m.weight"]), x) + w["m.bias"].view(-1, 1, 1)
+            return torch.einsum("tu,bucl->btcl", matrix(w["m.weight"]), x) + w["m.bias"].view(
+                -1, 1, 1
+            )
 
         self.judge([3, 50], [{"type": "mix_steps", "name": "m"} | keys], reference)
 
