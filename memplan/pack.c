@@ -14,7 +14,7 @@
 
 #define REPAIRS 12
 #define STACKING_REPAIRS 1
-#define MOST_STACKED 3000
+#define MOST_STACKED 1500
 #define MANY_BUFFERS 8000
 #define MOST_SHAKES 200
 /* Shaking helps a long schedule less and costs it more, so it is shaken less often. */

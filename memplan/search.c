@@ -130,10 +130,11 @@ sfit_status sfit_search_fastest(sfit_search *search, uint64_t live_limit, sfit_e
     return build_and_pack(search, error);
 }
 
-/* The spacing near `bytes` of a fixed ladder of limits, whose rungs are at most 0.2% apart. */
-static uint64_t rung_spacing(uint64_t bytes) {
+/* The spacing near `bytes` of a fixed ladder of limits, whose rungs are at most 0.2% apart. Runs
+ * add so many choices that their ladder has a quarter as many rungs. */
+static uint64_t rung_spacing(uint64_t bytes, bool among_runs) {
     uint64_t spacing = 1;
-    while (bytes / spacing >= 1024) {
+    while (bytes / spacing >= (among_runs ? 256 : 1024)) {
         spacing *= 2;
     }
     return spacing;
@@ -147,7 +148,8 @@ static sfit_status descend(sfit_search *search, uint64_t arena_limit, bool with_
     const sfit_survey *s = &search->survey;
     const sfit_schedule *schedule = s->space.schedule;
     const uint64_t least = with_runs ? s->least_bytes : s->least_bytes_without_runs;
-    uint64_t rung = sfit_round_up(arena_limit, rung_spacing(arena_limit));
+    const bool among_runs = with_runs && s->space.run_count > 0;
+    uint64_t rung = sfit_round_up(arena_limit, rung_spacing(arena_limit, among_runs));
     for (a->tries = 1;; a->tries++) {
         a->live_limit = rung > least ? rung : least;
         SFIT_TRY(choose(search, a->live_limit, with_runs, &a->seconds, error));
@@ -158,7 +160,7 @@ static sfit_status descend(sfit_search *search, uint64_t arena_limit, bool with_
         if (a->arena_bytes <= arena_limit || reached <= least) {
             return SFIT_OK;
         }
-        rung = reached - 1 - (reached - 1) % rung_spacing(reached - 1);
+        rung = reached - 1 - (reached - 1) % rung_spacing(reached - 1, among_runs);
     }
 }
 
