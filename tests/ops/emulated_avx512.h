@@ -139,6 +139,7 @@ EACH_LANE(dot_bf16, (lanes512 sum, lanes512 a, lanes512 b), 16, f32,
 #define __AVX512VL__ 1
 #define __builtin_cpu_supports(feature) 1
 #define WITH_BF16
+#define always_inline unused /* without optimisation, inlining only slows the compiler */
 // NOLINTEND(bugprone-reserved-identifier)
 // clang-format on
 
