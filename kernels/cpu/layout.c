@@ -1,6 +1,7 @@
 /* Ops that change the order of a frame's elements. */
 #include "kernels/cpu/draws.h"
 #include "kernels/cpu/map_sizes.h"
+#include "kernels/equations/bit_rows.h"
 #include "kernels/equations/exchange.h"
 #include "kernels/equations/lengths.h"
 
@@ -216,21 +217,6 @@ void VARIANT(export)(const sfit_op *op, sfit_cpu_part part) {
     }
 }
 
-/* Exchanges bit j of word i with bit i of word j, by swapping ever smaller corners. */
-static inline void transpose_bits(uint32_t words[32]) {
-    uint32_t low = 0xFFFFU;
-#pragma GCC unroll 5
-    for (uint32_t size = 16; size > 0; size /= 2, low ^= low << size) {
-        for (uint32_t corner = 0; corner < 32; corner += 2 * size) {
-            for (uint32_t i = corner; i < corner + size; i++) {
-                const uint32_t differing = (words[i] >> size ^ words[i + size]) & low;
-                words[i] ^= differing << size;
-                words[i + size] ^= differing;
-            }
-        }
-    }
-}
-
 /* Touches the second word only if a spike falls there, so never one past the end. */
 static void set_bits(uint32_t *words, uint64_t first, uint32_t bits) {
     const uint64_t shifted = (uint64_t)bits << first % 32;
@@ -252,7 +238,7 @@ static void flatten_bits(const sfit_tensor *x, const sfit_tensor *y, int64_t fra
             for (int64_t i = 0; i < sfit_min(32, pixels - pixel); i++) {
                 words[i] = from[(pixel + i) * pitch + channel / 32];
             }
-            transpose_bits(words);
+            sfit_transpose_bits(words);
             for (int64_t i = 0; i < sfit_min(32, x->channels - channel); i++) {
                 set_bits(to, (uint64_t)((channel + i) * pixels + pixel), words[i]);
             }
