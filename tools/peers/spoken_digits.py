@@ -200,7 +200,8 @@ def compare(options: argparse.Namespace, peer: str, ours: dict[str, Any]) -> boo
     theirs = measure(options, peer)
     rates = " and ".join(f"{rate:.1%}" for rate in theirs["rates"])
     print(
-        f"PyTorch, {peer}: {theirs['seconds']:.3f} s a step ({theirs['cpu']:.3f} s of CPU); its layers fire at {rates}"
+        f"PyTorch, {peer}: {theirs['seconds']:.3f} s a step ({theirs['cpu']:.3f} s of CPU); "
+        f"its layers fire at {rates}"
     )
     ratio = theirs["seconds"] / ours["seconds"]
     apart = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
