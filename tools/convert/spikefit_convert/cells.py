@@ -200,9 +200,8 @@ class CellTracer(Knowledge):
         if found.goes_on:
             self._going_on[module] = life
             _afresh(module)
-            for part in dict.fromkeys(part for part, _ in found.attributes):
-                keys = [key for own, key in found.attributes if own is part and key != "reset"]
-                self.found_states |= not neurons.library(part) and neurons.note_states(part, keys)
+            for part, key in found.states:
+                self.found_states |= not neurons.library(part) and neurons.note_state(part, key)
         return life
 
     def _unfollowed(self, call: Call) -> Refused | None:
@@ -256,14 +255,8 @@ class CellTracer(Knowledge):
         )
         probe.needs_gradient = self.standins.actual(call.source).requires_grad
         likeness = neurons.likeness(module, call.given, call.options)
-        key: tuple[object, ...] = (
-            likeness,
-            wiring,
-            layout.steps,
-            layout.is_time_first,
-            len(layout.leading),
-        )
-        key += (None if neurons.library(module) else layout.frame,)
+        frame = () if neurons.library(module) else layout.frame
+        key = likeness, wiring, replace(layout, frame=frame)
         if key in self._twins:
             return _for_twin(*self._twins[key], module, name)
         try:
@@ -433,8 +426,11 @@ class CellTracer(Knowledge):
 def _for_twin(first: nn.Module, cell: Cell, module: nn.Module, name: str) -> Cell:
     parts = dict(zip(first.modules(), module.modules(), strict=True))
     layers = replace(cell.layers, neuron=replace(cell.layers.neuron, name=name))
-    attributes = [(parts[part], key) for part, key in cell.attributes]
-    return replace(cell, layers=layers, attributes=attributes, settings=neurons.settings(module))
+    kept, states = (
+        [(parts[part], key) for part, key in own] for own in (cell.attributes, cell.states)
+    )
+    settings = neurons.settings(module)
+    return replace(cell, layers=layers, attributes=kept, states=states, settings=settings)
 
 
 def _is_given(tensor: Tensor, life: Life) -> bool:

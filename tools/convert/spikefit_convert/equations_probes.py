@@ -71,6 +71,7 @@ class Cell:
     is_timed: bool = True  # it matters at which step it is
     goes_on: bool = False  # a call starts from the state that the one before left
     attributes: list[Attribute] = field(default_factory=list)  # that a call sets to tensors
+    states: list[Attribute] = field(default_factory=list)  # those that the next call reads
     settings: list[Tensor] = field(default_factory=list)  # whose values it depends on
 
 
@@ -170,6 +171,7 @@ class _Run:
         self._shapes: dict[int | str, Shape] = {}
         self._names: dict[Any, str] = {}  # that the module has for records
         self._attributes: list[Attribute] = []
+        self._states: list[Attribute] = []
         self._is_list = self._has_tuple = False
 
     # ---- Running -------------------------------------------------------------------------------
@@ -238,8 +240,11 @@ class _Run:
         for number in range(STEPS if layout.steps == 1 else 2):
             values = torch.randn(*layout.leading, *layout.frame, generator=generator)
             inputs = recorder.feed(values.requires_grad_(self._gradient), number)
+            left = {own: id(getattr(*own)) for own in self._attributes}
+            recorder.touched.clear()
             with recorder.recording():
                 result = probe.forward(inputs, *given, **probe.options)
+            self._states = [own for own, tensor in left.items() if tensor in recorder.touched]
             self._note(result)
             self._wiring = self._guess(result) if self._wiring is None else self._wiring
             items = result if isinstance(result, tuple) else (result,)
@@ -367,5 +372,6 @@ class _Run:
             is_timed=bool(step.updates or step.leaves("name")) or is_mix or by_step,
             goes_on=goes_on,
             attributes=self._attributes,
+            states=self._states,
             settings=[t for t in recorder.sources.values() if not (t.requires_grad or t.is_meta)],
         )

@@ -95,6 +95,7 @@ class Recorder(PlainDispatchMode):
         self.owner: nn.Module | None = None
         self.sources: dict[int, Tensor] = {}  # of each stand-in, by its id
         self.has_function = False
+        self.touched: set[int] = set()  # the ids of the tensors that operators were given
         self._keys = keys
         self._shadows: dict[int, tuple[Tensor, Tensor]] = {}  # beside its tensor, by that one's id
         self._by_place: dict[object, Tensor] = {}
@@ -276,6 +277,7 @@ class Recorder(PlainDispatchMode):
             self._hold(args[0])
             return args[0]
         args, kwargs = map_tensors(self.stand_in, (args, kwargs))
+        self.touched.update(map(id, tensors_in([args, kwargs])))
         result = NotImplemented if op in OPERATORS else self._by_parts(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -383,6 +385,7 @@ class Recorder(PlainDispatchMode):
         found = LinearMap(kind, self.sources[id(weight)], self.sources.get(id(bias)), options)
         found = self._maps.setdefault((id(weight), id(bias), repr(options)), found)
         codes = self.read(inputs)
+        self.touched.add(id(inputs))
         with self.suspended():
             result = func(*args, **kwargs)
             record = Record("map", [codes], found, is_learned=True, flows=True)

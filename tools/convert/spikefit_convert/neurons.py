@@ -83,12 +83,12 @@ def own_states(module: nn.Module) -> list[str]:
     return [*_declared_starts(module), *_STARTS.get(module, ())]
 
 
-def note_states(module: nn.Module, keys: list[str]) -> bool:
-    """They are at their starts now. Returns whether any was not known."""
-    new = [key for key in keys if key not in own_states(module) and hasattr(module, key)]
-    if new:
-        _STARTS.setdefault(module, {}).update({key: getattr(module, key) for key in new})
-    return bool(new)
+def note_state(module: nn.Module, key: str) -> bool:
+    """It is at its start now. Returns whether it was not known."""
+    is_new = key not in own_states(module) and hasattr(module, key)
+    if is_new:
+        _STARTS.setdefault(module, {})[key] = getattr(module, key)
+    return is_new
 
 
 def is_withheld(module: nn.Module) -> bool:
