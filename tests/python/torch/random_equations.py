@@ -67,6 +67,8 @@ def _neuron(draw, is_image, has_second, recurs):
         window = {"type": "conv2d", "kernel_size": 3, "padding": 1} if is_image else {}
         of = draw.choice(["s", "s", "s", *(name for name in states if states[name] == 0)])
         fields = {"of": of, "type": "linear", "name": "back", "bias": draw.random() < 0.5}
+        if not is_image and draw.random() < 0.4:
+            fields["with_input"] = True
         layer["recurrent"] = {"r": fields | window}
     firing = draw.choice(FIRINGS[draw.choice([*FIRINGS, "bit", "bit"])])
     lines = [
@@ -215,7 +217,8 @@ class Interpreter:
             for key, start in layer["state"].items() if step == 0 else ():
                 names[key] = self._value(_parsed(start), names).expand_as(names["x"])
             for key, fields in layer.get("recurrent", {}).items():
-                names[key] = _weighted(fields, tensors, names[fields["of"]])
+                read = [names["x"]] * fields.get("with_input", False) + [names[fields["of"]]]
+                names[key] = _weighted(fields, tensors, torch.cat(read, 1))
             for line in layer["step"]:
                 key, text = line.split(" = ", 1)
                 names[key] = self._value(_parsed(text), names)
