@@ -33,7 +33,8 @@ from torch import nn
 from torch.nn import functional as F
 
 UPDATES, STEPS, CLASSES = 3, 2, 5
-ADAM = {"lr": 3e-3, "eps": 1e-3}
+# Adam multiplies a gradient that is only rounding, as that of a bias before a norm, by lr / eps.
+ADAM = {"lr": 2e-4, "eps": 1e-3}
 RESHAPING = {"reshape", "flatten", "unflatten"}
 
 
@@ -46,6 +47,18 @@ def lively(net):
         elif isinstance(part, layer.Dropout):
             part.p = 0.0
     return net
+
+
+def keeping_ties(judge):
+    """Equal spikes give equal sums, but float64 rounds those differently from place to place."""
+
+    def rounded(_, args):
+        return args[0] + (args[0].float().double() - args[0]).detach()
+
+    for part in judge.modules():
+        if isinstance(part, nn.MaxPool2d):
+            part.register_forward_pre_hook(rounded)
+    return judge
 
 
 def over_steps(net):
@@ -108,9 +121,9 @@ class Families(Case):
                 return x
         raise AssertionError("no batch keeps a margin")
 
-    def has_parity(self, net, shape, *, check=True):
+    def has_parity(self, net, shape):
         """Returns how many layers of each type it was converted to."""
-        judge = copy.deepcopy(lively(net)).double()
+        judge = keeping_ties(copy.deepcopy(lively(net)).double())
         start, margin = copy.deepcopy(judge.state_dict()), Margin(judge)
         optimizer, batches, losses = torch.optim.Adam(judge.parameters(), **ADAM), [], []
         for _ in range(UPDATES):
@@ -127,7 +140,7 @@ class Families(Case):
             self.assert_same_state(compiled, judge, start)
 
         settings = {"optimizer": ADAM}
-        files = convert(net, batches[0], self.folder, settings=settings, check=check, threads=1)
+        files = convert(net, batches[0], self.folder, settings=settings, threads=1)
         np.testing.assert_allclose(self.trained(files, batches), losses, rtol=0, atol=PARITY)
         load_trained(net, self.folder / "run/model.safetensors")
         for key, value in net.state_dict().items():
