@@ -116,8 +116,10 @@ class Slots:
         is_one = len(sources) == 1 and len(elements) == len(seen)
         for source in (own for own in sources.values() if own is not None):
             is_stored = id(source) in self.keys
-            if is_stored and is_one and (found := self._stored(source, elements)):
-                return found
+            if is_stored and is_one:
+                found = self._stored(source, elements) or self._known(source, elements)
+                if found:
+                    return found
             if not (isinstance(source, nn.Parameter) or source.requires_grad):
                 continue
             if not is_stored:
@@ -165,6 +167,21 @@ class Slots:
             return None
         found = Parameter(source, tuple(axes[at] for at in order), self.keys[id(source)])
         return self._parameters.setdefault((id(source), found.per), Term("parameter", value=found))
+
+    def _known(self, source: Tensor, seen: dict[int, Elements]) -> Term | None:
+        """A first step that is spelled out shows only its own part of a tensor for all steps."""
+        axes = ["step", *AXES[len(self.frame)]]
+        sizes = dict(zip(axes, (self.steps or 1, *self.frame), strict=True))
+        for term in self._parameters.values():
+            per = term.value.per
+            if term.value.tensor is source and "step" in per:
+                places = torch.arange(source.numel()).view([sizes[axis] for axis in per])
+                places = places.permute([per.index(axis) for axis in axes if axis in per])
+                places = places.reshape([sizes[axis] if axis in per else 1 for axis in axes])
+                read = {t: own.places.view(-1, *self.frame) for t, own in seen.items()}
+                if all((own == places[t]).all() for t, own in read.items()):
+                    return term
+        return None
 
     def _table(self, seen: dict[int, Term]) -> Term:
         def values(term: Term) -> Tensor:

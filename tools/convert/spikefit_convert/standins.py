@@ -7,6 +7,7 @@ the module makes for itself stay real, since their values matter to a trace.
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ READERS = {
     *("tolist", "numpy", "equal", "allclose", "is_nonzero"),
 }
 ALIASES = {"data", "detach", "view", "__getitem__", "t", "T"}
+PICKS = {"__getitem__", "__setitem__", "index_put", "index_put_", "masked_select"}
 NORMS = {"batch_norm", "instance_norm"}  # they write to their statistics
 
 
@@ -113,15 +115,17 @@ class StandIns:
         elif is_in_place(name) and not self.actual(args[0]).is_meta:
             self._actual[args[0]] = self.actual(args[0]).to("meta")
         try:
-            return self._call(func, args, kwargs, self._empty)
+            return self._call(func, args, kwargs, partial(self._empty, is_picking=name in PICKS))
         except (NotImplementedError, RuntimeError) as problem:
             if isinstance(problem, NotImplementedError) or "meta" in str(problem).lower():
                 raise NeedsValues(name) from problem
             raise
 
-    def _empty(self, tensor: Tensor) -> Tensor:
+    def _empty(self, tensor: Tensor, is_picking: bool) -> Tensor:
+        """Indices stay real, and so do masks that pick elements."""
         actual = self.actual(tensor)
-        return actual.to("meta") if actual.is_floating_point() else actual  # indices stay real
+        is_value = actual.is_floating_point() or (actual.dtype == torch.bool and not is_picking)
+        return actual.to("meta") if is_value else actual
 
 
 def _dtype_asked(name: str, args: Any, kwargs: Any) -> torch.dtype:
