@@ -65,12 +65,21 @@ static void load_coefficient(job *j, const sfit_coefficient *coefficient, int64_
         set_uniform(j, coefficient->to, ((const float *)values.data)[when]);
         return;
     }
-    spots rows = {.count = j->tile->rows.count};
+    const tile *t = j->tile;
+    float **plane = &j->planes[coefficient->to].at;
+    spots rows; /* which is too long to clear */
+    rows.count = t->rows.count;
     for (int32_t at = 0; at < rows.count; at++) {
         rows.at[at] = j->tile->rows.at[at];
         rows.at[at].sample = 0;
     }
-    load_plane(&values, j->tile, &rows, when, j->planes[coefficient->to].at);
+    /* One row of whole chunks can be read where it lies. */
+    if (rows.count == 1 && values.channels == t->channels && t->width % SFIT_PLANE_CHUNK == 0) {
+        *plane = (float *)values.data + row_at(&values, &rows, 0, when) * t->channels + t->channel;
+        return;
+    }
+    *plane = j->room.planes + (int64_t)coefficient->to * j->room.pitch;
+    load_plane(&values, t, &rows, when, *plane);
 }
 
 /* Those that vary only by channel are often in place from the tile before. */
@@ -143,6 +152,17 @@ SPECIALIZED void prefetch_step(const job *j, int64_t step) {
     prefetch_plane(&j->cell->y, j->next, &j->next->sites, step);
     for (int32_t at = 0; at < j->f->inputs; at++) {
         prefetch_plane(sfit_formula_input(j->cell, at), j->next, &j->next->rows, step);
+    }
+    if (j->end - j->first > 1) {
+        return;
+    }
+    /* In a scan's single step, the states and the gradients are most of what moves. */
+    for (int32_t at = 0; at < j->f->states; at++) {
+        prefetch_plane(&j->cell->state_in, j->next, &j->next->rows, at);
+        prefetch_plane(&j->cell->state_out, j->next, &j->next->rows, at);
+    }
+    for (int32_t at = 0; at < j->f->inputs; at++) {
+        prefetch_plane(sfit_formula_input_gradient(j->cell, at), j->next, &j->next->rows, step);
     }
 }
 

@@ -249,6 +249,13 @@ static void flatten_bits(const sfit_tensor *x, const sfit_tensor *y, int64_t fra
 static void reshape_frame(const sfit_op *op, int64_t frame, float *image) {
     const sfit_map_args *a = &op->map;
     const sfit_cpu_part whole = {0, 1};
+    if (sfit_is_packed(a->y.storage) && a->x.storage == a->y.storage && a->x.scale == a->y.scale &&
+        sfit_pixels(&a->x) == 1 && sfit_pixels(&a->y) == 1) {
+        const int64_t bytes = sfit_row_bytes(&a->y);
+        memcpy((char *)a->y.data + frame * bytes, (const char *)a->x.data + frame * bytes,
+               (size_t)bytes);
+        return;
+    }
     if (a->x.storage == SFIT_BITS && a->y.storage == SFIT_BITS && sfit_pixels(&a->y) == 1) {
         flatten_bits(&a->x, &a->y, frame);
         return;

@@ -1,5 +1,6 @@
 // The tests that a real GPU and the emulator both take. Only what they are linked with differs.
 #include "tests/cuda/on_gpu.h"
+#include "tests/net/sequences.h"
 #include "tests/net/tokens.h"
 #include "tests/ops/op_cases.h"
 
@@ -65,6 +66,46 @@ TEST_P(Parity, SlowlyTrainsUnderEveryChoice) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Parity, in_every_precision(parity::names), label);
+
+using Sequences = OnGpu;
+
+double distance(const parity::Floats &a, const parity::Floats &b) {
+    double squares = 0;
+    for (size_t at = 0; at < a.size(); at++) {
+        squares += std::pow(a[at] - b[at], 2);
+    }
+    return std::sqrt(squares);
+}
+
+// The model is smooth, so that no rounding flips a spike.
+TEST_P(Sequences, TrainAsOnTheCpu) {
+    const parity::Model model = sequences::model("sigmoid");
+    sfit_plan_options options = SFIT_INIT(sfit_plan_options);
+    options.batch = 3;
+    const parity::Plan on_cpu = choices::searched_plan(model, options);
+    const parity::Weights start = choices::initial_weights(on_cpu.get(), 1);
+    const parity::Weights expected = choices::train(on_cpu.get(), 1, false);
+    const choices::Space space = choices::space_of(model.get(), on_gpu(options));
+    for (const int32_t layout : {0, space.layouts / 2}) {
+        const int32_t mode = layout == 0 ? SFIT_RECOMPUTE : SFIT_KEEP;
+        const choices::Choice choice = {layout, 2, std::vector<int32_t>(space.stages, mode)};
+        const parity::Plan plan = choices::plan_with(model.get(), on_gpu(options), choice);
+        for (const auto &[tensor, values] : choices::train(plan.get(), 1, true)) {
+            const parity::Floats &wanted = expected.at(tensor);
+            const parity::Floats before =
+                start.count(tensor) > 0 ? start.at(tensor) : parity::Floats(values.size());
+            EXPECT_LE(distance(values, wanted) /
+                          (distance(before, wanted) + 1e-3 * std::sqrt(values.size())),
+                      parity::tolerance(precision).tensor)
+                << tensor << ", " << choices::describe(choice);
+        }
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Sequences, in_every_precision([](auto) {
+                             return std::vector<std::string>{"recurrent"};
+                         }),
+                         label);
 
 // Random graphs under random choices, on a poisoned arena, against keeping everything.
 class Plans : public OnGpu {
