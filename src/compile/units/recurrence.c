@@ -75,7 +75,7 @@ static void scan_forward(sfit_emitter *e, int32_t unit, bool keeps) {
             sfit_emit_use(e, &scan->cell.z, buffers->z, SFIT_READ);
         }
         buffers->sources[map] = steps_buffer(
-            e, source, keeps && !layer->frozen,
+            e, source, (keeps && !layer->frozen) || e->target->activity,
             sfit_is_packed(source.storage) ? SFIT_MEMORY_SPIKES : SFIT_MEMORY_ACTIVATIONS,
             "recurrent input");
         buffers->currents[map] = steps_buffer(e, real_frame(e, layer), keeps,
