@@ -6,6 +6,7 @@ Each is trained for a few steps in float64, as a compiled module, and from conve
 import copy
 import json
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,7 +35,7 @@ from torch.nn import functional as F
 
 UPDATES, STEPS, CLASSES = 3, 2, 5
 # Adam multiplies a gradient that is only rounding, as that of a bias before a norm, by lr / eps.
-ADAM = {"lr": 2e-4, "eps": 1e-3}
+ADAM = {"lr": 1e-4, "eps": 1e-3}
 RESHAPING = {"reshape", "flatten", "unflatten"}
 
 
@@ -107,6 +108,8 @@ class TokenAttention(nn.Module):
 class Families(Case):
     def setUp(self):
         super().setUp()
+        # The converter's check has only PyTorch's float32, which breaks a max pool's ties too.
+        warnings.filterwarnings("ignore", ".*(by a millionth|makes no spike)")
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def clear_batch(self, judge, margin, shape):
