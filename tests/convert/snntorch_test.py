@@ -88,7 +88,7 @@ class SnnTorch(Case):
         for touch in (Tensor.detach, Tensor.detach_, torch.zeros_like, lambda mem: mem * 0.9):
             self.refuses(Explicit(touch), torch.randn(5, 12), '"lif2" (Leaky): its state is reset')
         noise = torch.rand(5, 3)
-        self.refuses(Explicit(lambda _: noise), torch.randn(5, 12), "differs between samples")
+        self.refuses(Explicit(lambda _: noise), torch.randn(5, 12), "it is not passed back")
 
     def test_every_reset_with_a_learned_threshold(self) -> None:
         for reset in ("subtract", "zero", "none"):

@@ -137,6 +137,11 @@ class OfTheLibraries(Case):
         net, judge = self.compiled(module, FRAMES, time_axis=0)
         self.assertEqual(layers_of(net)["cell"]["type"], "leaky")
         self.train(net, judge, FRAMES, steps=2)
+        cell = neuron.ParametricLIFNode(v_threshold=0.3, step_mode="m")
+        cell.w = nn.Parameter(torch.randn(4, 1, 1))
+        net, judge = self.compiled(Around(cell), FRAMES, time_axis=0)
+        self.assertEqual(layers_of(net)["cell"]["type"], "plif")
+        self.train(net, judge, FRAMES, steps=2)
 
     def test_recurrent_containers_and_convolutions(self):
         inner = [neuron.LIFNode(v_threshold=0.2) for _ in range(2)]

@@ -141,9 +141,10 @@ class Writer:
                 continue
             fields, parameter = self._parameter(layer, role, value.value), value.value
             is_plain = not parameter.per and "name" not in fields
-            if role == "w" and is_plain:
-                tau = max(1 + math.exp(-max(fields["value"], -80)), 1 + 1e-6)
-                layer.fields |= {"init_tau": shortest(tau)} | frozen_field([parameter.tensor])
+            if role == "w":
+                tau = shortest(max(1 + math.exp(-max(fields["value"], -80)), 1 + 1e-6))
+                layer.fields["init_tau"] = tau if is_plain else fields | {"value": tau}
+                layer.fields |= frozen_field([parameter.tensor])
             elif is_plain and parameter.is_learned:
                 layer.fields |= {role: fields["value"], f"learn_{role}": True}
             else:
