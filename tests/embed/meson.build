@@ -13,7 +13,7 @@ embed_env = {'OMP_WAIT_POLICY': 'passive', 'MALLOC_CONF': 'tcache:false'}
 test('embed', embed_test, env: embed_env, protocol: 'gtest', timeout: 300)
 
 # Here for the linter. The test below compiles them against an installed copy.
-foreach name : ['passes', 'plan', 'stream', 'train']
+foreach name : ['buffers', 'passes', 'plan', 'stream', 'train']
   executable(
     'example_' + name,
     '../../docs/examples' / name + '.c',
