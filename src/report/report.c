@@ -48,6 +48,17 @@ static sfit_status plan_step(sfit_report *report, sfit_error *error) {
     return SFIT_OK;
 }
 
+/* The caller's own memory can depend on a default, such as the batch, that only planning fills in.
+ */
+static sfit_status plan_first(sfit_report *report, sfit_error *error) {
+    SFIT_TRY(plan_step(report, error));
+    const sfit_report_options *options = &report->options;
+    const bool is_stale =
+        options->process_bytes &&
+        options->process_bytes(options->context, &report->step) != report->step.process_bytes;
+    return is_stale ? plan_step(report, error) : SFIT_OK;
+}
+
 /* One search, over a value that the caller left open, also decides which step is reported. */
 static sfit_status search(sfit_report *report, const sfit_plan_options *asked, sfit_error *error) {
     const bool batch = report->options.max_batch, timesteps = report->options.max_timesteps;
@@ -74,7 +85,7 @@ static sfit_status fill(sfit_report *report, sfit_error *error) {
     if (report->plan) {
         read_plan(report);
     } else {
-        SFIT_TRY(plan_step(report, error));
+        SFIT_TRY(plan_first(report, error));
     }
     SFIT_TRY(search(report, &asked, error));
     report->times = sfit_allocate(&report->model->hooks, report->info.ops, sizeof *report->times);

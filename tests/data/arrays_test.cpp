@@ -63,7 +63,8 @@ TEST_F(Stored, SequencesAreHeldInTheTypeThatTheModelNames) {
         ASSERT_EQ(open(path, true), SFIT_OK) << error.message;
         ASSERT_EQ(start(), SFIT_OK) << error.message;
         auto batch = SFIT_INIT(sfit_batch);
-        ASSERT_EQ(sfit_loader_next(loader.get(), &batch, nullptr, &error), SFIT_OK);
+        auto loaded = SFIT_INIT(sfit_loaded);
+        ASSERT_EQ(sfit_loader_next(loader.get(), &batch, &loaded, &error), SFIT_OK);
         EXPECT_EQ(batch.inputs, nullptr);
         EXPECT_EQ(std::string(static_cast<const char *>(batch.narrow_inputs), 12), bytes);
         use_model(R"([4], "dtype": ")" + dtype + '"', "sequence");

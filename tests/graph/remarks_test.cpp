@@ -73,7 +73,8 @@ TEST(Audit, AnIdleSettingIsNamedByItsKey) {
         {"layers.out.learn_beta=true", "layers.out.frozen=true"},
         {"layers.out.reset_delay=false", "layers.out.reset_mechanism=none"},
         {"layers.out.threshold=2", "layers.out.reset_mechanism=none", "loss.on=membrane"},
-        {R"(layers.sn.surrogate={"alpha":4})", "layers.conv.frozen=true", "layers.bn.frozen=true"},
+        {R"(layers.sn.surrogate={"alpha":4})", "layers.conv.frozen=true", "layers.bn.frozen=true",
+         "layers.bn.statistics=per_step"},
     };
     for (const Overrides &overrides : cases) {
         const std::string first = overrides[0];

@@ -14,6 +14,8 @@ inline std::string neuron(const std::string &fire, const std::string &maps) {
            fire + R"x((v - 0.3)"], "recurrent": {"r": )x" + maps + "}}";
 }
 
+// No norm follows `mix`: it would cancel the gradients of its bias and scale, leaving only
+// rounding.
 inline parity::Model model(const std::string &fire = "spike") {
     return parity::parse(
         R"({"timesteps": 7, "input": {"shape": [2, 5, 4], "encoding": "sequence"}, "layers": [
@@ -21,8 +23,8 @@ inline parity::Model model(const std::string &fire = "spike") {
         neuron(fire, R"({"of": "s", "type": "conv2d", "kernel_size": 3, "padding": 1})") + R"(,
         {"type": "dropout", "p": 0.25, "over": "channel"},
         {"type": "adaptive_avg_pool2d", "output_size": 3}, {"type": "layer_norm", "over": "frame"},
-        {"type": "mix_steps", "name": "mix", "band": 3, "sliding": true},
-        {"type": "group_norm", "num_groups": 2}, {"type": "flatten"}, )" +
+        {"type": "group_norm", "num_groups": 2},
+        {"type": "mix_steps", "name": "mix", "band": 3, "sliding": true}, {"type": "flatten"}, )" +
         neuron(fire, R"({"of": "v", "with_input": true, "train_diagonal": false})") + R"(,
         {"type": "linear", "out_features": 40}, )" +
         neuron(fire, R"({"of": "s"})") + R"(,

@@ -238,8 +238,9 @@ TEST_F(Report, RemediesAreRankedAndReallyFit) {
     ASSERT_THAT(column(report["remedies"], "change"),
                 ElementsAre("budget", "batch", "accumulate", "timesteps", "ranks"));
     EXPECT_THAT(column(report["not_enough"], "change"), testing::Contains("precision"));
+    // The model has no batch norm, so accumulating gives the same gradients.
     EXPECT_THAT(column(report["remedies"], "changes_results"),
-                ElementsAre("false", "true", "true", "true", "false"));
+                ElementsAre("false", "true", "false", "true", "false"));
     expect_remedies_fit(report);
     EXPECT_EQ(remedies[4]["flag"].text(), "--ranks 2");
 }
