@@ -55,7 +55,9 @@ static sfit_values of_product(int32_t kind, sfit_values a, sfit_values b) {
     if (kind == SFIT_DIVIDE_OF && (b.low != b.high || b.unit == EVERY_UNIT)) {
         return b.low > 0 || b.high < 0 ? at_corners(kind, a, b, 0) : sfit_any_values();
     }
-    const float unit = a.unit == 0 || b.unit == 0 ? 0 : sfit_operate(kind, a.unit, b.unit, 0);
+    /* A divisor has one value here, which may be several of its units. */
+    const float factor = kind == SFIT_DIVIDE_OF ? fabsf(b.low) : b.unit;
+    const float unit = a.unit == 0 || b.unit == 0 ? 0 : sfit_operate(kind, a.unit, factor, 0);
     const bool overflows = unit == EVERY_UNIT && a.unit != EVERY_UNIT && b.unit != EVERY_UNIT;
     return at_corners(kind, a, b, overflows ? 0 : unit);
 }

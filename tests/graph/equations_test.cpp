@@ -132,6 +132,16 @@ TEST(Equations, FireIfTheOutputIsASmallWholeNumberOfSomething) {
     }
 }
 
+TEST(Equations, KnowTheUnitOfAQuotientByAFixedState) {
+    const Model model = read(giving("round(clamp(x, 0, 4)) / (k + 1)", R"("state": {"k": 3}, )"));
+    const sfit_equations *equations = model->layers[0].equations;
+    sfit_values values{};
+    ASSERT_TRUE(
+        sfit_equations_range(equations, equations->output, nullptr, &model->hooks, &values));
+    EXPECT_EQ(values.unit, 0.25F);
+    EXPECT_EQ(sfit_largest_count(values), 4);
+}
+
 std::vector<int64_t> dims_of(const std::string &parameter) {
     const Model model = read(with_parameter(parameter));
     const sfit_shape &shape = model->tensors[0].shape;
