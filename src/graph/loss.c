@@ -272,10 +272,12 @@ static sfit_status check_input_as_target(const sfit_model *model, sfit_error *er
 static sfit_status check_last_layer(const sfit_model *model, loss_name name, sfit_error *error) {
     const sfit_layer *last = last_layer(model);
     if (model->loss.on_membrane && !ends_with_membrane(model)) {
+        const bool lacks_key = last->equations && last->spikes;
         return SFIT_FAIL(error, SFIT_INVALID,
-                         "\"on\" is \"membrane\", but the last layer, \"%s\" (%s), has none; end "
-                         "with a neuron or use \"output\"",
-                         last->name, last->type);
+                         "\"on\" is \"membrane\", but the last layer, \"%s\" (%s), has none; %s or "
+                         "use \"output\"",
+                         last->name, last->type,
+                         lacks_key ? "give it a \"membrane\" expression" : "end with a neuron");
     }
     if (model->loss.needs_labels && !last->output.flat) {
         return SFIT_FAIL(error, SFIT_INVALID,
