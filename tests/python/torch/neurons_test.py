@@ -67,6 +67,29 @@ class Written(Case):
     def test_constants_for_each_step(self):
         self.trains(Around(written.Scheduled(STEPS, 4)), "neuron")
 
+    def test_a_step_that_changes_late_in_a_long_sequence(self):
+        class Tiring(nn.Module):
+            def clear(self):
+                self.membrane, self.steps = 0, 0
+
+            def advance(self, x):
+                self.membrane = 0.5 * self.membrane + x * (0.75 if self.steps < 18 else 0.25)
+                self.steps += 1
+                return written.fire(self.membrane)
+
+        class AllAtOnce(Tiring):
+            def forward(self, x):
+                self.clear()
+                return torch.stack([self.advance(now) for now in x])
+
+        class OneByOne(Tiring):
+            forward = Tiring.advance
+
+        shape = (20, *FRAMES[1:])
+        self.step(*self.compiled(Around(AllAtOnce()), shape, time_axis=0), torch.randn(shape))
+        with self.refuses('"cell"', "step 18 is unlike"):
+            self.compiled(Around(OneByOne(), step_by_step), shape, time_axis=0)
+
     def test_integer_spikes_with_the_samples_first(self):
         module = Around(written.Integer(), lambda cell, x: cell(x.transpose(0, 1)).transpose(0, 1))
         self.trains(module, "neuron")
@@ -142,6 +165,10 @@ class OfTheLibraries(Case):
         net, judge = self.compiled(Around(cell), FRAMES, time_axis=0)
         self.assertEqual(layers_of(net)["cell"]["type"], "plif")
         self.train(net, judge, FRAMES, steps=2)
+
+    def test_a_class_that_loops_over_fewer_steps_than_a_probe_has(self):
+        module, shape = Around(neuron.GatedLIFNode(4, inplane=4)), (4, *FRAMES[1:])
+        self.step(*self.compiled(module, shape, time_axis=0), torch.randn(shape))
 
     def test_recurrent_containers_and_convolutions(self):
         inner = [neuron.LIFNode(v_threshold=0.2) for _ in range(2)]

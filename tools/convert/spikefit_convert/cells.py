@@ -7,7 +7,7 @@ finds once what it computes. Each call is then held to the way in which the prob
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, update_wrapper
 from typing import Any
@@ -22,6 +22,7 @@ from .equations_probes import Cell, Layout, NoNeuron, Probe, Wiring
 from .frames import Frames, Row, When, whole
 from .graph import ConversionError, Inexpressible, Node, Shape
 from .knowledge import Knowledge, Refused, cannot_express, distinct
+from .routines import Routine
 from .standins import NeedsValues
 from .unavailable import Unavailable
 from .values import leaves_in, map_tensors, tensors_in
@@ -62,6 +63,7 @@ class Life:
     left: list[Print] = field(default_factory=list)  # in its attributes
     returned: list[list[Print]] = field(default_factory=list)  # in each of its results
     result: Any = None  # as it made them, before a tap
+    routine: Routine = field(default_factory=Routine)
 
 
 @dataclass
@@ -271,17 +273,20 @@ class CellTracer(Knowledge):
     # ---- Its calls -----------------------------------------------------------------------------
 
     def _take_whole(self, call: Call, life: Life | Refused) -> Any:
-        frames = None
+        frames, noting = None, None
         self._taken += isinstance(life, Refused) or life.cell.has_state
         reasons = life.reasons if isinstance(life, Refused) else self._inherited(call.source)
         if isinstance(life, Life) and not reasons:
             try:
-                frames = self._enter(call, life)
+                step, frames = life.steps, self._enter(call, life)
+                if life.steps == step + 1 and not life.cell.layers.mixes_steps:
+                    noting = life.routine.noting(step)
             except Inexpressible as problem:
                 reasons = self._refuse(str(problem)).reasons
         _afresh(call.module)
         try:
-            result = self._run_whole(call)
+            with noting or nullcontext():
+                result = self._run_whole(call)
         except ConversionError:
             raise
         except Exception as problem:
@@ -292,6 +297,7 @@ class CellTracer(Knowledge):
             raise
         if frames and isinstance(life, Life):
             try:
+                life.routine.require_unchanged()
                 return self._leave(call, life, frames, result)
             except Inexpressible as problem:
                 reasons = self._refuse(str(problem)).reasons

@@ -52,6 +52,10 @@ class Layers:
     knows_axes: bool = False  # it matters which of the frame's axes is which
     passes_gradient: bool = True
 
+    @property
+    def mixes_steps(self) -> bool:
+        return any(feed and feed.type == "mix_steps" for feed in self.feeds)
+
     def define(self, node: Node) -> Node:
         node.spikes = self.is_discrete
         return self.neuron.define(node)

@@ -22,6 +22,7 @@ from .graph import Inexpressible, Shape
 from .values import map_tensors, tensors_in
 
 STEPS, MOST_STEPS = 6, 16  # that a probe runs, unless the module needs its own number
+MOST_CONFIRMED = 64  # steps of a longer sequence, on which what a probe found is tried
 SMALL_FRAME = 512
 MEMBRANES = ("mem", "v")  # as the libraries call them
 
@@ -113,7 +114,7 @@ class Probe:
         layout = Layout((steps, self.layout.samples), self.layout.frame, steps)
         module.step_mode = "m"
         cell = replace(self, layout=layout)._of_some_size()
-        if not any(feed and feed.type == "mix_steps" for feed in cell.layers.feeds):
+        if not cell.layers.mixes_steps:
             raise NoNeuron
         return replace(cell, goes_on=True, has_state=True)
 
@@ -135,8 +136,10 @@ class Probe:
                 return self._confirmed(layout, gradient)
             except StepsDiffer as found:
                 problem = found
-            except Inexpressible:
-                raise
+            except Inexpressible as found:
+                # A module that loops over its own number of steps ignores a probe's further ones.
+                if isinstance(found, NoNeuron) or layout.steps <= self.layout.steps:
+                    raise
             except (
                 Exception
             ) as found:  # whatever the module makes of a size that it does not expect
@@ -146,9 +149,10 @@ class Probe:
 
     def _confirmed(self, layout: Layout, gradient: bool) -> Cell:
         """Equations that were found for another number of steps must not depend on that."""
-        cell = _Run(self, layout, gradient).cell()
-        if layout.steps != self.layout.steps and "output" in cell.layers.neuron.fields:
-            other = _Run(self, layout.resized(layout.steps + 1, 2), gradient).cell()
+        cell, real = _Run(self, layout, gradient).cell(), self.layout.steps
+        if layout.steps < real or (layout.steps > real and "output" in cell.layers.neuron.fields):
+            steps = max(layout.steps + 1, min(real, MOST_CONFIRMED))
+            other = _Run(self, layout.resized(steps, 2), gradient).cell()
             if other.layers.neuron.fields != cell.layers.neuron.fields:
                 raise StepsDiffer("it depends on the number of steps")
         return cell

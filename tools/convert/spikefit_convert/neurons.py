@@ -92,7 +92,8 @@ def note_state(module: nn.Module, key: str) -> bool:
 
 
 def is_withheld(module: nn.Module) -> bool:
-    return any(isinstance(getattr(module, key), Unavailable) for key in own_states(module))
+    states = (getattr(module, key, None) for key in own_states(module))
+    return any(isinstance(state, Unavailable) for state in states)
 
 
 def is_at_start(module: nn.Module) -> bool:
@@ -104,12 +105,13 @@ def is_at_start(module: nn.Module) -> bool:
         return bool(torch.as_tensor(state == (0 if start is None else start)).all())
 
     starts = _declared_starts(module) | _STARTS.get(module, {})
-    return all(is_same(getattr(module, key), start) for key, start in starts.items())
+    return all(is_same(getattr(module, key, None), start) for key, start in starts.items())
 
 
 def reset(module: nn.Module) -> None:
+    """A state that only `forward` creates may not be there yet."""
     for key, start in _STARTS.get(module, {}).items():
-        if isinstance(getattr(module, key), Tensor):
+        if isinstance(getattr(module, key, None), Tensor):
             holder_of(module, key)[key] = start
     if library(module) == "spikingjelly":
         module.reset()
