@@ -91,43 +91,19 @@ SPECIALIZED void move_planes(float *image, int64_t pixels, const sfit_patch *pat
     }
 }
 
-/* Between a patch's values and one frame's image; `block` divides 32. */
-SPECIALIZED void move_blocks(float *image, int64_t pixels, int64_t block, const sfit_patch *patch,
-                             float *values, direction way) {
-    const int64_t rows = patch->pixels;
-    const int64_t width = patch->width;
-    float *at = image + patch->channel * pixels + patch->pixel * block;
-    int64_t c = 0;
-    for (; c + block <= width; c += block, at += pixels * block) {
-        for (int64_t p = 0; p < rows; p++) {
-            move_floats(at + p * block, values + p * width + c, block, way);
-        }
-    }
-    for (int64_t p = 0; c < width && p < rows; p++) {
-        if (way == TO_IMAGE) {
-            fill_floats(at + p * block, 0.0F, block);
-        }
-        move_floats(at + p * block, values + p * width + c, width - c, way);
-    }
-}
-
 SPECIALIZED void move_patch(const sfit_tensor *t, float *images, int64_t frame, int64_t block,
                             const sfit_patch *patch, float *values, direction way) {
     const int64_t pixels = sfit_pixels(t);
-    float *image = images + frame * pixels * sfit_ceil_div(t->channels, block) * block;
-    if (block == t->channels || (block == 1 && pixels == 1)) {
+    float *image = images + frame * pixels * t->channels;
+    if (block == t->channels || pixels == 1) {
         const int64_t runs = patch->width == t->channels ? 1 : patch->pixels;
         const int64_t length = patch->pixels / runs * patch->width;
         for (int64_t p = 0; p < runs; p++) {
             move_floats(image + (patch->pixel + p) * t->channels + patch->channel,
                         values + p * length, length, way);
         }
-    } else if (block == 1) {
-        move_planes(image, pixels, patch, values, way);
-    } else if (block == 8) {
-        move_blocks(image, pixels, 8, patch, values, way);
     } else {
-        move_blocks(image, pixels, 16, patch, values, way);
+        move_planes(image, pixels, patch, values, way);
     }
 }
 
