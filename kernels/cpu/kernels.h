@@ -12,7 +12,7 @@ typedef struct sfit_cpu_part {
 } sfit_cpu_part;
 
 /* A tensor and its fp32 image in a library's layout: [frames][channels / block][pixels][block],
- * the last block padded with zeros. A block is 1 (PyTorch's layout), 8, 16 or `channels` (ours). */
+ * where a block is 1 (PyTorch's layout) or `channels` (ours). */
 typedef struct sfit_staging {
     sfit_tensor tensor;
     float *image;

@@ -34,8 +34,8 @@ static void compare_counts(comparison *self, const char *key, int64_t before, in
 
 static void compare_key(comparison *self, const char *path, const char *key, const json_t *before,
                         const json_t *now) {
-    const bool computes_nothing =
-        strcmp(key, "name") == 0 || strcmp(key, "frozen") == 0 || strcmp(key, "surrogate") == 0;
+    const bool computes_nothing = strcmp(key, "name") == 0 || strcmp(key, "frozen") == 0 ||
+                                  strcmp(key, "surrogate") == 0 || strcmp(key, "dtype") == 0;
     before = json_object_get(before, key);
     now = json_object_get(now, key);
     if (!computes_nothing && !sfit_json_alike(before, now)) {

@@ -147,6 +147,13 @@ sfit_status sfit_checkpoint_check(const sfit_checkpoint *checkpoint, const sfit_
     if (!json_object_get(json_object_get(checkpoint->model, "input"), "resize")) {
         (void)json_object_del(json_object_get(ours, "input"), "resize");
     }
+    /* The `dtype` only says how a batch is held, so a run that met too large a value can go on. */
+    json_t *dtype = json_object_get(json_object_get(checkpoint->model, "input"), "dtype");
+    (void)json_object_del(json_object_get(ours, "input"), "dtype");
+    if (dtype && json_object_set(json_object_get(ours, "input"), "dtype", dtype) != 0) {
+        json_decref(ours);
+        return SFIT_FAIL_MEMORY(error);
+    }
     const char *key = unmatched_key(ours, checkpoint->model);
     key = key ? key : unmatched_key(checkpoint->model, ours);
     const sfit_status status =

@@ -126,6 +126,8 @@ TEST(Compare, SpellingAndTheRecipeAreNoDifference) {
                      "loss.type=CrossEntropy", "layers.conv.frozen=true",
                      "layers.sn.surrogate.type=sigmoid", "optimizer.lr=1", "truncate=2"}),
         IsEmpty());
+    EXPECT_THAT(differences({"input.encoding=sequence", "input.dtype=bits"}),
+                ElementsAre(StartsWith("input.encoding ")));
 }
 
 TEST(Compare, OverridesMayBeTypedAsInPython) {

@@ -55,6 +55,20 @@ class Arrays(unittest.TestCase):
             self.assertEqual(result.loss, expected.loss)
             np.testing.assert_array_equal(outputs, expected.outputs)
 
+    def test_narrow_sequences_of_any_kind_give_what_their_floats_do(self):
+        events = np.random.default_rng(0).integers(2, size=(5, 3, 2, 6, 6), dtype=np.uint8)
+        labels, sequence = batch()[1], {"input.encoding": "sequence", "input.scale": 4}
+        expected = small_net(sequence).train(events * np.float32(4), labels).loss
+        for dtype in ["uint8", "bits"]:
+            for given in [events, events.astype(bool), Foreign(events), spikefit.Array(events)]:
+                net = small_net(sequence | {"input.dtype": dtype})
+                self.assertAlmostEqual(net.train(given, labels).loss, expected, places=5)
+            # It is for the library to say so, since one of several ranks may have none.
+            with self.assertRaisesRegex(spikefit.InvalidInput, "no samples"):
+                net.train(events[:0], labels[:0])
+        with self.assertRaisesRegex(spikefit.InvalidInput, "takes 0 and 1"):
+            net.train(2 * events, labels)
+
     def test_an_address_serves_as_an_array(self):
         images, labels = batch()
         copy = (ctypes.c_float * images.size).from_buffer_copy(images)

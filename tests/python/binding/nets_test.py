@@ -117,6 +117,15 @@ class Nets(unittest.TestCase):
         self.assertEqual(other.train(*batch(1)).loss, net.train(*batch(1)).loss)
         assert_same(weights(other), weights(net))
 
+    def test_a_checkpoint_serves_any_dtype_of_the_input(self):
+        dtypes = [{}, {"input.dtype": "bits"}, {"input.dtype": "float32"}]
+        nets = [small_net({"input.encoding": "sequence"} | dtype) for dtype in dtypes]
+        for saved in nets:
+            saved.checkpoint(self.folder / "c", state="kept")
+            self.assertEqual([net.restore(self.folder / "c") for net in nets], ["kept"] * 3)
+        with self.assertRaisesRegex(spikefit.InvalidInput, '"input" has changed'):
+            small_net().restore(self.folder / "c")
+
     def test_tensors_are_written_by_name(self):
         net = small_net()
         values = np.arange(72, dtype=np.float32).reshape(4, 2, 3, 3)

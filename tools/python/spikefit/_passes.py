@@ -38,14 +38,16 @@ def borrow_inputs(plan: Plan, borrower: Borrower, inputs: Any) -> Array:
         )
     if model.input_dtype == "uint8":
         return array
-    return borrower.view(_as_bits(array, inputs, math.prod(model.input_shape)), "inputs")
+    return borrower.view(_as_bits(array, math.prod(model.input_shape)), "inputs")
 
 
-def _as_bits(array: Array, inputs: Any, elements: int) -> Any:
+def _as_bits(array: Array, elements: int) -> Any:
     """Each sample's frames as sfit_batch.narrow_inputs takes them."""
     if array.device != "cpu":
         raise InvalidInput('inputs on a GPU cannot be packed here; use a "dtype" of "uint8"')
-    frames = np.asarray(inputs).reshape(array.shape[0], -1, elements)
+    stored = (ctypes.c_uint8 * math.prod(array.shape)).from_address(array.address)
+    steps = math.prod(array.shape[1:]) // elements
+    frames = np.frombuffer(stored, np.uint8).reshape(array.shape[0], steps, elements)
     if frames.max(initial=0) > 1:
         raise InvalidInput(f'inputs holds {frames.max()}, and a "dtype" of "bits" takes 0 and 1')
     packed = np.packbits(frames, axis=-1, bitorder="little")
