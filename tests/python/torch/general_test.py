@@ -185,6 +185,13 @@ class Arithmetic(Case):
             self.assertEqual(files.model["layers"][2]["weights_of"], "0")
             load_trained(module, files.weights_path)
 
+    def test_one_parameter_along_two_axes(self):
+        def body(net, x):
+            return net.fc(x) * net.p + net.p[:, None]
+
+        module = with_tensors(body, fc=nn.Linear(4, 4), p=learned(4))
+        self.train(*self.compiled(module, (3, 4, 4)), (3, 4, 4))
+
     def test_a_factor_for_each_step_stored_with_five_axes(self):
         def body(net, x):
             return net.lif(net.norm(net.conv(x)).expand(STEPS, -1, -1, -1, -1) * net.p)
@@ -202,6 +209,12 @@ class Arithmetic(Case):
         with self.refuses("in tanh", "only linear layers may follow"):
             spikefit.compile(module, torch.empty(4, 5))
 
+    def test_a_function_that_asserts_its_shapes_is_refused_by_name(self):
+        mha = nn.MultiheadAttention(6, 2, batch_first=True)
+        module = Net(lambda s, x: s.mha(x, x, x)[0], mha=mha)
+        with self.refuses('"mha"', "no layer"):
+            spikefit.compile(module, torch.empty(3, 4, 6))
+
 
 class Masks(Case):
     def test_drop_path_however_it_is_written(self):
@@ -217,6 +230,27 @@ class Masks(Case):
                 torch.testing.assert_close(factors, (kept / 0.6).expand(-1, 3))
                 self.assertLess(abs(kept.float().mean() - 0.6), 4 * math.sqrt(0.24 / 400))
                 self.assertFalse(torch.equal(net(x), net(x)))
+
+    def test_a_bernoulli_mask_without_a_chance_is_fair(self):
+        module = Net(lambda _, x: x.exp() * torch.ones(len(x), 1).bernoulli_())
+        x = torch.randn(400, 2)
+        kept = spikefit.compile(module, x)(x) != 0
+        self.assertLess(abs(kept.float().mean() - 0.5), 4 * math.sqrt(0.25 / 400))
+
+    def test_a_mask_that_is_changed_through_a_view_is_refused(self):
+        for change in (
+            lambda mask: mask.bernoulli_(0.5).view(-1).mul_(3),
+            lambda mask: mask.bernoulli_(0.5).__setitem__(0, 1),
+            lambda mask: mask.view(-1).bernoulli_(0.5),
+        ):
+
+            def body(_, x, change=change):
+                mask = torch.ones(len(x), 1)
+                change(mask)
+                return x.exp() * mask
+
+            with self.refuses("not a dropout mask"):
+                spikefit.compile(Net(body), torch.empty(4, 2))
 
     def test_spikingjellys_dropout2d_keeps_a_mask_of_channels(self):
         drop = layer.Dropout2d(0.5, "m")

@@ -125,6 +125,9 @@ def _labelled(site: Site, tensor: Tensor, labels: Sequence[int]) -> tuple[Frames
     require(site.is_traced(tensor), "a product with a stored matrix, other than by `linear`")
     frames = site.look(tensor)
     scale = frames.rows[0].when.scale
+    if any(row.when.scale != scale for row in frames.rows):
+        frames = site.ledger.plain(frames)
+        scale = frames.rows[0].when.scale
     rows = (Row(replace(r.when, scale=r.when.scale / scale), r.sample) for r in frames.rows)
     frames = spread(site.graph, replace(frames, rows=tuple(rows)))
     factors = [factor._replace(axis=labels[factor.axis]) for factor in frames.factors]

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .moves import RESHAPES
 from .standins import CASTS, READERS
-from .values import tensors_in
+from .values import is_in_place, tensors_in
 
 FOLLOWED = {"rand", "uniform", "bernoulli"}
 OTHERS = {"randn", "randint", "randperm", "normal", "random", "poisson", "exponential", "dropout"}
@@ -32,12 +32,18 @@ class Draw:
 
 
 def _drawn(name: str, args: Any, kwargs: Any) -> Draw:
-    if name == "rand" or (name == "uniform" and len(args) == 1 and not kwargs):
+    if name == "rand" or (name == "uniform_" and len(args) == 1 and not kwargs):
         return Draw(start=0.0)
-    if name != "bernoulli":
+    if name not in ("bernoulli", "bernoulli_"):
         return Draw()
-    chances = torch.as_tensor(kwargs.get("p", args[-1])).detach().unique()
+    # Only `bernoulli` takes its chances from the tensor. `bernoulli_()` tosses a fair coin.
+    given = (0.5, *args[1:]) if name == "bernoulli_" else args or (kwargs["input"],)
+    chances = torch.as_tensor(kwargs.get("p", given[-1])).detach().unique()
     return Draw(float(chances)) if len(chances) == 1 else Draw()
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _changed(draw: Draw, name: str, number: float | None) -> Draw:
@@ -64,14 +70,24 @@ class Draws:
         self._known = WeakIdKeyDictionary()
 
     def of(self, value: Any) -> Draw | None:
-        return self._known.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return None
+        is_older_view = value not in self._known and _base_of(value) in self._known
+        return Draw() if is_older_view else self._known.get(value)
+
+    def _overwrite(self, written: Tensor) -> None:
+        """Every view of its memory is now random, but no longer a mask that is understood."""
+        base = _base_of(written)
+        for tensor in [base, *self._known]:
+            if _base_of(tensor) is base:
+                self._known[tensor] = Draw()
 
     @contextmanager
     def following(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> Iterator[None]:
         """Around a call that has no traced operand, whose result is put in `results`."""
-        is_read, name = name in READERS, name.strip("_")
+        function, name = name, name.strip("_")
         given = [draw for draw in map(self.of, tensors_in([args, kwargs])) if draw]
-        draw = _drawn(name, args, kwargs) if name in FOLLOWED | OTHERS else None
+        draw = _drawn(function, args, kwargs) if name in FOLLOWED | OTHERS else None
         if given:
             is_simple = len(given) == 1 and self.of(args[0] if args else None) and not draw
             number = args[1] if len(args) == 2 and isinstance(args[1], int | float) else None
@@ -81,7 +97,10 @@ class Draws:
                 yield
         else:
             yield
+        if draw and is_in_place(function):
+            for written in tensors_in(args[:1]):
+                self._overwrite(written)
         outputs = tensors_in(results)
         for tensor in outputs if draw else ():
             self._known[tensor] = draw
-        self.escaped |= bool(given) and is_read
+        self.escaped |= bool(given) and function in READERS

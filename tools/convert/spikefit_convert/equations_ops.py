@@ -198,7 +198,7 @@ def term_of(func: Any, args: Any, kwargs: Any, terms: dict[int, Term]) -> Term |
         operands, options = map_tensors(stand_in, (args, kwargs or {}))
         with watcher:
             result = func(*operands, **options)
-    except (_NotElementwise, RuntimeError, IndexError, TypeError, ValueError):
+    except (_NotElementwise, AssertionError, RuntimeError, IndexError, TypeError, ValueError):
         return None
     return watcher.terms.get(id(result))
 

@@ -3,12 +3,17 @@
 from collections import defaultdict
 
 from .equations_terms import Term
-from .formulas import define, factor_of, fits_a_layer, leaf, substituted
+from .formulas import Parameter, define, factor_of, fits_a_layer, leaf, leaves_of, substituted
 from .graph import SHAREABLE, Node
 
 
 def _term_of(node: Node) -> Term | None:
     return leaf(node.inputs[0]) + leaf(node.inputs[1]) if node.type == "add" else node.term
+
+
+def _uses_each_tensor_one_way(term: Term) -> bool:
+    uses = {(own.key, repr(own.fields)) for own in leaves_of(term, Parameter)}
+    return len(uses) == len({key for key, _ in uses})
 
 
 def _absorb(reader: Node, source: Node) -> bool:
@@ -26,7 +31,7 @@ def _absorb(reader: Node, source: Node) -> bool:
         return False
     heads = {node.fields.get("heads", 1) for node in (reader, source)} - {1}
     term = substituted(outer, lambda value: inner if value is source else None)
-    if len(heads) > 1 or not fits_a_layer(term):
+    if len(heads) > 1 or not fits_a_layer(term) or not _uses_each_tensor_one_way(term):
         return False
     define(reader, term, max(heads, default=1))
     return True
