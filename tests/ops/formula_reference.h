@@ -240,6 +240,7 @@ inline void Reference::run_neuron(const Layer &l, Place at) {
     const auto state_at = [&](size_t k) {
         return index_of(l.states(), at.sample, static_cast<int64_t>(k), at.pixel, at.channel);
     };
+    const double rate_gradient = l.rate_gradient.empty() ? 0 : l.rate_gradient[0];
     Step s;
     for (size_t k = 0; k < l.specimen.start.size(); k++) {
         s.state.push_back(before[state_at(k)] = tape.input(l.state.empty() ? l.specimen.start[k]
@@ -267,10 +268,10 @@ inline void Reference::run_neuron(const Layer &l, Place at) {
         output[i] = s.output;
         if (l.lengths.empty() || s.time < l.lengths[at.sample]) {
             fired += s.fired.value;
-            tape.seed(s.fired, l.rate_gradient.empty() ? 0 : l.rate_gradient[0]);
+            tape.seed(s.fired, rate_gradient);
         }
+        const bool is_cut = l.truncate && (l.first_step + at.step + 1) % l.truncate == 0;
         for (Var &state : s.state) {
-            const bool is_cut = l.truncate && (l.first_step + at.step + 1) % l.truncate == 0;
             state = is_cut ? Var(state.value) : state;
         }
     }

@@ -50,7 +50,7 @@ class Plans(unittest.TestCase):
         self.assertFalse(plan.replace(batch=plan.batch + 1).fits)
 
     def test_what_does_not_fit_says_what_would(self):
-        plan = spikefit.Plan(FASHION, budget="8MiB", batch=512, threads=1, fixed=["ranks"])
+        plan = spikefit.Plan(FASHION, budget="8MiB", batch=4096, threads=1, fixed=["ranks"])
         self.assertFalse(plan.fits)
         with self.assertRaises(spikefit.DoesNotFit) as caught:
             spikefit.Net(plan)

@@ -139,7 +139,9 @@ def _described(value: Any, root: nn.Module) -> object:
     if isinstance(value, int | float | str | type | None):
         return type(value), value
     if type(value) is Tensor and value.numel() <= 1 and not value.requires_grad:
-        return value.shape, value.dtype, None if value.is_meta else (*value.flatten().tolist(),)
+        # Unseen by the trace, which would take a norm's counter for a setting that it depends on.
+        with torch._C.DisableTorchFunction():
+            return value.shape, value.dtype, None if value.is_meta else (*value.flatten().tolist(),)
     if isinstance(value, MethodType) and value.__self__ is root:
         return value.__func__
     if isinstance(value, FunctionType) and value.__closure__:
