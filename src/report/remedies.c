@@ -198,10 +198,10 @@ static sfit_status accumulate(sfit_report *report, sfit_planned_remedy *remedy, 
     sfit_model model = *report->model;
     model.accumulate *= 2; /* any number above 1 takes the same memory */
     SFIT_TRY(plan_accumulating(report, &model, whole, remedy, error));
-    if (!remedy->plan.fits) {
+    const int64_t batch = remedy->step.batch;
+    if (batch == 0 || !remedy->plan.fits) {
         return SFIT_OK;
     }
-    const int64_t batch = remedy->step.batch;
     const int64_t batches = sfit_ceil_div(whole, batch);
     name_value(remedy, "%" PRId64, batches);
     remedy->changes_results = has_batch_statistics(&model) || batches * batch != whole;
