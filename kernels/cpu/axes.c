@@ -242,7 +242,7 @@ static void spread_pixel(const sfit_reduce_args *a, const sfit_walk *at, int32_t
 void VARIANT(reduce_backward)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_reduce_args *a = &op->reduce;
     const float share = 1 / sfit_reduction_divisor(a->how, sfit_reduced_block_of(&a->dx, &a->dy));
-    float values[PATCH_FLOATS];
+    float values[PATCH_FLOATS] = {0};
     for (sfit_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
         if (sfit_is_maximum(a->how)) {
             VARIANT(load)(&a->x, w.frame, &w.patch, values);

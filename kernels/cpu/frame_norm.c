@@ -60,7 +60,7 @@ static void add_sums(const region *r, int first, const sfit_patch *patch, const 
 static void sum_patch(const region *r, const sfit_patch *patch) {
     float x[PATCH_FLOATS];
     float g[PATCH_FLOATS];
-    float gamma[PATCH_FLOATS];
+    float gamma[PATCH_FLOATS] = {0};
     const int64_t count = (int64_t)patch->pixels * patch->width;
     VARIANT(load)(&r->a->x, r->frame, patch, x);
     add_sums(r, SFIT_SUM_X, patch, x, x);
@@ -120,7 +120,7 @@ static void load_xhat(const region *r, const sfit_patch *patch, float *xhat) {
 
 static void forward_patch(const region *r, const sfit_patch *patch) {
     float y[PATCH_FLOATS];
-    float gamma[PATCH_FLOATS];
+    float gamma[PATCH_FLOATS] = {0};
     float beta[PATCH_FLOATS];
     const int64_t count = (int64_t)patch->pixels * patch->width;
     load_xhat(r, patch, y);
@@ -158,7 +158,7 @@ static void add_affine_sums(const region *r, const sfit_patch *patch, const floa
 static void backward_patch(const region *r, const sfit_patch *patch) {
     float xhat[PATCH_FLOATS];
     float d[PATCH_FLOATS];
-    float gamma[PATCH_FLOATS];
+    float gamma[PATCH_FLOATS] = {0};
     const float *moments = r->moments + patch->channel;
     const int64_t channels = r->a->x.channels;
     const int64_t width = patch->width;

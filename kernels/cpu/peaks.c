@@ -243,7 +243,7 @@ SPECIALIZED void spread_pixel(spreading s, sfit_storage real, const cover *over,
 /* Each pixel gathers from the windows that cover it, so it is written, and rounded, once. */
 static void spread_line(const sfit_op *op, const line *l) {
     const sfit_pool_args *a = &op->pool;
-    const sfit_range rows = outputs_of(a, 0, l->row, 1);
+    const sfit_range rows = outputs_of(a, 0, (int32_t)l->row, 1);
     drift d;
     cover over;
     const spreading s = {
