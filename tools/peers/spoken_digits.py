@@ -99,8 +99,8 @@ def run_spikefit(options: argparse.Namespace, is_long: bool) -> dict[str, Any]:
     # The binding packs bits into an array of its own, and reads bytes where they lie.
     model = spikefit.Model(model_file(steps, "uint8" if is_long else "bits"))
     before = machine.resident_bytes(os.getpid())
-    budget = {"budget": f"{MOST_MIB}MiB"} if is_long else {}
-    plan = spikefit.Plan(model, batch=BATCH, threads=options.threads, **budget)
+    budget = f"{MOST_MIB}MiB" if is_long else None
+    plan = spikefit.Plan(model, batch=BATCH, threads=options.threads, budget=budget)
     net = spikefit.Net(plan)
     for name, values in weights.items():
         net.write(name, values)
