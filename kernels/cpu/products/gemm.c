@@ -2,6 +2,10 @@
  * its bits do not depend on where in a block it lies. */
 #include "kernels/cpu/products/vectors.h"
 
+enum {
+    RUN = 8 /* steps of depth between fetches */
+};
+
 typedef sfit_value product_step(const float *a, sfit_value b, sfit_value sum);
 
 /* Where a few rows of one strip lie. */
@@ -11,9 +15,45 @@ typedef struct corner {
     const float *next;
 } corner;
 
+typedef sfit_value corner_sums[SFIT_GEMM_ROWS][STRIP_VECTORS];
+
+LANEWISE void add_step(const float *a, int64_t a_pitch, const float *b, int rows, int vectors,
+                       product_step *step, corner_sums sums) {
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            sums[i][j] = step(a + i * a_pitch, load_vector(b + j * LANES), sums[i][j]);
+        }
+    }
+}
+
+/* Where both factors are dense along the depth, the fetches come between runs of steps, which then
+ * hold little but multiplications. Returns the depth that is done. */
+LANEWISE int64_t add_runs(const sfit_gemm *g, corner at, int rows, product_step *step,
+                          corner_sums sums) {
+    const int64_t a_pitch = g->a_pitch;
+    const int64_t depth = g->depth / RUN * RUN;
+    const float *next = at.next == g->b ? NULL : at.next; /* b itself is being read anyway */
+    for (int64_t k = 0; k < depth; k += RUN) {
+        if (at.next) {
+            UNROLLED for (int i = 0; i < RUN * rows; i += SFIT_LINE_FLOATS) {
+                fetch(at.a, (rows * (a_pitch + k) - k + i) * 4);
+            }
+        }
+        if (next) {
+            UNROLLED for (int i = 0; i < RUN * LANES; i += SFIT_LINE_FLOATS) {
+                fetch(next, (k * LANES + i) * 4);
+            }
+        }
+        ROLLED for (const float *end = at.a + RUN; at.a < end; at.a++, at.b += STRIP) {
+            add_step(at.a, a_pitch, at.b, rows, STRIP_VECTORS, step, sums);
+        }
+    }
+    return depth;
+}
+
 LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vectors,
                               product_step *step) {
-    sfit_value sums[SFIT_GEMM_ROWS][STRIP_VECTORS];
+    corner_sums sums;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < vectors; j++) {
             sums[i][j] = sfit_all(0.0F);
@@ -22,16 +62,19 @@ LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vecto
     }
     const int64_t a_pitch = g->a_pitch;
     const float *next_rows = at.a + rows * a_pitch;
-    for (int64_t k = 0; k < g->depth; k++, at.a += g->a_step, at.b += g->b_pitch) {
+    int64_t k = 0;
+    if (rows == SFIT_GEMM_ROWS && vectors == STRIP_VECTORS && g->a_step == 1 &&
+        g->b_pitch == STRIP) {
+        k = add_runs(g, at, rows, step, sums);
+        at.a += k;
+        at.b += k * STRIP;
+    }
+    for (; k < g->depth; k++, at.a += g->a_step, at.b += g->b_pitch) {
         if (at.next) {
             fetch(at.next, k * LANES * 4);
             fetch(next_rows, k * rows * 4);
         }
-        UNROLLED for (int i = 0; i < rows; i++) {
-            UNROLLED for (int j = 0; j < vectors; j++) {
-                sums[i][j] = step(at.a + i * a_pitch, load_vector(at.b + j * LANES), sums[i][j]);
-            }
-        }
+        add_step(at.a, a_pitch, at.b, rows, vectors, step, sums);
     }
     const int64_t c_pitch = g->c_pitch;
     const bool add = g->add;

@@ -4,41 +4,34 @@
 #include "kernels/cpu/products/resident.h"
 
 enum {
-    WIDE = SFIT_GEMM_COLUMNS, /* a strip for spikes, whose sums are all of one row */
-    WIDE_VECTORS = WIDE / LANES,
-    COUNT_BITS = 8 /* of an entry in a list; the rest is the channel */
+    SETS = 8 / STRIP_VECTORS, /* of a row's sums, so that eight additions are under way at once */
+    COUNT_BITS = 8            /* of an entry in a list; the rest is the channel */
 };
 
 typedef uint32_t __attribute__((may_alias)) entry;
 
-static int64_t strip_width(const sfit_product *p) {
-    return sfit_resident_lists(p) ? WIDE : STRIP;
-}
-
-/* The strip that starts at a column: [depth][its width]. */
+/* The strip that starts at a column: [depth][STRIP]. */
 static float *strip_at(const sfit_resident *r, int64_t column) {
     return r->packed + column * sfit_whole_lines(sfit_resident_depth(&r->product));
 }
 
 static void pack_vector(const sfit_product *p, int64_t column, float *to) {
-    const int64_t width = strip_width(p);
     const int count = (int)sfit_max(lanes_left(column, sfit_resident_columns(p)), 0);
     const int64_t from = count ? column : 0;
     for (int64_t k = 0; p->pass == SFIT_FORWARD && k < p->in; k += LANES) {
         copy_transposed(p->weight + from * p->in + k, p->in, count, lanes_left(k, p->in),
-                        to + k * width, width);
+                        to + k * STRIP, STRIP);
     }
     for (int64_t k = 0; p->pass != SFIT_FORWARD && k < p->out; k++) {
-        store_vector(to + k * width,
+        store_vector(to + k * STRIP,
                      count ? load_lanes(p->weight + k * p->in + from, count) : sfit_all(0.0F));
     }
 }
 
 void VARIANT(pack_resident)(const sfit_resident *r, sfit_cpu_part part) {
-    const int64_t width = strip_width(&r->product);
-    const sfit_range mine = sfit_share(sfit_resident_columns(&r->product), WIDE, part);
-    for (int64_t column = mine.begin; column < mine.end; column += width) {
-        for (int64_t at = 0; at < width; at += LANES) {
+    const sfit_range mine = sfit_share(sfit_resident_columns(&r->product), SFIT_GEMM_COLUMNS, part);
+    for (int64_t column = mine.begin; column < mine.end; column += STRIP) {
+        for (int64_t at = 0; at < STRIP; at += LANES) {
             pack_vector(&r->product, column + at, strip_at(r, column) + at);
         }
     }
@@ -82,30 +75,48 @@ static int64_t list_spikes(const sfit_tensor *x, const char *row, entry *list) {
     return length;
 }
 
+LANEWISE void add_spike(const float *weights, entry spike, bool counts, sfit_value *sums) {
+    UNROLLED for (int j = 0; j < STRIP_VECTORS; j++) {
+        const sfit_value weight = load_vector(weights + j * LANES);
+        sums[j] = counts ? multiply_add(sfit_all((float)(uint8_t)spike), weight, sums[j])
+                         : sums[j] + weight;
+    }
+}
+
+/* The list's last round is filled up with zeros, which costs less than a branch that is missed. */
 LANEWISE void add_listed(const band *b, int64_t row, int64_t length, int64_t column, bool counts) {
+    static const float ZEROS[STRIP] = {0};
     const float *strip = strip_at(b->r, column);
     const entry *list = (const entry *)b->own + row * b->pitch;
-    sfit_value sums[WIDE_VECTORS] = {0};
-    for (int64_t i = 0; i < length; i++) {
-        const float *weights = strip + (size_t)(list[i] >> COUNT_BITS) * WIDE;
-        const sfit_value count = sfit_all((float)(uint8_t)list[i]);
-        UNROLLED for (int j = 0; j < WIDE_VECTORS; j++) {
-            const sfit_value weight = load_vector(weights + j * LANES);
-            sums[j] = counts ? multiply_add(count, weight, sums[j]) : sums[j] + weight;
+    sfit_value sums[SETS][STRIP_VECTORS] = {0};
+    for (; length >= SETS; length -= SETS, list += SETS) {
+        UNROLLED for (int i = 0; i < SETS; i++) {
+            add_spike(strip + (size_t)(list[i] >> COUNT_BITS) * STRIP, list[i], counts, sums[i]);
         }
     }
-    UNROLLED for (int j = 0; j < WIDE_VECTORS; j++) {
-        put_vector(b, row, column + j * LANES, sums[j] * b->p->x.scale);
+    UNROLLED for (int i = 0; i < SETS - 1; i++) {
+        const entry spike = i < length ? list[i] : 0;
+        add_spike(spike ? strip + (size_t)(spike >> COUNT_BITS) * STRIP : ZEROS, spike, counts,
+                  sums[i]);
+    }
+    UNROLLED for (int j = 0; j < STRIP_VECTORS; j++) {
+        UNROLLED for (int i = 1; i < SETS; i++) {
+            sums[0][j] += sums[i][j];
+        }
+        put_vector(b, row, column + j * LANES, sums[0][j] * b->p->x.scale);
     }
 }
 
 static void multiply_spikes(const band *b) {
+    /* Each row fetches a share of the next strip. */
+    const int64_t share = sfit_ceil_div(b->p->in * STRIP * 4, SFIT_RESIDENT_ROWS);
     int64_t lengths[SFIT_RESIDENT_ROWS];
     for (int64_t row = 0; row < b->rows; row++) {
         lengths[row] = list_spikes(&b->p->x, source_row(b, row), (entry *)b->own + row * b->pitch);
     }
-    for (int64_t column = b->columns.begin; column < b->columns.end; column += WIDE) {
+    for (int64_t column = b->columns.begin; column < b->columns.end; column += STRIP) {
         for (int64_t row = 0; row < b->rows; row++) {
+            fetch_bytes(strip_at(b->r, column + STRIP), row * share, share);
             if (b->p->x.storage == SFIT_COUNTS) {
                 add_listed(b, row, lengths[row], column, true);
             } else {
@@ -158,7 +169,7 @@ void VARIANT(resident)(const sfit_resident *r, sfit_cpu_part part) {
     band b = {.r = r,
               .p = p,
               .pitch = sfit_resident_pitch(p),
-              .columns = sfit_share(sfit_resident_columns(p), WIDE, across),
+              .columns = sfit_share(sfit_resident_columns(p), SFIT_GEMM_COLUMNS, across),
               .own = r->own + part.index * sfit_resident_own_floats(p)};
     for (b.first = rows.begin; b.first < rows.end; b.first += b.rows) {
         b.rows = sfit_min(rows.end - b.first, SFIT_RESIDENT_ROWS);
