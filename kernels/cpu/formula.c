@@ -18,6 +18,7 @@ typedef struct job {
     const sfit_formula *f;
     sfit_formula_layout room;
     int64_t first, end; /* the steps that it runs */
+    bool is_scanned;    /* it is one step of a scan, and works on its tensors where they lie */
     const tile *tile, *next;
     int32_t held_channel, held_rows; /* the tile that the coefficients were last loaded for */
     double fired;
@@ -29,8 +30,12 @@ static float *bank(const job *j, sfit_bank which, int32_t index) {
     return j->planes[j->f->bank[which] + index].at;
 }
 
+static float *own_plane(const job *j, int32_t which) {
+    return j->room.planes + (int64_t)which * j->room.pitch;
+}
+
 static float *spare(const job *j, int32_t which) {
-    return j->room.planes + (int64_t)(j->f->registers + which) * j->room.pitch;
+    return own_plane(j, j->f->registers + which);
 }
 
 static void swap_banks(job *j, sfit_bank one, sfit_bank other) {
@@ -52,8 +57,22 @@ static bool is_alive(const job *j, int32_t row, int64_t step) {
 
 /* ---- Sources ------------------------------------------------------------------------------- */
 
+/* Points a register at its values within x and returns true, or else at its own plane. */
+static bool point_at(job *j, int32_t which, const sfit_tensor *x, int64_t step) {
+    float *within = plane_within(x, j->tile, step);
+    j->planes[which].at = within ? within : own_plane(j, which);
+    return within;
+}
+
+/* For a register that is only read. */
+static void read_plane(job *j, int32_t which, const sfit_tensor *x, int64_t step) {
+    if (!(j->is_scanned && point_at(j, which, x, step))) {
+        load_plane(x, j->tile, &j->tile->rows, step, j->planes[which].at);
+    }
+}
+
 static void set_uniform(job *j, int32_t which, float value) {
-    j->planes[which].advance = 0;
+    j->planes[which] = (sfit_plane){own_plane(j, which), 0};
     fill_floats(j->planes[which].at, value, SFIT_PLANE_CHUNK);
 }
 
@@ -78,7 +97,7 @@ static void load_coefficient(job *j, const sfit_coefficient *coefficient, int64_
         *plane = (float *)values.data + row_at(&values, &rows, 0, when) * t->channels + t->channel;
         return;
     }
-    *plane = j->room.planes + (int64_t)coefficient->to * j->room.pitch;
+    *plane = own_plane(j, coefficient->to);
     load_plane(&values, t, &rows, when, *plane);
 }
 
@@ -134,7 +153,7 @@ static void load_step(job *j, int64_t step, uint32_t reads, bool is_first) {
     for (int32_t at = j->cell->has_norm; at < j->f->inputs; at++) {
         const sfit_tensor *x = sfit_formula_input(j->cell, at);
         if (reads >> at & 1U && (is_first || x->steps > 1)) {
-            load_plane(x, j->tile, &j->tile->rows, step, bank(j, SFIT_BANK_INPUT, at));
+            read_plane(j, j->f->bank[SFIT_BANK_INPUT] + at, x, step);
         }
     }
     if (j->f->reads_time) {
@@ -167,10 +186,12 @@ SPECIALIZED void prefetch_step(const job *j, int64_t step) {
 }
 
 /* A tensor of states has them where others have steps. Without data they are `otherwise`, or 0. */
-static void load_states(const job *j, const sfit_tensor *states, sfit_bank to,
-                        const float *otherwise) {
+static void load_states(job *j, const sfit_tensor *states, sfit_bank to, const float *otherwise) {
     const int64_t loaded = states->data ? tile_floats(j->tile) : 0;
     for (int32_t at = 0; at < j->f->states; at++) {
+        if (j->is_scanned && point_at(j, j->f->bank[to] + at, states, at)) {
+            continue;
+        }
         if (states->data) {
             load_plane(states, j->tile, &j->tile->rows, at, bank(j, to, at));
         }
@@ -181,7 +202,9 @@ static void load_states(const job *j, const sfit_tensor *states, sfit_bank to,
 
 static void store_states(const job *j, const sfit_tensor *states, sfit_bank from) {
     for (int32_t at = 0; states->data && at < j->f->states; at++) {
-        store_plane(states, j->tile, &j->tile->rows, at, bank(j, from, at), false);
+        if (bank(j, from, at) != plane_within(states, j->tile, at)) {
+            store_plane(states, j->tile, &j->tile->rows, at, bank(j, from, at), false);
+        }
     }
 }
 
@@ -222,7 +245,14 @@ static void count_spikes(job *j, int64_t step) {
 static void forward(job *j) {
     const sfit_cell_args *cell = j->cell;
     load_states(j, &cell->state_in, SFIT_BANK_STATE, j->f->start);
+    const bool writes_within = j->is_scanned && cell->state_out.data != cell->state_in.data;
+    for (int32_t at = 0; writes_within && at < j->f->states; at++) {
+        point_at(j, j->f->bank[SFIT_BANK_NEXT] + at, &cell->state_out, at);
+    }
     for (int64_t step = j->first; step < j->end; step++) {
+        if (step > j->first) {
+            swap_banks(j, SFIT_BANK_STATE, SFIT_BANK_NEXT);
+        }
         prefetch_step(j, step);
         load_step(j, step, j->f->step_reads, step == j->first);
         VARIANT(interpret)(j->f, j->f->step, j->planes, tile_floats(j->tile));
@@ -231,9 +261,8 @@ static void forward(job *j) {
         }
         store_plane(&cell->y, j->tile, &j->tile->sites, step,
                     pooled(j, bank(j, SFIT_BANK_OUTPUT, 0)), false);
-        swap_banks(j, SFIT_BANK_STATE, SFIT_BANK_NEXT);
     }
-    store_states(j, &cell->state_out, SFIT_BANK_STATE);
+    store_states(j, &cell->state_out, SFIT_BANK_NEXT);
 }
 
 /* ---- Backward ------------------------------------------------------------------------------ */
@@ -413,10 +442,13 @@ static void backward(job *j) {
     }
     load_states(j, &j->cell->carry, SFIT_BANK_D_NEXT, NULL);
     for (int64_t step = j->end - 1; step >= j->first; step--) {
+        if (step < j->end - 1) {
+            swap_banks(j, SFIT_BANK_D_NEXT, SFIT_BANK_D_STATE);
+        }
         if (sfit_neuron_is_cut_after(op->at.first_step + step, j->cell->truncate)) {
             load_states(j, &(sfit_tensor){0}, SFIT_BANK_D_NEXT, NULL);
         }
-        if (replays) {
+        if (replays && !j->is_scanned) {
             point_at_history(j, step);
         }
         prefetch_step(j, j->first + j->end - 1 - step);
@@ -424,7 +456,6 @@ static void backward(job *j) {
         load_output_gradient(j, step);
         load_rate_gradient(j, step);
         VARIANT(interpret)(j->f, j->f->back, j->planes, tile_floats(j->tile));
-        swap_banks(j, SFIT_BANK_D_NEXT, SFIT_BANK_D_STATE);
         (op->kind == SFIT_OP_FORMULA_SUMS ? add_norm_sums : store_input_gradients)(j, step);
         for (int32_t at = 0; sfit_formula_learns(op) && at < j->f->parameters; at++) {
             if (j->f->parameter[at].learns) {
@@ -433,7 +464,7 @@ static void backward(job *j) {
         }
     }
     if (op->kind == SFIT_OP_FORMULA_BACKWARD) {
-        store_states(j, &j->cell->carry, SFIT_BANK_D_NEXT);
+        store_states(j, &j->cell->carry, SFIT_BANK_D_STATE);
     }
 }
 
@@ -448,11 +479,11 @@ static void begin_job(job *j, const sfit_op *op, sfit_cpu_part part) {
                .room = sfit_formula_layout_of(op, part),
                .first = op->cell.formula.first_step,
                .end = op->cell.formula.first_step + sfit_formula_steps(&op->cell),
+               .is_scanned = op->cell.formula.steps == 1 && op->cell.pooling == SFIT_POOL_NONE,
                .held_channel = -1};
     memset(j->room.planes, 0, (size_t)(j->room.history - j->room.planes) * sizeof(float));
     for (int32_t at = 0; at < f->registers; at++) {
-        j->planes[at] =
-            (sfit_plane){j->room.planes + (int64_t)at * j->room.pitch, SFIT_PLANE_CHUNK};
+        j->planes[at] = (sfit_plane){own_plane(j, at), SFIT_PLANE_CHUNK};
     }
     for (int32_t at = 0; at < f->constants; at++) {
         set_uniform(j, f->constant[at].to, f->constant[at].value);

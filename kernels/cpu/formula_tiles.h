@@ -136,6 +136,17 @@ static inline void load_plane(const sfit_tensor *x, const tile *t, const spots *
     }
 }
 
+/* The tile's plane within x itself, or NULL if x does not hold it as whole chunks of floats. */
+static inline float *plane_within(const sfit_tensor *x, const tile *t, int64_t step) {
+    if (!x->data || x->storage != SFIT_F32 || x->channels != t->channels ||
+        tile_floats(t) % SFIT_PLANE_CHUNK != 0 || (t->rows.count > 1 && t->width != t->channels)) {
+        return NULL;
+    }
+    const sfit_patch patch = patch_at(x, t, &t->rows, 0, step);
+    return patch.pixels == t->rows.count ? (float *)x->data + patch.pixel * t->channels + t->channel
+                                         : NULL;
+}
+
 static inline void store_plane(const sfit_tensor *y, const tile *t, const spots *where,
                                int64_t step, const float *plane, bool accumulate) {
     for (int32_t index = 0; index < where->count;) {

@@ -7,7 +7,7 @@
 
 #define SFIT_PLANE_CHUNK 64
 
-/* A register. It starts on a cache line, and is read a chunk of floats at a time. */
+/* A register, which is read a chunk of floats at a time. It may lie within a tensor. */
 typedef struct sfit_plane {
     float *at;
     int64_t advance; /* from chunk to chunk: a chunk, or 0 if one stands for them all */

@@ -93,6 +93,11 @@ class Recurrence(Judged):
         neuron = LEAKY | {"recurrent": {"r": {"of": "s"} | keys}}
         self.judge(shape, [neuron], lambda w, x: leaky(w, x, lambda *now: feed(w, *now))[0])
 
+    def test_widths_whose_tiles_are_read_in_place(self):
+        """A CPU copies no tile of whole chunks. At 288 a row has one such tile and one other."""
+        for width in (64, 288):
+            self.judge_map([width], {"name": "loop"}, lambda w, _, v, s: linear(w, "loop", s))
+
     def test_a_linear_map_after_a_linear_layer(self):
         layers = [{"type": "linear", "name": "in", "out_features": 70}]
         layers += [LEAKY | {"recurrent": {"r": {"of": "s", "name": "loop"}}}]
