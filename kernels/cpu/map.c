@@ -123,7 +123,54 @@ static rule *const RULES[SFIT_OP_KINDS] = {
     [SFIT_OP_BIAS] = bias,
 };
 
-void VARIANT(map)(const sfit_op *op, sfit_cpu_part part) {
+static bool is_fp32_like(const sfit_tensor *t, const sfit_tensor *y) {
+    return t->storage == SFIT_F32 && t->steps == y->steps && t->channels == y->channels &&
+           sfit_pixels(t) == sfit_pixels(y);
+}
+
+/* The commonest rules on fp32 need no staging, and so read and write memory at the same time. */
+static bool is_direct(const sfit_op *op) {
+    const sfit_map_args *a = &op->map;
+    const bool is_relu = (op->kind == SFIT_OP_ACTIVATE || op->kind == SFIT_OP_ACTIVATE_BACKWARD) &&
+                         op->activation.function != SFIT_SIGMOID;
+    return (is_relu || op->kind == SFIT_OP_ADD) && is_fp32_like(&a->y, &a->y) &&
+           is_fp32_like(&a->x, &a->y) &&
+           (op->kind == SFIT_OP_ACTIVATE || is_fp32_like(&a->x2, &a->y));
+}
+
+/* y may be x or x2. */
+SPECIALIZED void map_floats(const sfit_op *op, sfit_op_kind kind, bool accumulate,
+                            sfit_range range) {
+    const float slope = kind == SFIT_OP_ADD ? 0 : op->activation.negative_slope;
+    const float *x = op->map.x.data;
+    const float *x2 = op->map.x2.data;
+    float *y = op->map.y.data;
+    SIMD for (int64_t i = range.begin; i < range.end; i++) {
+        float value = x[i];
+        if (kind == SFIT_OP_ADD) {
+            value += x2[i];
+        } else if (kind == SFIT_OP_ACTIVATE) {
+            value = sfit_activate(SFIT_LEAKY_RELU, slope, value);
+        } else {
+            value = sfit_activate_backward(SFIT_LEAKY_RELU, slope, value, x2[i]);
+        }
+        y[i] = accumulate ? y[i] + value : value;
+    }
+}
+
+SPECIALIZED void map_directly(const sfit_op *op, bool accumulate, sfit_cpu_part part) {
+    const sfit_tensor *y = &op->map.y;
+    const sfit_range mine = sfit_share(sfit_frames(y) * sfit_pixels(y) * y->channels, 64, part);
+    if (op->kind == SFIT_OP_ADD) {
+        map_floats(op, SFIT_OP_ADD, accumulate, mine);
+    } else if (op->kind == SFIT_OP_ACTIVATE) {
+        map_floats(op, SFIT_OP_ACTIVATE, accumulate, mine);
+    } else {
+        map_floats(op, SFIT_OP_ACTIVATE_BACKWARD, accumulate, mine);
+    }
+}
+
+static void map_patches(const sfit_op *op, sfit_cpu_part part) {
     const sfit_map_args *a = &op->map;
     const bool windowed = op->kind == SFIT_OP_COPY;
     const int64_t y_first = windowed ? sfit_y_step(op) : 0;
@@ -136,6 +183,16 @@ void VARIANT(map)(const sfit_op *op, sfit_cpu_part part) {
         const int64_t frame = frame_at(&a->y, at.sample, y_first + at.step);
         RULES[op->kind](op, &at, values);
         VARIANT(store)(&a->y, frame, &w.patch, values, accumulate);
+    }
+}
+
+void VARIANT(map)(const sfit_op *op, sfit_cpu_part part) {
+    if (!is_direct(op)) {
+        map_patches(op, part);
+    } else if (op->accumulate) {
+        map_directly(op, true, part);
+    } else {
+        map_directly(op, false, part);
     }
 }
 
