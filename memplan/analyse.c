@@ -25,6 +25,14 @@ static void cover_crossed_loops(const sfit_schedule *schedule, sfit_buffer *buff
     }
 }
 
+/* Loops nest, so only its own turn can part two ops that have the same innermost loop. */
+static bool may_cross_loops(const sfit_schedule *schedule, int32_t op, int32_t other) {
+    const int32_t loop = schedule->ops.at[op].loop;
+    return loop != schedule->ops.at[other].loop ||
+           (loop != SFIT_NONE && sfit_loop_turn_holds(&schedule->loops.at[loop], op) !=
+                                     sfit_loop_turn_holds(&schedule->loops.at[loop], other));
+}
+
 static void note_use(const sfit_schedule *schedule, sfit_buffer *buffer, int32_t op,
                      int32_t previous_op) {
     const int32_t tile_loop = sfit_tiling_loop(schedule, op, buffer->axis);
@@ -33,8 +41,10 @@ static void note_use(const sfit_schedule *schedule, sfit_buffer *buffer, int32_t
         buffer->tile_loop = tile_loop;
     } else {
         cover(buffer, op, op);
-        cover_crossed_loops(schedule, buffer, op, previous_op);
-        cover_crossed_loops(schedule, buffer, previous_op, op);
+        if (may_cross_loops(schedule, op, previous_op)) {
+            cover_crossed_loops(schedule, buffer, op, previous_op);
+            cover_crossed_loops(schedule, buffer, previous_op, op);
+        }
         buffer->tile_loop = tile_loop == buffer->tile_loop ? tile_loop : SFIT_NONE;
     }
     const int32_t time_loop = buffer->tenure == SFIT_CHECKPOINT

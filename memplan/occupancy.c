@@ -65,15 +65,21 @@ static void clear_of_merged(const claims *merged, claim *wanted) {
     }
 }
 
-static void clear_of_each(const claims *others, claim *wanted) {
-    for (int32_t at = 0; at < others->count && others->at[at].begin < wanted->end; at++) {
-        const claim *other = &others->at[at];
-        if (other->first <= wanted->last && wanted->first <= other->last &&
-            other->end > wanted->begin) {
-            wanted->end += other->end - wanted->begin;
-            wanted->begin = other->end;
-        }
+/* `wanted` only ever rises, so it stays clear of the first `passed`. Returns how many those are
+ * now. No processor can predict which claims are in the way, so the loop does not branch on it. */
+static int32_t clear_of_each(const claims *others, int32_t passed, claim *wanted) {
+    const uint64_t bytes = wanted->end - wanted->begin;
+    uint64_t begin = wanted->begin;
+    for (; passed < others->count && others->at[passed].begin < begin + bytes; passed++) {
+        const claim *other = &others->at[passed];
+        const uint64_t meets =
+            (uint64_t)(other->first <= wanted->last) & (uint64_t)(wanted->first <= other->last);
+        const uint64_t end = other->end & -meets;
+        begin = end > begin ? end : begin;
     }
+    wanted->begin = begin;
+    wanted->end = begin + bytes;
+    return passed;
 }
 
 /* Puts one claim in the place of those in [from, to). */
@@ -101,9 +107,12 @@ static void merge(sfit_occupancy *taken, claims *merged, claim one) {
 }
 
 static void insert(sfit_occupancy *taken, claims *list, claim one) {
-    int32_t place = list->count;
-    while (place > 0 && list->at[place - 1].begin > one.begin) {
-        place--;
+    int32_t place = 0;
+    for (int32_t high = list->count; place < high;) {
+        const int32_t middle = place + (high - place) / 2;
+        const bool is_above = list->at[middle].begin > one.begin;
+        high = is_above ? middle : high;
+        place = is_above ? place : middle + 1;
     }
     replace(taken, list, place, place, one);
 }
@@ -113,12 +122,13 @@ uint64_t sfit_occupancy_take(sfit_occupancy *taken, int32_t first, int32_t last,
     sfit_period *periods = &taken->periods[first / taken->period_ops];
     const int32_t count = last / taken->period_ops - first / taken->period_ops + 1;
     claim wanted = {floor, floor + bytes, first, last};
+    int32_t passed[2] = {0, 0}; /* in the first period and in the last */
     /* Goes round the periods until all in a row have let it be. The middle is usually fullest. */
     for (int32_t at = count / 2, content = 0; content < count; at = at + 1 < count ? at + 1 : 0) {
         const uint64_t before = wanted.begin;
         if (at == 0 || at == count - 1) {
             clear_of_merged(&periods[at].always, &wanted);
-            clear_of_each(&periods[at].partly, &wanted);
+            passed[at > 0] = clear_of_each(&periods[at].partly, passed[at > 0], &wanted);
         } else {
             clear_of_merged(&periods[at].ever, &wanted);
         }

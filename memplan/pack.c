@@ -33,6 +33,7 @@ typedef struct packer {
     sfit_occupancy taken;
     size_t count;
     uint64_t base; /* above the persistent buffers */
+    uint64_t top;  /* of place_all's latest placing; 0 before the first */
 } packer;
 
 static int by_priority(const void *left, const void *right) {
@@ -44,8 +45,19 @@ static int by_priority(const void *left, const void *right) {
     return a->buffer - b->buffer;
 }
 
-/* Returns the arena's size. */
+static bool is_in_order(const packer *p) {
+    size_t at = 1;
+    while (at < p->count && by_priority(&p->items[at - 1], &p->items[at]) < 0) {
+        at++;
+    }
+    return at >= p->count;
+}
+
+/* Returns the arena's size. A repair that has not changed the order changes nothing. */
 static uint64_t place_all(packer *p) {
+    if (p->top > 0 && is_in_order(p)) {
+        return p->top;
+    }
     qsort(p->items, p->count, sizeof *p->items, by_priority);
     sfit_occupancy_clear(&p->taken);
     uint64_t top = p->base;
@@ -55,6 +67,7 @@ static uint64_t place_all(packer *p) {
             sfit_occupancy_take(&p->taken, next->first, next->last, next->bytes, p->base);
         top = next->offset + next->bytes > top ? next->offset + next->bytes : top;
     }
+    p->top = top;
     return top;
 }
 
