@@ -6,12 +6,14 @@
 #include "compile/workshop.h"
 
 #include <math.h>
+#include <string.h>
 
 /* An estimate: a quarter of a context's memory is the libraries' handles, our kernels and graphs.
  */
 #define SHARE_OF_CONTEXT 4
-/* A plan lasts through training, so it keeps its search only if that is a small part of what
- * sfit_model_host_bytes allows for. It is for the deepest models, whose search takes longest. */
+/* A plan that fits lasts through training, so it keeps its search only if that is a small part of
+ * what sfit_model_host_bytes allows for. It is for the deepest models, whose search takes longest.
+ */
 #define SEARCH_BYTES_PER_LAYER 4096
 
 static uint64_t host_reserve_bytes(const sfit_plan *plan) {
@@ -37,9 +39,72 @@ static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
     return sfit_add(sfit_larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
 }
 
-static sfit_status find_floor(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
+/* All that a search depends on, but for the model. */
+typedef struct search_key {
+    sfit_plan_options options;
+    sfit_variant variant;
+} search_key;
+
+struct sfit_past_search {
+    unsigned char key[sizeof(search_key)]; /* padding that differs only costs a search */
+    sfit_search *search;
+    uint64_t least_arena, least_arena_without_runs; /* 0 until they are found */
+};
+
+static struct sfit_past_search entry_for(const sfit_plan *plan, const sfit_plan_options *options) {
+    search_key key;
+    memset(&key, 0, sizeof key);
+    memcpy(&key.options, options, sizeof key.options);
+    key.options.struct_size = key.options.budget = key.options.process_bytes = 0;
+    key.options.zero = SFIT_ZERO_AUTO;
+    key.options.offload = SFIT_OFFLOAD_AUTO;
+    key.options.batch = plan->info.batch;
+    key.options.timesteps = plan->target.timesteps;
+    key.options.threads = plan->config.threads;
+    key.options.ranks = plan->target.ranks;
+    key.variant.zero_stage = plan->target.zero_stage;
+    key.variant.offload = plan->target.offload;
+    key.variant.room = plan->target.room;
+    struct sfit_past_search entry = {0};
+    memcpy(entry.key, &key, sizeof key);
+    return entry;
+}
+
+void sfit_past_searches_free(sfit_past_searches *past) {
+    for (int32_t at = 0; at < past->all.count; at++) {
+        sfit_search_destroy(past->all.at[at].search);
+    }
+    sfit_release(past->all.at);
+    *past = (sfit_past_searches){0};
+}
+
+/* Leaves `*known` with what has been found out about the step, which lasts if there is a `past`. */
+static sfit_status open_workshop(const sfit_plan *plan, sfit_past_searches *past, sfit_workshop *w,
+                                 struct sfit_past_search **known, sfit_error *error) {
+    struct sfit_past_search entry = **known;
+    for (int32_t at = 0; past && at < past->all.count; at++) {
+        if (memcmp(past->all.at[at].key, entry.key, sizeof entry.key) == 0) {
+            *known = &past->all.at[at];
+        }
+    }
+    w->earlier = (*known)->search;
     SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
-    SFIT_TRY(sfit_workshop_least(w, &plan->least_arena_bytes, error));
+    if (!past || w->earlier) {
+        return SFIT_OK;
+    }
+    SFIT_TRY(sfit_search_create(&w->step.compiler.space, w->step.search, &entry.search, error));
+    if (!SFIT_PUSH(plan->config.hooks, past->all, entry)) {
+        sfit_search_destroy(entry.search);
+        return SFIT_FAIL_MEMORY(error);
+    }
+    *known = &past->all.at[past->all.count - 1];
+    return SFIT_OK;
+}
+
+static sfit_status find_floor(sfit_plan *plan, sfit_workshop *w, struct sfit_past_search *known,
+                              sfit_error *error) {
+    SFIT_TRY(known->least_arena ? SFIT_OK : sfit_workshop_least(w, &known->least_arena, error));
+    plan->least_arena_bytes = known->least_arena;
     plan->info.min_peak_bytes = peak_with(plan, 0);
     return SFIT_OK;
 }
@@ -133,17 +198,21 @@ static void summarise(sfit_plan *plan) {
 }
 
 /* The smallest plan that joins no blocks is a turning point for offloading: see plan_variants.c. */
-static sfit_status find_turning_point(sfit_plan *plan, sfit_workshop *w, sfit_error *error) {
-    SFIT_TRY(sfit_search_fit_without_runs(w->step.search, 0, error));
-    plan->peak_without_runs = peak_with(plan, sfit_planner_arena(&w->step));
+static sfit_status find_turning_point(sfit_plan *plan, sfit_workshop *w,
+                                      struct sfit_past_search *known, sfit_error *error) {
+    if (known->least_arena_without_runs == 0) {
+        SFIT_TRY(sfit_search_fit_without_runs(w->step.search, 0, error));
+        known->least_arena_without_runs = sfit_planner_arena(&w->step);
+    }
+    plan->peak_without_runs = peak_with(plan, known->least_arena_without_runs);
     return SFIT_OK;
 }
 
 static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tuning *tuning,
-                          bool may_fall_back, sfit_error *error) {
-    SFIT_TRY(find_floor(plan, w, error));
+                          struct sfit_past_search *known, bool may_fall_back, sfit_error *error) {
+    SFIT_TRY(find_floor(plan, w, known, error));
     SFIT_TRY(find_plainest(plan, w, error));
-    SFIT_TRY(may_fall_back ? find_turning_point(plan, w, error) : SFIT_OK);
+    SFIT_TRY(may_fall_back ? find_turning_point(plan, w, known, error) : SFIT_OK);
     const uint64_t least = plan->info.min_peak_bytes;
     plan->budget = plan->budget == SFIT_BUDGET_MIN ? least : plan->budget;
     plan->info.fits = plan->budget == SFIT_BUDGET_NONE || plan->budget >= least;
@@ -161,8 +230,8 @@ static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tun
         SFIT_TRY(take_executable(&w->validation, &plan->validation, error));
     }
     summarise(plan);
-    if (sfit_search_host_bytes(w->step.search) <=
-        SEARCH_BYTES_PER_LAYER * plan->target.model->layer_count) {
+    if (!plan->info.fits || sfit_search_host_bytes(w->step.search) <=
+                                SEARCH_BYTES_PER_LAYER * plan->target.model->layer_count) {
         plan->search = w->step.search;
         w->step.search = NULL;
     }
@@ -185,8 +254,13 @@ sfit_status sfit_plan_variant(const sfit_model *model, const sfit_plan_options *
     const bool may_fall_back =
         options->offload == SFIT_OFFLOAD_AUTO && !made->target.costs->on_host;
     sfit_workshop w = {.target = made->target};
-    const sfit_status status = variant.floor_only ? find_floor(made, &w, error)
-                                                  : choose(made, &w, tuning, may_fall_back, error);
+    struct sfit_past_search fresh = entry_for(made, options);
+    struct sfit_past_search *known = &fresh;
+    sfit_status status = open_workshop(made, tuning->past, &w, &known, error);
+    if (status == SFIT_OK) {
+        status = variant.floor_only ? find_floor(made, &w, known, error)
+                                    : choose(made, &w, tuning, known, may_fall_back, error);
+    }
     sfit_workshop_close(&w);
     return status;
 }

@@ -39,13 +39,22 @@ sfit_status sfit_plan_check_options(const sfit_plan_options *options, sfit_error
 sfit_status sfit_plan_read_options(sfit_plan *plan, const sfit_model *model,
                                    const sfit_plan_options *options, sfit_error *error);
 
-/* What tests vary, so that small models take every path. */
+/* The searches of earlier plans of one model. A plan that differs from one of those only in its
+ * budget or its process's bytes is spared most of its work, and comes out the same. */
+typedef struct sfit_past_searches {
+    SFIT_LIST(struct sfit_past_search) all;
+} sfit_past_searches;
+
+void sfit_past_searches_free(sfit_past_searches *past);
+
+/* What tests vary, so that small models take every path, and what a report's plans share. */
 typedef struct sfit_plan_tuning {
     uint64_t row_tile_bytes; /* 0: the default */
     const sfit_room *room;   /* NULL, or the only one to plan with on a GPU */
     /* If set, takes the search's place: it leaves a schedule built in the space's. */
     sfit_status (*choose)(void *context, const sfit_planner *planner, sfit_error *error);
     void *context;
+    sfit_past_searches *past; /* NULL, or those made with this same tuning; it is added to */
 } sfit_plan_tuning;
 
 sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_options *options,
@@ -55,7 +64,7 @@ sfit_status sfit_plan_create_tuned(const sfit_model *model, const sfit_plan_opti
 /* The `min_peak_bytes` that the plan would have, for a fraction of the work. It may stop at a
  * higher figure that lies on the same side of the options' budget. */
 sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
-                            uint64_t *bytes, sfit_error *error);
+                            const sfit_plan_tuning *tuning, uint64_t *bytes, sfit_error *error);
 
 /* What is settled before the search begins. */
 typedef struct sfit_variant {

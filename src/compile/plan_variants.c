@@ -132,7 +132,7 @@ static bool is_in_doubt(const sfit_model *model, uint64_t bytes, uint64_t budget
 }
 
 sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *options,
-                            uint64_t *bytes, sfit_error *error) {
+                            const sfit_plan_tuning *tuning, uint64_t *bytes, sfit_error *error) {
     SFIT_TRY(sfit_plan_check_options(options, error));
     *bytes = SFIT_TOO_BIG;
     /* The variants that hold least come first. */
@@ -142,7 +142,7 @@ sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *op
             offload_is_allowed(model, options, variant.offload)) {
             sfit_plan *made = NULL;
             const sfit_status status =
-                sfit_plan_variant(model, options, &(sfit_plan_tuning){0}, variant, &made, error);
+                sfit_plan_variant(model, options, tuning, variant, &made, error);
             *bytes = status == SFIT_OK ? smaller(*bytes, made->info.min_peak_bytes) : *bytes;
             sfit_plan_destroy(made);
             SFIT_TRY(status);

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/versioned.h"
+#include "compile/plan.h"
 #include "report/words.h"
 
 #include <stdio.h>
@@ -113,7 +114,11 @@ sfit_status sfit_report_create(const sfit_model *model, const sfit_plan_options 
     made->step.struct_size = sizeof made->step;
     made->options.name = made->options.name ? made->options.name : "The model";
     made->plan = made->options.plan;
+    sfit_past_searches past = {0};
+    made->past = &past;
     const sfit_status status = fill(made, error);
+    made->past = NULL;
+    sfit_past_searches_free(&past);
     if (status != SFIT_OK) {
         sfit_report_destroy(made);
         *report = NULL;

@@ -41,6 +41,7 @@ struct sfit_report {
     const sfit_plan *plan;
     sfit_plan *own_plan; /* NULL if the plan is the caller's */
     sfit_plan_info info;
+    struct sfit_past_searches *past; /* of `model`, while the report is being made; then NULL */
     int64_t max_batch, max_timesteps;
     size_t remedy_count;
     sfit_planned_remedy remedies[SFIT_MOST_REMEDIES];

@@ -19,15 +19,22 @@ static sfit_plan_options *up_to_date(const sfit_report *report, sfit_plan_option
     return step;
 }
 
+/* A remedy that changes the model plans a copy of it. */
+static sfit_plan_tuning tuning_for(const sfit_report *report, const sfit_model *model) {
+    return (sfit_plan_tuning){.past = model == report->model ? report->past : NULL};
+}
+
 sfit_status sfit_search_plan(const sfit_report *report, sfit_plan_options *step, sfit_plan **plan,
                              sfit_error *error) {
-    return sfit_plan_create(report->model, up_to_date(report, step), plan, error);
+    const sfit_plan_tuning tuning = tuning_for(report, report->model);
+    return sfit_plan_create_tuned(report->model, up_to_date(report, step), &tuning, plan, error);
 }
 
 sfit_status sfit_search_try(const sfit_report *report, const sfit_model *model,
                             sfit_plan_options *step, sfit_plan_info *info, sfit_error *error) {
     sfit_plan *plan = NULL;
-    SFIT_TRY(sfit_plan_create(model, up_to_date(report, step), &plan, error));
+    const sfit_plan_tuning tuning = tuning_for(report, model);
+    SFIT_TRY(sfit_plan_create_tuned(model, up_to_date(report, step), &tuning, &plan, error));
     *info = (sfit_plan_info)SFIT_INIT(sfit_plan_info);
     sfit_plan_describe(plan, info);
     sfit_plan_destroy(plan);
@@ -53,9 +60,10 @@ typedef struct bracket {
 static sfit_status try_value(bracket *b, int64_t value, sfit_error *error) {
     sfit_plan_options step = b->report->step;
     sfit_search_set(&step, b->axis, value);
+    const sfit_plan_tuning tuning = tuning_for(b->report, b->model);
     uint64_t bytes = 0;
     const sfit_status status =
-        sfit_plan_floor(b->model, up_to_date(b->report, &step), &bytes, error);
+        sfit_plan_floor(b->model, up_to_date(b->report, &step), &tuning, &bytes, error);
     const bool fits = status == SFIT_OK && (step.budget <= SFIT_BUDGET_MIN || bytes <= step.budget);
     *(fits ? &b->good : &b->bad) = (probe){value, status == SFIT_OK ? bytes : 0};
     return status == SFIT_INVALID || status == SFIT_UNSUPPORTED ? SFIT_OK : status;
