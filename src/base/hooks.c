@@ -8,6 +8,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* jemalloc's calloc clears used pages by giving them back, and each is then faulted in again. For
+ * the planner's many short-lived arrays, clearing them here is several times cheaper. */
+#define LEAST_CALLOC_BYTES (1U << 20U)
+
 /* Stands in front of every block. */
 typedef struct header {
     _Alignas(max_align_t) size_t bytes;                         /* with the header */
@@ -34,15 +38,17 @@ void *sfit_allocate(const sfit_hooks *hooks, size_t count, size_t size) {
         return NULL;
     }
     const bool theirs = hooks && hooks->allocate;
-    header *block = theirs ? hooks->allocate(hooks->context, bytes) : calloc(1, bytes);
+    const bool cleared = !theirs && bytes >= LEAST_CALLOC_BYTES;
+    header *block = theirs    ? hooks->allocate(hooks->context, bytes)
+                    : cleared ? calloc(1, bytes)
+                              : malloc(bytes);
     if (!block) {
         return NULL;
     }
-    if (theirs) {
-        memset(block, 0, bytes);
-        *block = (header){.release = hooks->release, .context = hooks->context};
+    if (!cleared) {
+        memset(block + 1, 0, bytes - sizeof *block);
     }
-    block->bytes = bytes;
+    *block = (header){bytes, theirs ? hooks->release : NULL, theirs ? hooks->context : NULL};
     return block + 1;
 }
 

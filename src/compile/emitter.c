@@ -147,9 +147,6 @@ void sfit_emit_end_sweep(sfit_emitter *e) {
 }
 
 static void begin_call(sfit_emitter *e, sfit_call_kind kind) {
-    if (e->sketch) {
-        e->out->calls.count = e->out->bindings.count = 0;
-    }
     e->call = (sfit_call){.kind = kind,
                           .first_binding = e->out->bindings.count,
                           .block = e->block_index,
@@ -187,27 +184,32 @@ sfit_op *sfit_emit_whole(sfit_emitter *e, sfit_op_kind kind) {
     return begin_op(e, kind);
 }
 
-void sfit_emit_use_part(sfit_emitter *e, sfit_tensor *operand, sfit_tensor shape,
-                        sfit_binding binding) {
-    *operand = shape;
-    binding.field = (uint32_t)((char *)operand - (char *)&e->call);
+/* A sketch is never run, so it keeps neither bindings nor calls. */
+static inline void push_use(sfit_emitter *e, const sfit_tensor *operand, sfit_binding binding) {
+    binding.field = (uint32_t)((const char *)operand - (const char *)&e->call);
     const sfit_use use = {binding.buffer, binding.access};
-    if (!SFIT_PUSH(e->out->schedule.hooks, e->out->bindings, binding) ||
+    if ((!e->sketch && !SFIT_PUSH(e->out->schedule.hooks, e->out->bindings, binding)) ||
         (!binding.shape_only && !SFIT_PUSH(e->out->schedule.hooks, e->out->schedule.uses, use))) {
         sfit_emit_fail_memory(e);
     }
 }
 
-static void bind(sfit_emitter *e, sfit_tensor *operand, sfit_binding binding) {
+void sfit_emit_use_part(sfit_emitter *e, sfit_tensor *operand, sfit_tensor shape,
+                        sfit_binding binding) {
+    *operand = shape;
+    push_use(e, operand, binding);
+}
+
+static inline void bind(sfit_emitter *e, sfit_tensor *operand, sfit_binding binding) {
     if (e->status != SFIT_OK || binding.buffer == SFIT_NONE) {
         return;
     }
     const int64_t tile = open_tile(e, e->out->schedule.buffers.at[binding.buffer].axis);
     const sfit_buffer_note *note = &e->out->notes.at[binding.buffer];
-    sfit_tensor shape = note->shape;
-    shape.samples = tile ? (int32_t)tile : shape.samples;
+    *operand = note->shape;
+    operand->samples = tile ? (int32_t)tile : note->shape.samples;
     binding.buffer = note->is_view ? note->viewed : binding.buffer;
-    sfit_emit_use_part(e, operand, shape, binding);
+    push_use(e, operand, binding);
 }
 
 void sfit_emit_use(sfit_emitter *e, sfit_tensor *operand, int32_t buffer, sfit_access access) {
@@ -250,7 +252,7 @@ static void add_scratch(sfit_emitter *e, int64_t bytes) {
 static void push_call(sfit_emitter *e) {
     e->call.binding_count = e->out->bindings.count - e->call.first_binding;
     e->scheduled.use_count = e->out->schedule.uses.count - e->scheduled.first_use;
-    if (!SFIT_PUSH(e->out->schedule.hooks, e->out->calls, e->call) ||
+    if ((!e->sketch && !SFIT_PUSH(e->out->schedule.hooks, e->out->calls, e->call)) ||
         !SFIT_PUSH(e->out->schedule.hooks, e->out->schedule.ops, e->scheduled)) {
         sfit_emit_fail_memory(e);
     }
@@ -278,7 +280,7 @@ void sfit_emit_end(sfit_emitter *e) {
 
 void sfit_emit_end_extra(sfit_emitter *e) {
     sfit_emit_end(e);
-    if (e->status == SFIT_OK) {
+    if (e->status == SFIT_OK && !e->sketch) {
         sfit_call *call = &e->out->calls.at[e->out->calls.count - 1];
         call->extra_bytes = call->moved_bytes;
     }

@@ -44,7 +44,7 @@ typedef struct sfit_emitter {
     sfit_status status;
     sfit_error *error;
     bool training;
-    bool sketch;  /* only the schedule and the notes are wanted, so only the latest call is kept */
+    bool sketch;  /* only the schedule and the notes are wanted, so no call is kept */
     bool windows; /* each chunk of time goes backward right after it has gone forward */
     int32_t slots;
 

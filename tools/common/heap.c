@@ -17,6 +17,7 @@ static bool system_uses_huge_pages(void) {
 #if SFIT_HAVE_JEMALLOC
 
 #include <jemalloc/jemalloc.h>
+#include <sys/types.h>
 
 /* A budget is held against the resident size, so freed pages go back to the system at once. By
  * default the planner's would stay for ten seconds, on top of the arena that is made next. Huge
@@ -39,6 +40,13 @@ bool sfit_heap_measure(sfit_heap_usage *usage) {
            read_statistic("stats.resident", &usage->resident_bytes);
 }
 
+/* The first arena exists already. A jemalloc that refuses is only slower. */
+void sfit_heap_keep_freed_pages(void) {
+    ssize_t never = -1;
+    (void)mallctl("arenas.dirty_decay_ms", NULL, NULL, &never, sizeof never);
+    (void)mallctl("arena.0.dirty_decay_ms", NULL, NULL, &never, sizeof never);
+}
+
 static bool option_is(const char *name, const char *value) {
     const char *text = NULL;
     size_t size = sizeof text;
@@ -52,6 +60,8 @@ bool sfit_heap_has_huge_pages(void) {
 }
 
 #else
+
+void sfit_heap_keep_freed_pages(void) {}
 
 bool sfit_heap_has_huge_pages(void) {
     return system_uses_huge_pages();

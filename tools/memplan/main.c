@@ -1,4 +1,5 @@
 /* memplan: plans a training step and says whether it fits, why, and what to change. */
+#include "common/heap.h"
 #include "common/json.h"
 #include "common/process.h"
 #include "html.h"
@@ -97,6 +98,9 @@ int main(int argc, char **argv) {
         return exit_status;
     }
     args.request.measure |= args.request.trace_path != NULL;
+    if (!args.request.measure) {
+        sfit_heap_keep_freed_pages();
+    }
     setlocale(LC_CTYPE, ""); /* for the bars */
 
     sfit_study study = {0};
