@@ -6,24 +6,23 @@
 
 #define LAYER_BYTES (UINT64_C(20) << 10)        /* its ops, in a plan and in the planner */
 #define ONEDNN_PASS_BYTES (UINT64_C(160) << 10) /* generated code, for every size of slab */
+#define THIN_CHANNELS 8                         /* as in sfit_cpu_is_own_product */
 
 static sfit_frame input_of(const sfit_model *model, const sfit_layer *layer) {
     return sfit_frame_of(model, layer->inputs[0]);
 }
 
-static bool is_grouped(const sfit_model *model, const sfit_layer *layer) {
+/* oneDNN runs one pass, and only of an ungrouped window over a few channels: a convolution's input
+ * gradient, which is a transposed one's forward pass. */
+static bool uses_onednn(const sfit_model *model, const sfit_layer *layer) {
+    if (layer->kind != SFIT_LAYER_CONV && layer->kind != SFIT_LAYER_TRANSPOSED) {
+        return false;
+    }
     const sfit_frame inner =
         layer->kind == SFIT_LAYER_CONV ? input_of(model, layer) : layer->output;
-    return model->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].shape.dims[1] != inner.channels;
-}
-
-/* oneDNN runs all passes of a grouped convolution, and at most one of any other. */
-static uint64_t onednn_passes(const sfit_model *model, const sfit_layer *layer) {
-    if (layer->kind != SFIT_LAYER_CONV && layer->kind != SFIT_LAYER_TRANSPOSED) {
-        return 0;
-    }
-    if (is_grouped(model, layer)) {
-        return 3;
+    if (inner.channels >= THIN_CHANNELS ||
+        model->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].shape.dims[1] != inner.channels) {
+        return false;
     }
     const sfit_window *w = &layer->conv.window;
     return w->size[0] > 1 || w->size[1] > 1 || w->stride[0] > 1 || w->stride[1] > 1 ||
@@ -48,9 +47,8 @@ static bool repeats_earlier(const sfit_model *model, const sfit_layer *layer) {
 uint64_t sfit_model_host_bytes(const sfit_model *model, sfit_device device) {
     uint64_t bytes = LAYER_BYTES * model->layer_count;
     for (size_t i = 0; device == SFIT_DEVICE_CPU && i < model->layer_count; i++) {
-        const uint64_t passes = onednn_passes(model, &model->layers[i]);
-        if (passes > 0 && !repeats_earlier(model, &model->layers[i])) {
-            bytes += passes * ONEDNN_PASS_BYTES;
+        if (uses_onednn(model, &model->layers[i]) && !repeats_earlier(model, &model->layers[i])) {
+            bytes += ONEDNN_PASS_BYTES;
         }
     }
     return bytes;
