@@ -122,4 +122,7 @@ class RandomEquations(unittest.TestCase):
         with tempfile.TemporaryDirectory() as build:
             Path(build, "src").mkdir()
             Path(build, "src/libspikefit.so.0").symlink_to(emulator())
-            self.in_a_process([], "cuda", range(400, 440), SPIKEFIT_BUILD=build)
+            beside = str(emulator().parent)  # its run path is relative to the link
+            self.in_a_process(
+                [], "cuda", range(400, 440), SPIKEFIT_BUILD=build, LD_LIBRARY_PATH=beside
+            )

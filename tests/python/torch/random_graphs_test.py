@@ -143,7 +143,7 @@ class RandomGraphs(Case):
             self.skipTest("this build has no emulator")
 
         def emulated(net):
-            budget = ("min", "1GiB")[net.seed // len(PIECES) % 2]
+            budget = ("min", "2GiB")[net.seed // len(PIECES) % 2]
             return self.by_the_program(net, f"--budget={budget}", "--precision=fp32", emulated=True)
 
         self.for_seeds(range(600, 600 + 2 * len(PIECES)), emulated)
