@@ -122,7 +122,7 @@ class RandomEquations(unittest.TestCase):
         with tempfile.TemporaryDirectory() as build:
             Path(build, "src").mkdir()
             Path(build, "src/libspikefit.so.0").symlink_to(emulator())
-            beside = str(emulator().parent)  # its run path is relative to the link
+            # The emulator's thread-local storage must be there when the process starts.
             self.in_a_process(
-                [], "cuda", range(400, 440), SPIKEFIT_BUILD=build, LD_LIBRARY_PATH=beside
+                [], "cuda", range(400, 440), SPIKEFIT_BUILD=build, LD_PRELOAD=str(emulator())
             )
