@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* A long chain's frontiers are smaller, by the square of its length. That bounds the time, and
- * loses little: each of so many stages makes only a fine difference. */
+ * loses little: each of so many blocks makes only a fine difference. */
 #define ALL_POINTS (1 << 26)
 #define FEWEST_POINTS 32
 
@@ -23,8 +23,8 @@ typedef struct solver {
     const sfit_chain *chain;
     uint64_t limit;
     double to_beat;
-    SFIT_LIST(point) points; /* the frontier before each stage: kept rising, seconds falling */
-    int32_t *starts;         /* [stages + 2]: where each of those begins */
+    SFIT_LIST(point) points; /* the frontier before each block: kept rising, seconds falling */
+    int32_t *starts;         /* [blocks + 2]: where each of those begins */
     point *next, *merged;    /* the frontier being built, and room to merge into */
     int32_t next_count, most_points;
 } solver;
@@ -33,9 +33,9 @@ static const sfit_option *options_of(const sfit_chain *chain, int32_t link) {
     return &chain->table[(size_t)link * (size_t)chain->options];
 }
 
-static uint64_t bytes_with(const sfit_option *option, uint64_t later_stages) {
-    const uint64_t later = sfit_add(option->kept, later_stages);
-    return later > option->peak ? later : option->peak;
+static uint64_t bytes_with(const sfit_option *option, uint64_t later_blocks) {
+    const uint64_t later = sfit_add(option->kept, later_blocks);
+    return sfit_max_size(later, option->peak);
 }
 
 static void look_over(const sfit_chain *chain, int32_t link, uint64_t limit) {
@@ -44,7 +44,7 @@ static void look_over(const sfit_chain *chain, int32_t link, uint64_t limit) {
     for (int32_t at = 0; at < chain->options; at++) {
         const sfit_option *option = &options_of(chain, link)[at];
         const uint64_t bytes = bytes_with(option, later.least_bytes);
-        here->least_bytes = bytes < here->least_bytes ? bytes : here->least_bytes;
+        here->least_bytes = sfit_min_size(bytes, here->least_bytes);
         if (bytes <= limit && option->seconds + later.least_seconds < here->least_seconds) {
             here->least_seconds = option->seconds + later.least_seconds;
             here->ample_bytes = bytes_with(option, later.ample_bytes);
@@ -54,10 +54,10 @@ static void look_over(const sfit_chain *chain, int32_t link, uint64_t limit) {
 
 /* Fills in `ahead`, and returns its first. */
 static sfit_outlook look_ahead(const sfit_chain *chain, uint64_t limit) {
-    for (int32_t stage = 0; stage < chain->stages; stage++) {
-        chain->ahead[stage] = (sfit_outlook){SFIT_TOO_BIG, SFIT_TOO_BIG, INFINITY};
+    for (int32_t block = 0; block < chain->blocks; block++) {
+        chain->ahead[block] = (sfit_outlook){SFIT_TOO_BIG, SFIT_TOO_BIG, INFINITY};
     }
-    chain->ahead[chain->stages] = (sfit_outlook){0};
+    chain->ahead[chain->blocks] = (sfit_outlook){0};
     for (int32_t link = chain->link_count - 1; link >= 0; link--) {
         look_over(chain, link, limit);
     }
@@ -97,7 +97,7 @@ static void merge_option(solver *s, int32_t link, int32_t index) {
     const int32_t *start = &s->starts[s->chain->links[link].first];
     const sfit_outlook *later = &s->chain->ahead[s->chain->links[link].end];
     const uint64_t needs = bytes_with(option, later->least_bytes);
-    /* Keeping less than this helps no later stage, so such points differ in time alone. */
+    /* Keeping less than this helps no later block, so such points differ in time alone. */
     const uint64_t plenty = later->ample_bytes < s->limit ? s->limit - later->ample_bytes : 0;
     int32_t count = 0;
     int32_t old = 0;
@@ -108,7 +108,7 @@ static void merge_option(solver *s, int32_t link, int32_t index) {
         }
         point p = {from->kept + option->kept, from->seconds + option->seconds, at,
                    link * s->chain->options + index};
-        p.kept = p.kept > plenty ? p.kept : plenty;
+        p.kept = sfit_max_size(p.kept, plenty);
         for (; old < s->next_count && s->next[old].kept <= p.kept; old++) {
             add_if_undominated(s->merged, &count, s->next[old]);
         }
@@ -138,20 +138,20 @@ static bool is_worth_trying(const solver *s, int32_t link, int32_t index) {
     return needs <= s->limit;
 }
 
-/* Leaves `next` as the frontier after the last stage, empty if nothing is fast enough. */
+/* Leaves `next` as the frontier after the last block, empty if nothing is fast enough. */
 static bool build_frontiers(solver *s) {
     const sfit_chain *chain = s->chain;
     s->next[0] = (point){0};
     s->next_count = 1;
-    for (int32_t stage = 0, link = 0; stage < chain->stages; stage++) {
+    for (int32_t block = 0, link = 0; block < chain->blocks; block++) {
         for (int32_t at = 0; at < s->next_count; at++) {
             if (!SFIT_PUSH(chain->hooks, s->points, s->next[at])) {
                 return false;
             }
         }
-        s->starts[stage + 1] = s->points.count;
+        s->starts[block + 1] = s->points.count;
         s->next_count = 0;
-        for (; link < chain->link_count && chain->links[link].end == stage + 1; link++) {
+        for (; link < chain->link_count && chain->links[link].end == block + 1; link++) {
             for (int32_t option = 0; option < chain->options; option++) {
                 if (is_worth_trying(s, link, option)) {
                     merge_option(s, link, option);
@@ -171,9 +171,9 @@ static bool solve(solver *s, double *seconds, sfit_pick *picks) {
     if (s->next_count > 0) {
         const point *p = &s->next[s->next_count - 1];
         *seconds = p->seconds;
-        for (int32_t stage = chain->stages - 1; stage >= 0; stage--) {
-            picks[stage] = (sfit_pick){p->entry / chain->options, p->entry % chain->options};
-            p = chain->links[picks[stage].link].first == stage ? &s->points.at[p->parent] : p;
+        for (int32_t block = chain->blocks - 1; block >= 0; block--) {
+            picks[block] = (sfit_pick){p->entry / chain->options, p->entry % chain->options};
+            p = chain->links[picks[block].link].first == block ? &s->points.at[p->parent] : p;
         }
     }
     return true;
@@ -181,13 +181,13 @@ static bool solve(solver *s, double *seconds, sfit_pick *picks) {
 
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
                              sfit_pick *picks, sfit_error *error) {
-    const int32_t share = FEWEST_POINTS + ALL_POINTS / chain->stages / chain->stages;
+    const int32_t share = FEWEST_POINTS + ALL_POINTS / chain->blocks / chain->blocks;
     const int32_t most = share < SFIT_CHAIN_FRONTIER ? share : SFIT_CHAIN_FRONTIER;
     solver s = {.chain = chain,
                 .most_points = most,
                 .limit = limit < SFIT_TOO_BIG ? limit : SFIT_TOO_BIG - 1,
                 .to_beat = *seconds,
-                .starts = sfit_allocate(chain->hooks, (size_t)chain->stages + 2, sizeof *s.starts),
+                .starts = sfit_allocate(chain->hooks, (size_t)chain->blocks + 2, sizeof *s.starts),
                 .next = sfit_allocate(chain->hooks, (size_t)most, sizeof *s.next),
                 .merged = sfit_allocate(chain->hooks, (size_t)most, 2 * sizeof *s.merged)};
     const bool done = s.starts && s.next && s.merged && solve(&s, seconds, picks);

@@ -1,13 +1,13 @@
-/* The fastest way through a chain of stages under a memory limit.
+/* The fastest way through a chain of blocks under a memory limit.
  *
- * Stages run forward in order and backward in reverse, so while one runs, exactly the stages
- * before it are holding something for their backward pass. A choice of one option for each stage
+ * Blocks run forward in order and backward in reverse, so while one runs, exactly the blocks
+ * before it are holding something for their backward pass. A choice of one option for each block
  * therefore needs
  *
- *     max over stages i of (the sum of `kept` over the stages before i) + `peak` of i
+ *     max over blocks i of (the sum of `kept` over the blocks before i) + `peak` of i
  *
- * bytes, and takes the sum of `seconds`. Several stages in a row may also be taken as one, so the
- * chain is given as links, each over one stage or more, and a choice is a path of links. */
+ * bytes, and takes the sum of `seconds`. Several blocks in a row may also be taken as one, so the
+ * chain is given as links, each over one block or more, and a choice is a path of links. */
 #ifndef SFIT_MEMPLAN_CHAIN_H
 #define SFIT_MEMPLAN_CHAIN_H
 
@@ -20,10 +20,10 @@ typedef struct sfit_option {
 } sfit_option;
 
 typedef struct sfit_link {
-    int32_t first, end; /* stages */
+    int32_t first, end; /* blocks */
 } sfit_link;
 
-/* What the stages from some one on can do at best. */
+/* What the blocks from some one on can do at best. */
 typedef struct sfit_outlook {
     uint64_t least_bytes;
     uint64_t ample_bytes; /* enough for their fastest options */
@@ -31,10 +31,10 @@ typedef struct sfit_outlook {
 } sfit_outlook;
 
 typedef struct sfit_chain {
-    int32_t stages, link_count, options;
+    int32_t blocks, link_count, options;
     const sfit_link *links;   /* by rising `end` */
     const sfit_option *table; /* [link_count][options] */
-    sfit_outlook *ahead;      /* [stages + 1]: room for the functions below to work in */
+    sfit_outlook *ahead;      /* [blocks + 1]: room for the functions below to work in */
     const sfit_hooks *hooks;
 } sfit_chain;
 
@@ -49,10 +49,10 @@ uint64_t sfit_chain_least_bytes(const sfit_chain *chain);
 double sfit_chain_least_seconds(const sfit_chain *chain, uint64_t limit);
 
 /* If a choice within `limit` takes less than *seconds, writes its time to *seconds, and for
- * each stage the link that it lies in, with that link's option, to `picks`.
+ * each block the link that it lies in, with that link's option, to `picks`.
  *
- * Exact unless a stage has more trade-offs worth keeping than SFIT_CHAIN_FRONTIER, or than its
- * share in a chain of over 64 stages; it then thins them evenly. */
+ * Exact unless a block has more trade-offs worth keeping than SFIT_CHAIN_FRONTIER, or than its
+ * share in a chain of over 64 blocks; it then thins them evenly. */
 #define SFIT_CHAIN_FRONTIER 4096
 sfit_status sfit_chain_solve(const sfit_chain *chain, uint64_t limit, double *seconds,
                              sfit_pick *picks, sfit_error *error);

@@ -19,7 +19,7 @@ typedef struct contents {
     bool resident; /* no other buffer has been written there since its last piece was */
     bool valid;    /* nor since its first */
     range units, steps;
-    int64_t slot_step[TILES_CHECKED]; /* a checkpoint: the step that each slot's state precedes */
+    int64_t precedes[TILES_CHECKED]; /* for each checkpoint, the step that its state precedes */
 } contents;
 
 typedef struct checker {
@@ -105,7 +105,7 @@ static void write_state(checker *c, int32_t index) {
     write_piece(c, index);
     contents *now = &c->contents[index];
     if (now->valid && (buffer->tile_loop != SFIT_NONE || now->units.end == buffer->extent)) {
-        now->slot_step[c->cursor->slot_out] = window(c, SFIT_AXIS_TIME, c->steps).end;
+        now->precedes[c->cursor->checkpoint_out] = window(c, SFIT_AXIS_TIME, c->steps).end;
     }
 }
 
@@ -124,11 +124,11 @@ static sfit_status check_read(const checker *c, int32_t index) {
 }
 
 static sfit_status check_state(const checker *c, int32_t index) {
-    const int32_t slot = c->cursor->slot_in;
-    const int64_t held = slot == SFIT_NONE ? 0 : c->contents[index].slot_step[slot];
+    const int32_t checkpoint = c->cursor->checkpoint_in;
+    const int64_t held = checkpoint == SFIT_NONE ? 0 : c->contents[index].precedes[checkpoint];
     const sfit_buffer *buffer = &c->schedule->buffers.at[index];
     const bool other_tile =
-        slot != SFIT_NONE && buffer->tile_loop != SFIT_NONE &&
+        checkpoint != SFIT_NONE && buffer->tile_loop != SFIT_NONE &&
         !within(window(c, buffer->axis, buffer->extent), c->contents[index].units);
     if (held != c->cursor->first[SFIT_AXIS_TIME] || other_tile) {
         return reject(c, index, "does not hold the state that this chunk starts from");
@@ -149,8 +149,8 @@ static sfit_status check_room(const checker *c, int32_t index) {
         return reject(c, index, "is too small");
     }
     if (buffer->tenure == SFIT_CHECKPOINT &&
-        (time_loop == SFIT_NONE || c->schedule->loops.at[time_loop].slots > buffer->copies)) {
-        return reject(c, index, "has fewer slots than its loop uses");
+        (time_loop == SFIT_NONE || c->schedule->loops.at[time_loop].checkpoints > buffer->copies)) {
+        return reject(c, index, "has fewer checkpoints than its loop uses");
     }
     return SFIT_OK;
 }
@@ -165,7 +165,7 @@ static sfit_status check_inputs(const checker *c, sfit_use use) {
 }
 
 static void apply_outputs(checker *c, sfit_use use) {
-    if (use.access == SFIT_STATE_OUT && c->cursor->slot_out != SFIT_NONE) {
+    if (use.access == SFIT_STATE_OUT && c->cursor->checkpoint_out != SFIT_NONE) {
         write_state(c, use.buffer);
     } else if (use.access == SFIT_WRITE) {
         write_piece(c, use.buffer);
@@ -173,8 +173,8 @@ static void apply_outputs(checker *c, sfit_use use) {
 }
 
 static bool is_touched(const checker *c, sfit_access access) {
-    return !(access == SFIT_STATE_IN && c->cursor->slot_in == SFIT_NONE) &&
-           !(access == SFIT_STATE_OUT && c->cursor->slot_out == SFIT_NONE);
+    return !(access == SFIT_STATE_IN && c->cursor->checkpoint_in == SFIT_NONE) &&
+           !(access == SFIT_STATE_OUT && c->cursor->checkpoint_out == SFIT_NONE);
 }
 
 static sfit_status check_barriers(const checker *c) {

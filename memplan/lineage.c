@@ -1,4 +1,4 @@
-/* Starts from every buffer that a stage's mode would have made again, and takes out those that
+/* Starts from every buffer that a block's mode would have made again, and takes out those that
  * cannot be, or are not worth it, until none is left to take out. */
 #include "memplan/lineage.h"
 
@@ -36,9 +36,9 @@ static void note_use(const sfit_lineage *l, int32_t op, int32_t use) {
     l->uses[use] = (sfit_use_facts){op, facts->latest, NEVER};
     facts->first_op = facts->first_op == SFIT_NONE ? op : facts->first_op;
     facts->last_op = op;
-    facts->first_stage = o->stage < facts->first_stage ? o->stage : facts->first_stage;
-    facts->last_stage = o->stage > facts->last_stage ? o->stage : facts->last_stage;
-    facts->keeper = o->backward ? o->stage : facts->keeper;
+    facts->first_block = o->block < facts->first_block ? o->block : facts->first_block;
+    facts->last_block = o->block > facts->last_block ? o->block : facts->last_block;
+    facts->keeper = o->backward ? o->block : facts->keeper;
     facts->used_whole |= !in_sweep;
     facts->per_tile |= in_sweep && l->schedule->uses.at[use].access == SFIT_WRITE &&
                        buffer_at(l, use)->axis != SFIT_AXIS_SAMPLES;
@@ -47,7 +47,7 @@ static void note_use(const sfit_lineage *l, int32_t op, int32_t use) {
 static void find_sources(const sfit_lineage *l) {
     for (int32_t at = 0; at < l->schedule->buffers.count; at++) {
         l->buffers[at] = (sfit_buffer_facts){.first_op = SFIT_NONE,
-                                             .first_stage = NEVER,
+                                             .first_block = NEVER,
                                              .keeper = NEVER,
                                              .latest = SFIT_NONE,
                                              .until = NEVER};
@@ -81,12 +81,13 @@ static bool mode_remakes(const sfit_lineage *l, int32_t index) {
     const sfit_buffer *buffer = &l->schedule->buffers.at[index];
     const sfit_buffer_facts *facts = &l->buffers[index];
     if (buffer->upkeep != SFIT_HOLD_OR_REMAKE || buffer->axis != SFIT_AXIS_SAMPLES ||
-        buffer->tenure != SFIT_TRANSIENT || facts->first_stage != facts->last_stage ||
+        buffer->tenure != SFIT_TRANSIENT || facts->first_block != facts->last_block ||
         facts->used_whole) {
         return false;
     }
     const bool is_gradient = l->schedule->ops.at[facts->first_op].backward;
-    return l->modes[facts->first_stage] >= (is_gradient ? SFIT_STREAM_BACKWARD : SFIT_RECOMPUTE);
+    return l->modes[facts->first_block] >=
+           (is_gradient ? SFIT_STREAM_TILES_BACKWARD : SFIT_RECOMPUTE);
 }
 
 /* Holds all that the op writes. Returns whether that changed anything. */
@@ -103,9 +104,9 @@ static bool hold_outputs(const sfit_lineage *l, int32_t op) {
 }
 
 /* Repeating a forward op keeps its held inputs alive, which must cost less than its outputs do. An
- * input that a later stage uses is not kept for this one: the stages' costs would no longer add. */
+ * input that a later block uses is not kept for this one: the blocks' costs would no longer add. */
 static bool is_worth_repeating(const sfit_lineage *l, int32_t op) {
-    const int32_t stage = l->schedule->ops.at[op].stage;
+    const int32_t block = l->schedule->ops.at[op].block;
     const operands all = operands_of(l, op);
     uint64_t saved = 0;
     uint64_t spent = 0;
@@ -115,8 +116,8 @@ static bool is_worth_repeating(const sfit_lineage *l, int32_t op) {
         if (facts->remade) {
             saved = sfit_add(saved, writes(l, use) ? buffer->unit_bytes : 0);
         } else if (!writes(l, use) && buffer->axis == SFIT_AXIS_SAMPLES &&
-                   buffer->tenure == SFIT_TRANSIENT && facts->keeper > stage) {
-            spent = sfit_add(spent, facts->last_stage > stage ? SFIT_TOO_BIG : buffer->unit_bytes);
+                   buffer->tenure == SFIT_TRANSIENT && facts->keeper > block) {
+            spent = sfit_add(spent, facts->last_block > block ? SFIT_TOO_BIG : buffer->unit_bytes);
         }
     }
     return spent < saved;
@@ -160,7 +161,7 @@ static bool hold_more(const sfit_lineage *l) {
     const sfit_scheduled_op *ops = l->schedule->ops.at;
     bool changed = false;
     for (int32_t op = 0; op < l->schedule->ops.count && !ops[op].backward; op++) {
-        if (l->modes[ops[op].stage] != SFIT_KEEP && !is_worth_repeating(l, op)) {
+        if (l->modes[ops[op].block] != SFIT_KEEP && !is_worth_repeating(l, op)) {
             changed |= hold_outputs(l, op);
         }
     }
@@ -168,7 +169,7 @@ static bool hold_more(const sfit_lineage *l) {
         l->buffers[at].until = SFIT_NONE;
     }
     for (int32_t op = l->schedule->ops.count - 1; op >= 0; op--) {
-        if (l->modes[ops[op].stage] != SFIT_KEEP && sfit_op_is_in_sweep(l->schedule, op)) {
+        if (l->modes[ops[op].block] != SFIT_KEEP && sfit_op_is_in_sweep(l->schedule, op)) {
             changed |= hold_if_unrepeatable(l, op);
         }
     }

@@ -14,8 +14,8 @@ typedef struct sfit_use_facts {
 typedef struct sfit_buffer_facts {
     bool remade;
     int32_t first_op, last_op;
-    int32_t first_stage, last_stage;
-    int32_t keeper;        /* the earliest stage whose backward pass uses it */
+    int32_t first_block, last_block;
+    int32_t keeper;        /* the earliest block whose backward pass uses it */
     bool used_whole;       /* by an op outside a sweep */
     bool per_tile;         /* it has no axis of samples, yet each tile writes over it */
     int32_t latest, until; /* working values */

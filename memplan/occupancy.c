@@ -75,7 +75,7 @@ static int32_t clear_of_each(const claims *others, int32_t passed, claim *wanted
         const uint64_t meets =
             (uint64_t)(other->first <= wanted->last) & (uint64_t)(wanted->first <= other->last);
         const uint64_t end = other->end & -meets;
-        begin = end > begin ? end : begin;
+        begin = sfit_max_size(end, begin);
     }
     wanted->begin = begin;
     wanted->end = begin + bytes;
@@ -100,8 +100,8 @@ static void merge(sfit_occupancy *taken, claims *merged, claim one) {
     const int32_t from = first_reaching(merged, one.begin);
     int32_t to = from;
     for (; to < merged->count && merged->at[to].begin <= one.end; to++) {
-        one.begin = merged->at[to].begin < one.begin ? merged->at[to].begin : one.begin;
-        one.end = merged->at[to].end > one.end ? merged->at[to].end : one.end;
+        one.begin = sfit_min_size(merged->at[to].begin, one.begin);
+        one.end = sfit_max_size(merged->at[to].end, one.end);
     }
     replace(taken, merged, from, to, one);
 }

@@ -85,7 +85,7 @@ static uint64_t stack_all(packer *p) {
         memmove(&p->items[done + 1], &p->items[done], (lowest - done) * sizeof next);
         p->items[done] = next;
         const uint64_t end = next.offset + next.bytes;
-        top = end > top ? end : top;
+        top = sfit_max_size(end, top);
         uint64_t least = UINT64_MAX;
         for (size_t at = done + 1; at < p->count; at++) {
             item *other = &p->items[at];

@@ -89,7 +89,7 @@ static void note_outputs(copier *c, const sfit_scheduled_op *copied) {
     }
 }
 
-/* The recursion is at most as deep as a stage's forward pass is long. */
+/* The recursion is at most as deep as a block's forward pass is long. */
 static void copy_op(copier *c, int32_t index) {
     const sfit_scheduled_op *op = &c->plain->ops.at[index];
     for (int32_t missing = missing_input(c, op); missing != SFIT_NONE && !c->out_of_memory;
@@ -146,14 +146,14 @@ static void copy_ops(copier *c) {
     int32_t pass_begin = 0;
     for (int32_t op = 0; op < c->plain->ops.count && !c->out_of_memory;) {
         c->here = &ops[op];
-        if (ops[op].stage != ops[pass_begin].stage ||
+        if (ops[op].block != ops[pass_begin].block ||
             ops[op].backward != ops[pass_begin].backward) {
             pass_begin = op;
             c->era++;
         }
         c->ops[op].place = c->out->ops.count;
-        const sfit_mode streams = ops[op].backward ? SFIT_STREAM_BACKWARD : SFIT_STREAM;
-        if (c->lineage.modes[ops[op].stage] >= streams && sfit_op_is_in_sweep(c->plain, op)) {
+        const sfit_mode streams = ops[op].backward ? SFIT_STREAM_TILES_BACKWARD : SFIT_STREAM_TILES;
+        if (c->lineage.modes[ops[op].block] >= streams && sfit_op_is_in_sweep(c->plain, op)) {
             stream_sweep(c, &c->plain->loops.at[ops[op].loop], pass_begin);
             op = c->plain->loops.at[ops[op].loop].end;
         } else {

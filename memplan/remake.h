@@ -10,16 +10,16 @@
 
 #include "memplan/schedule.h"
 
-/* What becomes of the values that one stage alone uses. */
+/* What becomes of the values that one block alone uses. */
 typedef enum sfit_mode {
     SFIT_KEEP,
-    SFIT_RECOMPUTE,       /* the forward pass's are made once more, for the backward pass */
-    SFIT_STREAM_BACKWARD, /* each backward sweep makes those that it needs, and the gradients */
-    SFIT_STREAM,          /* so does each forward sweep, so that none is ever whole */
+    SFIT_RECOMPUTE,             /* the forward pass's are made once more, for the backward pass */
+    SFIT_STREAM_TILES_BACKWARD, /* each backward sweep makes those that it needs, gradients too */
+    SFIT_STREAM_TILES,          /* so does each forward sweep, so that none is ever whole */
     SFIT_MODES
 } sfit_mode;
 
-/* Fills `remade`, which is empty, given a mode for each stage. A stage whose mode is not SFIT_KEEP
+/* Fills `remade`, which is empty, given a mode for each block. A block whose mode is not SFIT_KEEP
  * must lie outside the bodies of time loops, and have one size of tile.
  *
  * Every op of `remade` is a copy of one of `plain`, with the same uses in the same order. Only an

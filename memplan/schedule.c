@@ -46,7 +46,7 @@ sfit_calls sfit_op_calls(const sfit_schedule *schedule, int32_t op) {
         return (sfit_calls){.without_replay = calls, .total = calls, .whole = whole};
     }
     const double per_replay = calls * (double)replaying->tile / (double)replaying->extent;
-    const double replays = sfit_revolve_replays(sfit_loop_tiles(replaying), replaying->slots);
+    const double replays = sfit_revolve_replays(sfit_loop_tiles(replaying), replaying->checkpoints);
     return (sfit_calls){calls, per_replay, calls + per_replay * replays,
                         whole + whole / (double)sfit_loop_tiles(replaying) * replays};
 }

@@ -25,13 +25,13 @@ typedef enum sfit_axis {
  *     turn [turn_begin, turn_end)        once, after the last chunk; sees the whole of time
  *     backward body [turn_end, end)      on each chunk, last to first, right after its forward body
  *
- * and reaches earlier chunks by replaying from `slots` checkpoints of the state. */
+ * and reaches earlier chunks by replaying from the state at one of its `checkpoints`. */
 typedef struct sfit_loop {
     sfit_axis axis;
     int64_t extent, tile;
     int32_t parent, begin, end;
     bool reverses;
-    int32_t turn_begin, turn_end, slots;
+    int32_t turn_begin, turn_end, checkpoints;
 } sfit_loop;
 
 typedef enum sfit_span {
@@ -42,7 +42,7 @@ typedef enum sfit_span {
 
 typedef enum sfit_tenure {
     SFIT_TRANSIENT,
-    SFIT_CHECKPOINT, /* a time loop's state: one copy for each of its slots */
+    SFIT_CHECKPOINT, /* a time loop's state: one copy for each of its checkpoints */
     SFIT_PERSISTENT  /* valid before, during and after the schedule */
 } sfit_tenure;
 
@@ -86,11 +86,11 @@ typedef struct sfit_use {
     sfit_access access;
 } sfit_use;
 
-/* A schedule runs its stages forward in order, then backward in reverse order. */
+/* A schedule runs its blocks forward in order, then backward in reverse order. */
 typedef struct sfit_scheduled_op {
     int32_t first_use, use_count;
     int32_t loop; /* the innermost */
-    int32_t stage;
+    int32_t block;
     bool backward;
     bool once;        /* left out when its chunk is replayed */
     unsigned reduces; /* SFIT_AXIS_BIT of each axis that it must see whole: the barriers */

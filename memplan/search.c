@@ -8,7 +8,7 @@
 
 struct sfit_search {
     sfit_survey survey;
-    sfit_pick *picks; /* one for each stage */
+    sfit_pick *picks; /* one for each block */
 };
 
 /* What came of looking for a schedule within an arena. */
@@ -24,7 +24,7 @@ sfit_status sfit_search_create(const sfit_space *space, const sfit_search *earli
     if (!s) {
         return SFIT_FAIL_MEMORY(error);
     }
-    s->picks = sfit_allocate(space->schedule->hooks, (size_t)space->stages, sizeof *s->picks);
+    s->picks = sfit_allocate(space->schedule->hooks, (size_t)space->blocks, sizeof *s->picks);
     const sfit_status status =
         s->picks ? sfit_survey_open(&s->survey, space, earlier ? &earlier->survey : NULL, error)
                  : SFIT_FAIL_MEMORY(error);
@@ -46,10 +46,10 @@ void sfit_search_destroy(sfit_search *search) {
 
 uint64_t sfit_search_host_bytes(const sfit_search *search) {
     const sfit_space *space = &search->survey.space;
-    const uint64_t links = (uint64_t)space->stages + (uint64_t)space->run_count;
-    const uint64_t profiles = (uint64_t)space->layouts * (uint64_t)space->stages + links;
+    const uint64_t links = (uint64_t)space->blocks + (uint64_t)space->run_count;
+    const uint64_t profiles = (uint64_t)space->layouts * (uint64_t)space->blocks + links;
     return (uint64_t)space->options *
-           (profiles * sizeof(sfit_stage_profile) + links * sizeof(sfit_option));
+           (profiles * sizeof(sfit_block_profile) + links * sizeof(sfit_option));
 }
 
 uint64_t sfit_search_least_bytes(const sfit_search *search) {
@@ -65,7 +65,7 @@ static int by_promise(const void *left, const void *right) {
     if (a->has_runs != b->has_runs) {
         return a->has_runs - b->has_runs;
     }
-    return a->layout != b->layout ? a->layout - b->layout : a->slots - b->slots;
+    return a->layout != b->layout ? a->layout - b->layout : a->checkpoints - b->checkpoints;
 }
 
 static void rank_scenarios(sfit_survey *s, uint64_t limit, bool with_runs) {
@@ -83,13 +83,13 @@ static void rank_scenarios(sfit_survey *s, uint64_t limit, bool with_runs) {
 static void take_picks(sfit_search *search, const sfit_scenario *c) {
     sfit_survey *s = &search->survey;
     s->choice.layout = c->layout;
-    s->choice.slots = c->slots;
-    for (int32_t stage = 0; stage < s->space.stages; stage++) {
-        const sfit_pick pick = search->picks[stage];
+    s->choice.checkpoints = c->checkpoints;
+    for (int32_t block = 0; block < s->space.blocks; block++) {
+        const sfit_pick pick = search->picks[block];
         const bool begins_run = c->has_runs && s->link_runs[pick.link] != SFIT_NONE &&
-                                s->links[pick.link].first == stage;
-        s->choice.options[stage] = pick.option;
-        s->choice.runs[stage] = begins_run ? s->links[pick.link].end - stage : 0;
+                                s->links[pick.link].first == block;
+        s->choice.options[block] = pick.option;
+        s->choice.runs[block] = begins_run ? s->links[pick.link].end - block : 0;
     }
 }
 
@@ -151,7 +151,7 @@ static sfit_status descend(sfit_search *search, uint64_t arena_limit, bool with_
     const bool among_runs = with_runs && s->space.run_count > 0;
     uint64_t rung = sfit_round_up(arena_limit, rung_spacing(arena_limit, among_runs));
     for (a->tries = 1;; a->tries++) {
-        a->live_limit = rung > least ? rung : least;
+        a->live_limit = sfit_max_size(rung, least);
         SFIT_TRY(choose(search, a->live_limit, with_runs, &a->seconds, error));
         SFIT_TRY(build_and_pack(search, error));
         a->arena_bytes = schedule->arena_bytes;

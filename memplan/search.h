@@ -1,7 +1,7 @@
 /* Picks the fastest schedule that fits, out of a space that the caller builds them from.
  *
- * A choice is a layout of time loops, a number of checkpoint slots, and an option for each stage.
- * It may also join stages into runs, each of which takes one option for all of its stages.
+ * A choice is a layout of time loops, a number of checkpoints, and an option for each block.
+ * It may also join blocks into runs, each of which takes one option for all of its blocks.
  * What the options mean is the caller's business: the search learns their memory and time by
  * building one schedule for each layout and option, and looking at it. */
 #ifndef SFIT_MEMPLAN_SEARCH_H
@@ -10,23 +10,23 @@
 #include "memplan/chain.h"
 #include "memplan/schedule.h"
 
-/* No choice does the forward work of any stage, or of any run, more often than this. */
+/* No choice does the forward work of any block, or of any run, more often than this. */
 #define SFIT_MOST_FORWARD_PASSES 8
-#define SFIT_MOST_SLOTS 256
+#define SFIT_MOST_CHECKPOINTS 256
 
 typedef struct sfit_choice {
-    int32_t layout, slots;
-    int32_t *options; /* one for each stage; a run has that of its first */
-    int32_t *runs;    /* NULL, or for each stage the length of the run that it begins, or 0 */
+    int32_t layout, checkpoints;
+    int32_t *options; /* one for each block; a run has that of its first */
+    int32_t *runs;    /* NULL, or for each block the length of the run that it begins, or 0 */
     bool sketch;      /* only the schedule will be looked at */
 } sfit_choice;
 
 /* Layout 0 with option 0 throughout must recompute nothing, and no option may need much less memory
- * than the first and the last do. An option may change only its own stage's ops, and what is kept
- * for them. The ops of a run all belong to its first stage. A layout's time loops have equally many
+ * than the first and the last do. An option may change only its own block's ops, and what is kept
+ * for them. The ops of a run all belong to its first block. A layout's time loops have equally many
  * chunks. */
 typedef struct sfit_space {
-    int32_t stages, layouts, options;
+    int32_t blocks, layouts, options;
     const sfit_link *runs; /* those worth trying in layout 0, by rising `end` */
     int32_t run_count;
     int32_t first_run_option; /* those before it are not worth trying on a run */
@@ -65,9 +65,9 @@ sfit_status sfit_search_fit(sfit_search *search, uint64_t arena_limit, sfit_erro
 sfit_status sfit_search_fit_without_runs(sfit_search *search, uint64_t arena_limit,
                                          sfit_error *error);
 
-/* The numbers of slots worth trying are 1 and then each one's successor, while below `chunks`. */
-static inline int32_t sfit_next_slots(int32_t slots) {
-    return slots + 1 + slots / 16;
+/* The numbers of checkpoints worth trying are 1 and its successors, while below `chunks`. */
+static inline int32_t sfit_next_checkpoints(int32_t checkpoints) {
+    return checkpoints + 1 + checkpoints / 16;
 }
 
 #endif

@@ -11,12 +11,12 @@
 /* Of two equally fast choices, the one without a run wins. */
 #define RUN_HANDICAP (1 + 1e-10)
 
-static sfit_stage_profile *profiles_of(const sfit_survey *s, int32_t layout, int32_t stage) {
-    return &s->profiles[((size_t)layout * (size_t)s->space.stages + (size_t)stage) *
+static sfit_block_profile *profiles_of(const sfit_survey *s, int32_t layout, int32_t block) {
+    return &s->profiles[((size_t)layout * (size_t)s->space.blocks + (size_t)block) *
                         (size_t)s->space.options];
 }
 
-static sfit_stage_profile *run_profiles_of(const sfit_survey *s, int32_t run) {
+static sfit_block_profile *run_profiles_of(const sfit_survey *s, int32_t run) {
     return &s->run_profiles[(size_t)run * (size_t)s->space.options];
 }
 
@@ -29,10 +29,10 @@ sfit_status sfit_survey_build(sfit_survey *survey, bool sketch, sfit_error *erro
 
 void sfit_survey_choose_uniform(sfit_survey *survey, int32_t layout, int32_t option) {
     survey->choice.layout = layout;
-    survey->choice.slots = 1;
-    for (int32_t stage = 0; stage < survey->space.stages; stage++) {
-        survey->choice.options[stage] = option;
-        survey->choice.runs[stage] = 0;
+    survey->choice.checkpoints = 1;
+    for (int32_t block = 0; block < survey->space.blocks; block++) {
+        survey->choice.options[block] = option;
+        survey->choice.runs[block] = 0;
     }
 }
 
@@ -40,8 +40,8 @@ void sfit_survey_choose_uniform(sfit_survey *survey, int32_t layout, int32_t opt
 
 static double one_pass_over(const sfit_survey *s, sfit_link link) {
     double work = 0;
-    for (int32_t stage = link.first; stage < link.end; stage++) {
-        work += profiles_of(s, 0, stage)->forward_work.fixed;
+    for (int32_t block = link.first; block < link.end; block++) {
+        work += profiles_of(s, 0, block)->forward_work.fixed;
     }
     return work;
 }
@@ -49,8 +49,8 @@ static double one_pass_over(const sfit_survey *s, sfit_link link) {
 /* With `bounding` it has only the first and the last option, however many passes they take. */
 static sfit_chain chain_of(sfit_survey *s, const sfit_scenario *c, bool bounding) {
     const sfit_space *space = &s->space;
-    const sfit_chain chain = {.stages = space->stages,
-                              .link_count = space->stages + (c->has_runs ? space->run_count : 0),
+    const sfit_chain chain = {.blocks = space->blocks,
+                              .link_count = space->blocks + (c->has_runs ? space->run_count : 0),
                               .options = space->options,
                               .links = c->has_runs ? s->links : s->alone,
                               .table = s->table,
@@ -59,7 +59,7 @@ static sfit_chain chain_of(sfit_survey *s, const sfit_scenario *c, bool bounding
     sfit_option *option = s->table;
     for (int32_t link = 0; link < chain.link_count; link++) {
         const int32_t run = c->has_runs ? s->link_runs[link] : SFIT_NONE;
-        const sfit_stage_profile *profile = run == SFIT_NONE
+        const sfit_block_profile *profile = run == SFIT_NONE
                                                 ? profiles_of(s, c->layout, chain.links[link].first)
                                                 : run_profiles_of(s, run);
         const double most_work =
@@ -70,12 +70,13 @@ static sfit_chain chain_of(sfit_survey *s, const sfit_scenario *c, bool bounding
                 bounding ? at == first || at == chain.options - 1
                          : at >= first &&
                                sfit_tally_total(profile->forward_work, c->replays) <= most_work;
-            const uint64_t more_slots = sfit_mul(profile->slot_bytes, (uint64_t)c->slots - 1);
-            *option++ =
-                (sfit_option){.kept = profile->kept,
-                              .peak = allowed ? sfit_add(profile->peak, more_slots) : SFIT_TOO_BIG,
-                              .seconds = sfit_tally_total(profile->seconds, c->replays) *
-                                         (run == SFIT_NONE ? 1 : RUN_HANDICAP)};
+            const uint64_t more_checkpoints =
+                sfit_mul(profile->checkpoint_bytes, (uint64_t)c->checkpoints - 1);
+            *option++ = (sfit_option){.kept = profile->kept,
+                                      .peak = allowed ? sfit_add(profile->peak, more_checkpoints)
+                                                      : SFIT_TOO_BIG,
+                                      .seconds = sfit_tally_total(profile->seconds, c->replays) *
+                                                 (run == SFIT_NONE ? 1 : RUN_HANDICAP)};
         }
     }
     return chain;
@@ -90,13 +91,13 @@ sfit_chain sfit_survey_chain(sfit_survey *survey, const sfit_scenario *scenario)
 /* Layout 0 with its runs is numbered after the layouts. */
 static sfit_scenario first_scenario(const sfit_survey *s, int32_t index) {
     const bool has_runs = index == s->space.layouts;
-    return (sfit_scenario){.layout = has_runs ? 0 : index, .slots = 1, .has_runs = has_runs};
+    return (sfit_scenario){.layout = has_runs ? 0 : index, .checkpoints = 1, .has_runs = has_runs};
 }
 
 static sfit_status see_layout(sfit_survey *s, int32_t layout, int32_t option, sfit_error *error) {
     sfit_survey_choose_uniform(s, layout, option);
     SFIT_TRY(sfit_survey_build(s, true, error));
-    sfit_schedule_profile(s->space.schedule, s->space.stages, profiles_of(s, layout, 0) + option,
+    sfit_schedule_profile(s->space.schedule, s->space.blocks, profiles_of(s, layout, 0) + option,
                           (size_t)s->space.options);
     s->layouts[layout].chunks = sfit_schedule_chunks(s->space.schedule);
     if (layout == 0 && option == 0) {
@@ -115,7 +116,7 @@ static sfit_status see_round(sfit_survey *s, int32_t round, int32_t option, sfit
         }
     }
     SFIT_TRY(sfit_survey_build(s, true, error));
-    sfit_schedule_profile(s->space.schedule, s->space.stages, s->seen, 1);
+    sfit_schedule_profile(s->space.schedule, s->space.blocks, s->seen, 1);
     for (int32_t at = 0; at < s->space.run_count; at++) {
         if (s->rounds[at] == round) {
             run_profiles_of(s, at)[option] = s->seen[runs[at].first];
@@ -146,7 +147,7 @@ static sfit_status find_bound(sfit_survey *s, int32_t index, sfit_error *error) 
     const sfit_chain chain = chain_of(s, &c, true);
     const uint64_t bytes = sfit_chain_least_bytes(&chain);
     const uint64_t bound = bytes - bytes / BOUND_SLACK;
-    layout->bound = bound > layout->bound ? bound : layout->bound;
+    layout->bound = sfit_max_size(bound, layout->bound);
     layout->has_own_bound = true;
     return SFIT_OK;
 }
@@ -185,9 +186,9 @@ static sfit_status complete(sfit_survey *s, int32_t index, sfit_error *error) {
     SFIT_TRY(c.has_runs ? complete(s, 0, error) : SFIT_OK);
     SFIT_TRY(see(s, index, false, error));
     const int64_t chunks = s->layouts[c.layout].chunks;
-    for (; c.slots == 1 || (c.slots < chunks && c.slots <= SFIT_MOST_SLOTS);
-         c.slots = sfit_next_slots(c.slots)) {
-        c.replays = sfit_revolve_replays(chunks, c.slots);
+    for (; c.checkpoints == 1 || (c.checkpoints < chunks && c.checkpoints <= SFIT_MOST_CHECKPOINTS);
+         c.checkpoints = sfit_next_checkpoints(c.checkpoints)) {
+        c.replays = sfit_revolve_replays(chunks, c.checkpoints);
         SFIT_TRY(add_scenario(s, c, error));
     }
     s->layouts[index].complete = true;
@@ -227,7 +228,7 @@ static sfit_status find_least(sfit_survey *s, bool with_runs, uint64_t *least, s
         for (int32_t at = 0; at < s->scenarios.count; at++) {
             const sfit_scenario *c = &s->scenarios.at[at];
             const uint64_t bound = s->layouts[c->has_runs ? s->space.layouts : c->layout].bound;
-            const uint64_t bytes = c->least_bytes > bound ? c->least_bytes : bound;
+            const uint64_t bytes = sfit_max_size(c->least_bytes, bound);
             *least = bytes < *least && (with_runs || !c->has_runs) ? bytes : *least;
         }
         int32_t next = SFIT_NONE;
@@ -245,10 +246,10 @@ static sfit_status find_least(sfit_survey *s, bool with_runs, uint64_t *least, s
 /* ---- Setting up ---------------------------------------------------------------------------- */
 
 static void list_links(sfit_survey *s) {
-    for (int32_t stage = 0, run = 0, link = 0; stage < s->space.stages; stage++) {
-        s->links[link] = s->alone[stage] = (sfit_link){stage, stage + 1};
+    for (int32_t block = 0, run = 0, link = 0; block < s->space.blocks; block++) {
+        s->links[link] = s->alone[block] = (sfit_link){block, block + 1};
         s->link_runs[link++] = SFIT_NONE;
-        for (; run < s->space.run_count && s->space.runs[run].end == stage + 1; run++) {
+        for (; run < s->space.run_count && s->space.runs[run].end == block + 1; run++) {
             s->links[link] = s->space.runs[run];
             s->link_runs[link++] = run;
         }
@@ -261,7 +262,7 @@ static void assign_rounds(sfit_survey *s) {
         s->rounds[at] = SFIT_NONE;
     }
     for (int32_t left = s->space.run_count; left > 0; s->round_count++) {
-        int32_t room = s->space.stages;
+        int32_t room = s->space.blocks;
         for (int32_t at = s->space.run_count - 1; at >= 0; at--) {
             if (s->rounds[at] == SFIT_NONE && s->space.runs[at].end <= room) {
                 s->rounds[at] = s->round_count;
@@ -274,22 +275,22 @@ static void assign_rounds(sfit_survey *s) {
 
 static bool allocate(sfit_survey *s) {
     const sfit_hooks *hooks = s->space.schedule->hooks;
-    const size_t stages = (size_t)s->space.stages;
+    const size_t blocks = (size_t)s->space.blocks;
     const size_t options = (size_t)s->space.options;
     const size_t layouts = (size_t)s->space.layouts;
     const size_t runs = (size_t)s->space.run_count + 1;
-    s->choice.options = sfit_allocate(hooks, stages, sizeof *s->choice.options);
-    s->choice.runs = sfit_allocate(hooks, stages, sizeof *s->choice.runs);
+    s->choice.options = sfit_allocate(hooks, blocks, sizeof *s->choice.options);
+    s->choice.runs = sfit_allocate(hooks, blocks, sizeof *s->choice.runs);
     s->layouts = sfit_allocate(hooks, layouts + 1, sizeof *s->layouts);
-    s->profiles = sfit_allocate(hooks, sfit_mul(stages * options, layouts), sizeof *s->profiles);
+    s->profiles = sfit_allocate(hooks, sfit_mul(blocks * options, layouts), sizeof *s->profiles);
     s->run_profiles = sfit_allocate(hooks, runs * options, sizeof *s->run_profiles);
-    s->seen = sfit_allocate(hooks, stages, sizeof *s->seen);
+    s->seen = sfit_allocate(hooks, blocks, sizeof *s->seen);
     s->rounds = sfit_allocate(hooks, runs, sizeof *s->rounds);
-    s->alone = sfit_allocate(hooks, stages, sizeof *s->alone);
-    s->links = sfit_allocate(hooks, stages + runs, sizeof *s->links);
-    s->link_runs = sfit_allocate(hooks, stages + runs, sizeof *s->link_runs);
-    s->table = sfit_allocate(hooks, (stages + runs) * options, sizeof *s->table);
-    s->ahead = sfit_allocate(hooks, stages + 1, sizeof *s->ahead);
+    s->alone = sfit_allocate(hooks, blocks, sizeof *s->alone);
+    s->links = sfit_allocate(hooks, blocks + runs, sizeof *s->links);
+    s->link_runs = sfit_allocate(hooks, blocks + runs, sizeof *s->link_runs);
+    s->table = sfit_allocate(hooks, (blocks + runs) * options, sizeof *s->table);
+    s->ahead = sfit_allocate(hooks, blocks + 1, sizeof *s->ahead);
     return s->choice.options && s->choice.runs && s->layouts && s->profiles && s->run_profiles &&
            s->seen && s->rounds && s->alone && s->links && s->link_runs && s->table && s->ahead;
 }
@@ -298,7 +299,7 @@ static sfit_status learn_from(sfit_survey *s, const sfit_survey *earlier, sfit_e
     const size_t layouts = (size_t)s->space.layouts;
     const size_t row = (size_t)s->space.options * sizeof *s->profiles;
     memcpy(s->layouts, earlier->layouts, (layouts + 1) * sizeof *s->layouts);
-    memcpy(s->profiles, earlier->profiles, layouts * (size_t)s->space.stages * row);
+    memcpy(s->profiles, earlier->profiles, layouts * (size_t)s->space.blocks * row);
     memcpy(s->run_profiles, earlier->run_profiles, (size_t)s->space.run_count * row);
     s->plainest_bytes = earlier->plainest_bytes;
     for (int32_t at = 0; at < earlier->scenarios.count; at++) {

@@ -6,9 +6,9 @@
 #include "memplan/profile.h"
 #include "memplan/search.h"
 
-/* A layout with a number of slots, or layout 0 with its runs: what is left to choose is a chain. */
+/* A layout with so many checkpoints, or layout 0 with its runs: what remains is a chain. */
 typedef struct sfit_scenario {
-    int32_t layout, slots;
+    int32_t layout, checkpoints;
     bool has_runs;
     double replays;
     uint64_t least_bytes;
@@ -30,13 +30,13 @@ typedef struct sfit_survey {
     uint64_t plainest_bytes;
 
     sfit_layout_facts *layouts;       /* and after them, layout 0 with its runs */
-    sfit_stage_profile *profiles;     /* [layouts][stages][options], each with one slot */
-    sfit_stage_profile *run_profiles; /* [run_count][options] */
-    sfit_stage_profile *seen;         /* [stages]: of the schedule in hand */
+    sfit_block_profile *profiles;     /* [layouts][blocks][options], each with one checkpoint */
+    sfit_block_profile *run_profiles; /* [run_count][options] */
+    sfit_block_profile *seen;         /* [blocks]: of the schedule in hand */
     int32_t *rounds;                  /* [run_count]: runs that do not overlap share schedules */
     int32_t round_count;
 
-    sfit_link *alone;   /* a link for each stage */
+    sfit_link *alone;   /* a link for each block */
     sfit_link *links;   /* those and the runs, */
     int32_t *link_runs; /* with the run that each is, or SFIT_NONE */
     sfit_option *table; /* of the scenario in hand */

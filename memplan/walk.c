@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "memplan/revolve.h"
 
-/* The recursion is as deep as loops nest, plus one level for each slot. */
+/* The recursion is as deep as loops nest, plus one level for each checkpoint. */
 
 /* One execution of a loop. */
 typedef struct pass {
@@ -27,54 +27,57 @@ static sfit_cursor cursor_at(const pass *p, int64_t tile) {
     return cursor;
 }
 
-static sfit_status run_forward(pass *p, int64_t chunk, int32_t slot_in, int32_t slot_out) {
+static sfit_status run_forward(pass *p, int64_t chunk, int32_t checkpoint_in,
+                               int32_t checkpoint_out) {
     sfit_cursor cursor = cursor_at(p, chunk);
-    cursor.slot_in = slot_in;
-    cursor.slot_out = slot_out;
+    cursor.checkpoint_in = checkpoint_in;
+    cursor.checkpoint_out = checkpoint_out;
     cursor.replay = chunk < p->tiles_seen;
     p->tiles_seen += !cursor.replay;
     const int32_t end = p->loop->reverses ? p->loop->turn_begin : p->loop->end;
     return run_ops(p->walk, p->index, p->loop->begin, end, &cursor);
 }
 
-/* Runs chunks [from, to) forward, leaving the state after them in `slot_out`. */
-static sfit_status advance(pass *p, int64_t from, int64_t to, int32_t slot_in, int32_t slot_out) {
+/* Runs chunks [from, to) forward, leaving the state after them in `checkpoint_out`. */
+static sfit_status advance(pass *p, int64_t from, int64_t to, int32_t checkpoint_in,
+                           int32_t checkpoint_out) {
     for (int64_t chunk = from; chunk < to; chunk++) {
-        SFIT_TRY(run_forward(p, chunk, chunk == from ? slot_in : slot_out, slot_out));
+        SFIT_TRY(
+            run_forward(p, chunk, chunk == from ? checkpoint_in : checkpoint_out, checkpoint_out));
     }
     return SFIT_OK;
 }
 
-/* A loop that does not reverse. With two slots, a chunk's first state outlasts the chunk. */
+/* A loop that does not reverse. With two checkpoints, a chunk's first state outlasts the chunk. */
 static sfit_status run_through(pass *p) {
-    const int32_t slots = p->loop->slots > 1 ? 2 : 1;
+    const int32_t checkpoints = p->loop->checkpoints > 1 ? 2 : 1;
     for (int64_t chunk = 0; chunk < p->tiles; chunk++) {
-        const int32_t slot_in = chunk ? (int32_t)((chunk - 1) % slots) : SFIT_NONE;
-        SFIT_TRY(run_forward(p, chunk, slot_in, (int32_t)(chunk % slots)));
+        const int32_t checkpoint_in = chunk ? (int32_t)((chunk - 1) % checkpoints) : SFIT_NONE;
+        SFIT_TRY(run_forward(p, chunk, checkpoint_in, (int32_t)(chunk % checkpoints)));
     }
     return SFIT_OK;
 }
 
-static sfit_status reverse_chunk(pass *p, int64_t chunk, int32_t slot) {
-    SFIT_TRY(run_forward(p, chunk, slot, SFIT_NONE));
+static sfit_status reverse_chunk(pass *p, int64_t chunk, int32_t checkpoint) {
+    SFIT_TRY(run_forward(p, chunk, checkpoint, SFIT_NONE));
     if (chunk == p->tiles - 1) {
         SFIT_TRY(run_ops(p->walk, p->index, p->loop->turn_begin, p->loop->turn_end, &p->outside));
     }
     sfit_cursor cursor = cursor_at(p, chunk);
-    cursor.slot_in = slot;
+    cursor.checkpoint_in = checkpoint;
     return run_ops(p->walk, p->index, p->loop->turn_end, p->loop->end, &cursor);
 }
 
-/* Reverses chunks [from, to). `slot` holds the state before them, and the later slots are free. */
-static sfit_status reverse(pass *p, int64_t from, int64_t to, int32_t slot) {
-    const int32_t next = slot + 1;
+/* Reverses chunks [from, to). `checkpoint` holds the state before them; later ones are free. */
+static sfit_status reverse(pass *p, int64_t from, int64_t to, int32_t checkpoint) {
+    const int32_t next = checkpoint + 1;
     while (to - from > 1) {
-        const int64_t split = from + sfit_revolve_split(to - from, p->loop->slots - next);
-        SFIT_TRY(advance(p, from, split, slot, next));
+        const int64_t split = from + sfit_revolve_split(to - from, p->loop->checkpoints - next);
+        SFIT_TRY(advance(p, from, split, checkpoint, next));
         SFIT_TRY(reverse(p, split, to, next));
         to = split;
     }
-    return reverse_chunk(p, from, slot);
+    return reverse_chunk(p, from, checkpoint);
 }
 
 static sfit_status run_loop(const sfit_walk *walk, int32_t index, const sfit_cursor *outside) {
@@ -118,7 +121,7 @@ static sfit_status run_ops(const sfit_walk *walk, int32_t loop, int32_t begin, i
 }
 
 sfit_status sfit_walk_run(const sfit_walk *walk) {
-    sfit_cursor cursor = {.slot_in = SFIT_NONE, .slot_out = SFIT_NONE};
+    sfit_cursor cursor = {.checkpoint_in = SFIT_NONE, .checkpoint_out = SFIT_NONE};
     cursor.count[SFIT_AXIS_SAMPLES] = walk->samples;
     cursor.count[SFIT_AXIS_TIME] = walk->steps;
     return run_ops(walk, SFIT_NONE, 0, walk->schedule->ops.count, &cursor);

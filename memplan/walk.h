@@ -9,8 +9,8 @@ typedef struct sfit_cursor {
     int64_t first[SFIT_AXES];
     int64_t count[SFIT_AXES];
     bool replay;
-    int32_t slot_in;  /* SFIT_NONE at the start of time */
-    int32_t slot_out; /* SFIT_NONE if nothing will read the state */
+    int32_t checkpoint_in;  /* SFIT_NONE at the start of time */
+    int32_t checkpoint_out; /* SFIT_NONE if nothing will read the state */
 } sfit_cursor;
 
 typedef sfit_status (*sfit_visit)(void *context, int32_t op, const sfit_cursor *cursor);

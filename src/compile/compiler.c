@@ -114,7 +114,8 @@ static sfit_status emit(sfit_compiler *c, const sfit_choice *choice, sfit_error 
         .training = c->training,
         .sketch = choice->sketch,
         .windows = takes_windows(c, choice),
-        .slots = takes_windows(c, choice) ? 2 : choice->slots, /* a window's start, and its end */
+        /* A window has one at its start and one at its end. */
+        .checkpoints = takes_windows(c, choice) ? 2 : choice->checkpoints,
         .units = no_buffers(c->program.hooks, (size_t)c->split.units.count, sizeof *e.units),
         .parcels =
             no_buffers(c->program.hooks, (size_t)c->target->parcels.all.count, sizeof *e.parcels),
@@ -136,7 +137,7 @@ static sfit_status emit(sfit_compiler *c, const sfit_choice *choice, sfit_error 
 
 static bool was_just_emitted(const sfit_compiler *c, const sfit_choice *choice) {
     bool same = c->plain.blocks.count == c->executable.blocks.count &&
-                c->plain_layout == choice->layout && c->plain_slots == choice->slots;
+                c->plain_layout == choice->layout && c->plain_checkpoints == choice->checkpoints;
     for (int32_t at = 0; same && at < c->plain.blocks.count; at++) {
         const sfit_block_plan *a = &c->plain.blocks.at[at];
         const sfit_block_plan *b = &c->executable.blocks.at[at];
@@ -151,7 +152,7 @@ static sfit_status emit_plain(sfit_compiler *c, const sfit_choice *choice, sfit_
     SFIT_TRY(emit(c, choice, error));
     sfit_runs_set_aside(&c->executable, &c->plain);
     c->plain_layout = choice->layout;
-    c->plain_slots = choice->slots;
+    c->plain_checkpoints = choice->checkpoints;
     for (int32_t at = 0; at < c->executable.blocks.count; at++) {
         if (!SFIT_PUSH(c->program.hooks, c->plain.blocks, c->executable.blocks.at[at])) {
             return SFIT_FAIL_MEMORY(error);
@@ -186,7 +187,7 @@ sfit_status sfit_compiler_open(sfit_compiler *compiler, const sfit_target *targe
     c->cut_count = training ? sfit_program_cuts(&c->program, c->cuts) : 0;
     c->chunk_count = list_sizes(target->timesteps, 2, c->chunks);
     c->tile_count = list_sizes(target->batch, 4, c->tiles);
-    c->space = (sfit_space){.stages = training ? c->program.blocks.count : 1,
+    c->space = (sfit_space){.blocks = training ? c->program.blocks.count : 1,
                             .layouts = 1 + c->cut_count * (c->chunk_count - 1) + has_windows(c),
                             .options = c->tile_count * (training ? SFIT_MODES : 1),
                             .runs = c->runs.at,

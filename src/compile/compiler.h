@@ -2,9 +2,8 @@
  *
  * Training: a layout is where the time loops end and how long a chunk is, and the last may be
  * truncated BPTT's windows; the option of a block or a run is its mode and its tile of samples.
- * Inference always
- * goes a step at a time, so that its memory does not grow with the timesteps, and has one stage
- * whose option is the tile. */
+ * Inference always goes a step at a time, so that its memory does not grow with the timesteps. The
+ * planner sees it as one block, whose option is the tile. */
 #ifndef SFIT_COMPILE_COMPILER_H
 #define SFIT_COMPILE_COMPILER_H
 
@@ -28,7 +27,7 @@ typedef struct sfit_compiler {
 
     /* The last choice with runs, as it was emitted. The next often differs only in their modes. */
     sfit_executable plain;
-    int32_t plain_layout, plain_slots;
+    int32_t plain_layout, plain_checkpoints;
 } sfit_compiler;
 
 /* `compiler` must be zeroed, and be closed whatever the result. */

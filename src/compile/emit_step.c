@@ -49,7 +49,7 @@ static void for_blocks_of_run(sfit_emitter *e, void (*emit)(sfit_emitter *e, int
  * A run's blocks share their sweeps, and none of their weights is let go or updated before the run
  * ends, since any of their ops may be repeated until then. No exchange stays in flight meanwhile:
  * the norms' sums would come round to its ticket. */
-static int32_t emit_stage(sfit_emitter *e) {
+static int32_t emit_block_or_run(sfit_emitter *e) {
     const int32_t block = e->block_index;
     if (e->block->run_blocks == 0) {
         sfit_emit_block_prefetch(e, block);
@@ -94,8 +94,8 @@ static void clear_accumulators(sfit_emitter *e, int32_t block) {
     clear_outer_gradients(e, block_at(e, first)->first_unit, block_at(e, last)->end_unit);
 }
 
-/* This and backward_stage return the last block that they emit. */
-static int32_t forward_stage(sfit_emitter *e, int32_t block) {
+/* This and emit_backward return the last block that they emit. */
+static int32_t emit_forward(sfit_emitter *e, int32_t block) {
     enter_block(e, block);
     if (starts_time_loop(e, block) && e->windows) {
         clear_accumulators(e, block);
@@ -103,7 +103,7 @@ static int32_t forward_stage(sfit_emitter *e, int32_t block) {
     if (starts_time_loop(e, block)) {
         sfit_emit_open_loop(e, SFIT_AXIS_TIME, e->target->timesteps, e->block->chunk_steps);
     }
-    return emit_stage(e);
+    return emit_block_or_run(e);
 }
 
 static void begin_turn(sfit_emitter *e) {
@@ -120,12 +120,12 @@ static void end_turn(sfit_emitter *e, int32_t last_block) {
     }
 }
 
-static int32_t backward_stage(sfit_emitter *e, int32_t block) {
+static int32_t emit_backward(sfit_emitter *e, int32_t block) {
     enter_block(e, block);
     if (ends_time_loop(e, block) && !e->windows) {
         end_turn(e, block);
     }
-    block = emit_stage(e);
+    block = emit_block_or_run(e);
     if (starts_time_loop(e, block) || ends_time_loop(e, block - 1)) {
         sfit_emit_drain(e);
     }
@@ -155,7 +155,7 @@ void sfit_emit_training(sfit_emitter *e) {
     sfit_emit_before_step(e);
     sfit_emit_prepare_for_step(e);
     for (int32_t block = 0; block < blocks; block++) {
-        block = forward_stage(e, block);
+        block = emit_forward(e, block);
         if (ends_time_loop(e, block) && !e->windows) {
             begin_turn(e);
         }
@@ -170,7 +170,7 @@ void sfit_emit_training(sfit_emitter *e) {
     sfit_emit_before_backward(e);
     e->backward = true;
     for (int32_t block = blocks - 1; block >= 0; block--) {
-        block = backward_stage(e, block);
+        block = emit_backward(e, block);
     }
     sfit_emit_after_step(e);
 }
@@ -183,7 +183,7 @@ void sfit_emit_inference(sfit_emitter *e) {
     sfit_emit_prepare_for_step(e);
     sfit_emit_open_loop(e, SFIT_AXIS_SAMPLES, e->target->batch, tile);
     for (int32_t block = 0; block < e->program->blocks.count; block++) {
-        forward_stage(e, block);
+        emit_forward(e, block);
     }
     if (e->chunked) {
         sfit_emit_close_loop(e);

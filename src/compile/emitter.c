@@ -112,7 +112,7 @@ void sfit_emit_open_loop(sfit_emitter *e, sfit_axis axis, int64_t extent, int64_
                             .tile = tile,
                             .parent = e->loop,
                             .begin = e->out->schedule.ops.count,
-                            .slots = e->slots};
+                            .checkpoints = e->checkpoints};
     if (e->status != SFIT_OK || !SFIT_PUSH(e->out->schedule.hooks, e->out->schedule.loops, loop)) {
         sfit_emit_fail_memory(e);
         return;
@@ -154,7 +154,7 @@ static void begin_call(sfit_emitter *e, sfit_call_kind kind) {
                           .occasion = e->occasion};
     e->scheduled = (sfit_scheduled_op){.first_use = e->out->schedule.uses.count,
                                        .loop = e->loop,
-                                       .stage = e->training ? e->block_index : 0,
+                                       .block = e->training ? e->block_index : 0,
                                        .backward = e->backward};
 }
 

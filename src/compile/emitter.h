@@ -46,7 +46,7 @@ typedef struct sfit_emitter {
     bool training;
     bool sketch;  /* only the schedule and the notes are wanted, so no call is kept */
     bool windows; /* each chunk of time goes backward right after it has gone forward */
-    int32_t slots;
+    int32_t checkpoints;
 
     sfit_unit_buffers *units;
     sfit_parcel_state *parcels;

@@ -36,7 +36,7 @@ static uint64_t reserve_bytes(const sfit_plan *plan) {
 }
 
 static uint64_t peak_with(const sfit_plan *plan, uint64_t arena_bytes) {
-    return sfit_add(sfit_larger(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
+    return sfit_add(sfit_max_size(arena_bytes, plan->least_arena_bytes), reserve_bytes(plan));
 }
 
 /* All that a search depends on, but for the model. */
@@ -169,10 +169,10 @@ static void summarise(sfit_plan *plan) {
     info->timesteps = info->chunk_steps = plan->target.timesteps;
     info->threads = plan->config.threads;
     info->reserve_bytes = reserve_bytes(plan);
-    info->arena_bytes = sfit_larger(schedule->arena_bytes, plan->validation.schedule.arena_bytes);
+    info->arena_bytes = sfit_max_size(schedule->arena_bytes, plan->validation.schedule.arena_bytes);
     /* A schedule that happens to pack better than the smallest one still needs that one's budget.
      */
-    info->arena_bytes = sfit_larger(info->arena_bytes, plan->least_arena_bytes);
+    info->arena_bytes = sfit_max_size(info->arena_bytes, plan->least_arena_bytes);
     info->live_bytes = schedule->live_bytes;
     info->peak_bytes = sfit_add(info->arena_bytes, info->reserve_bytes);
     info->host_peak_bytes = sfit_add(host_reserve_bytes(plan), info->offloaded_bytes);
@@ -192,7 +192,7 @@ static void summarise(sfit_plan *plan) {
     for (int32_t at = 0; at < schedule->loops.count; at++) {
         if (schedule->loops.at[at].axis == SFIT_AXIS_TIME) {
             info->chunk_steps = schedule->loops.at[at].tile;
-            info->checkpoints = schedule->loops.at[at].slots;
+            info->checkpoints = schedule->loops.at[at].checkpoints;
         }
     }
 }
@@ -221,7 +221,7 @@ static sfit_status choose(sfit_plan *plan, sfit_workshop *w, const sfit_plan_tun
         budget = plan->peak_without_runs;
     }
     const uint64_t limit =
-        budget == SFIT_TOO_BIG ? budget : sfit_larger(budget, least) - reserve_bytes(plan);
+        budget == SFIT_TOO_BIG ? budget : sfit_max_size(budget, least) - reserve_bytes(plan);
     SFIT_TRY(tuning->choose ? tuning->choose(tuning->context, &w->step, error)
                             : sfit_search_fit(w->step.search, limit, error));
     SFIT_TRY(take_executable(&w->step, &plan->step, error));

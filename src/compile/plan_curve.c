@@ -23,7 +23,7 @@ static sfit_status open_contender(contender *c, const sfit_plan *plan, sfit_room
     SFIT_TRY(sfit_workshop_open(w, &plan->config, error));
     SFIT_TRY(sfit_workshop_least(w, &c->least, error));
     SFIT_TRY(sfit_search_fit(w->step.search, SFIT_TOO_BIG, error));
-    c->most = sfit_larger(c->least, sfit_planner_arena(&w->step));
+    c->most = sfit_max_size(c->least, sfit_planner_arena(&w->step));
     return SFIT_OK;
 }
 
@@ -38,7 +38,7 @@ static sfit_status contend(contender *c, const sfit_plan *plan, uint64_t limit, 
                                : sfit_search_fastest(c->shop.step.search, limit, error));
     const sfit_effort effort = sfit_effort_of(&c->shop.step.compiler.executable, SFIT_NONE);
     if (effort.seconds < best->seconds) {
-        const uint64_t arena = sfit_larger(sfit_planner_arena(&c->shop.step), c->least);
+        const uint64_t arena = sfit_max_size(sfit_planner_arena(&c->shop.step), c->least);
         *best = (sfit_tradeoff){sfit_add(arena, plan->info.reserve_bytes), effort.seconds,
                                 sfit_passes(effort.forward_work, plan->one_pass.forward_work)};
     }
@@ -52,14 +52,14 @@ static sfit_status trace_curve(const sfit_plan *plan, contender all[SFIT_ROOMS],
     uint64_t most = 0;
     for (sfit_room room = 0; room < SFIT_ROOMS; room++) {
         SFIT_TRY(open_contender(&all[room], plan, room, error));
-        most = sfit_larger(most, all[room].most);
+        most = sfit_max_size(most, all[room].most);
     }
     const uint64_t least = all[SFIT_ROOM_NONE].least;
     sfit_tradeoff best = {.seconds = INFINITY};
     for (size_t at = 0; at < capacity; at++) {
         const double share = at ? (double)at / (double)(capacity - 1) : 0;
         const double spaced = (double)least * pow((double)most / (double)least, share);
-        const uint64_t limit = share < 1 ? sfit_larger((uint64_t)spaced, least) : SFIT_TOO_BIG;
+        const uint64_t limit = share < 1 ? sfit_max_size((uint64_t)spaced, least) : SFIT_TOO_BIG;
         const double before = best.seconds;
         for (sfit_room room = 0; room < SFIT_ROOMS; room++) {
             SFIT_TRY(contend(&all[room], plan, limit, &best, error));

@@ -3,10 +3,6 @@
 #include "base/versioned.h"
 #include "compile/plan.h"
 
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
 /* Offloading that was not asked for is a last resort. It takes no more memory than its smallest
  * plan without runs, and gives way to any plan without it whose budget holds such a plan too: a
  * roomier one could be the faster, and more budget would then make a step slower. Below that point
@@ -38,9 +34,9 @@ static void keep_better(sfit_plan **best, sfit_plan *other, uint64_t budget) {
         *best = other;
         return;
     }
-    const uint64_t floor =
-        smaller((*best)->info.min_peak_bytes,
-                other->target.room == SFIT_ROOM_NONE ? other->info.min_peak_bytes : UINT64_MAX);
+    const uint64_t floor = sfit_min_size(
+        (*best)->info.min_peak_bytes,
+        other->target.room == SFIT_ROOM_NONE ? other->info.min_peak_bytes : UINT64_MAX);
     const bool wins = is_better(other, *best, budget);
     sfit_plan_destroy(wins ? *best : other);
     *best = wins ? other : *best;
@@ -143,7 +139,7 @@ sfit_status sfit_plan_floor(const sfit_model *model, const sfit_plan_options *op
             sfit_plan *made = NULL;
             const sfit_status status =
                 sfit_plan_variant(model, options, tuning, variant, &made, error);
-            *bytes = status == SFIT_OK ? smaller(*bytes, made->info.min_peak_bytes) : *bytes;
+            *bytes = status == SFIT_OK ? sfit_min_size(*bytes, made->info.min_peak_bytes) : *bytes;
             sfit_plan_destroy(made);
             SFIT_TRY(status);
         }

@@ -124,8 +124,8 @@ void sfit_runs_set_aside(sfit_executable *emitted, sfit_executable *plain) {
     emitted->bindings = spare.bindings;
     for (int32_t op = 0; op < plain->schedule.ops.count; op++) {
         sfit_scheduled_op *scheduled = &plain->schedule.ops.at[op];
-        const sfit_block_plan *block = &emitted->blocks.at[scheduled->stage];
-        scheduled->stage = block->run_blocks ? block->run_first : scheduled->stage;
+        const sfit_block_plan *block = &emitted->blocks.at[scheduled->block];
+        scheduled->block = block->run_blocks ? block->run_first : scheduled->block;
     }
     for (int32_t at = 0; at < plain->notes.count; at++) {
         plain->schedule.buffers.at[at].upkeep = upkeep_of(&plain->notes.at[at]);

@@ -67,6 +67,6 @@ sfit_status sfit_workshop_least(sfit_workshop *w, uint64_t *arena_bytes, sfit_er
         SFIT_TRY(sfit_search_fit(w->validation.search, 0, error));
     }
     SFIT_TRY(sfit_search_fit(w->step.search, 0, error));
-    *arena_bytes = sfit_larger(sfit_planner_arena(&w->step), sfit_planner_arena(&w->validation));
+    *arena_bytes = sfit_max_size(sfit_planner_arena(&w->step), sfit_planner_arena(&w->validation));
     return SFIT_OK;
 }

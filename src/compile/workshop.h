@@ -27,8 +27,4 @@ static inline uint64_t sfit_planner_arena(const sfit_planner *planner) {
     return planner->compiler.executable.schedule.arena_bytes;
 }
 
-static inline uint64_t sfit_larger(uint64_t a, uint64_t b) {
-    return a > b ? a : b;
-}
-
 #endif

@@ -37,7 +37,7 @@ char *sfit_callers_array(const sfit_net *net, const sfit_run *run, const sfit_bu
 
 static int32_t copy_in_use(const binder *b, const sfit_buffer *buffer, sfit_access access) {
     if (buffer->tenure == SFIT_CHECKPOINT) {
-        return access == SFIT_STATE_IN ? b->cursor->slot_in : b->cursor->slot_out;
+        return access == SFIT_STATE_IN ? b->cursor->checkpoint_in : b->cursor->checkpoint_out;
     }
     return b->run->slot % buffer->copies;
 }

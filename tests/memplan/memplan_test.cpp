@@ -45,8 +45,8 @@ class Sketch {
         ops.push_back(o);
     }
 
-    void open(sfit_axis axis, int64_t extent, int64_t tile, int32_t slots = 0) {
-        loops.push_back({axis, extent, tile, open_, next(), 0, slots > 0, 0, 0, slots});
+    void open(sfit_axis axis, int64_t extent, int64_t tile, int32_t checkpoints = 0) {
+        loops.push_back({axis, extent, tile, open_, next(), 0, checkpoints > 0, 0, 0, checkpoints});
         open_ = static_cast<int32_t>(loops.size()) - 1;
     }
 
@@ -173,10 +173,10 @@ TEST_F(TiledSchedule, TheCheckerCatchesAWeightBeingOverwritten) {
 
 // Ops: 0 forward, 1 turn, 2 backward.
 struct Reversal {
-    Reversal(int64_t chunks, int32_t slots) {
+    Reversal(int64_t chunks, int32_t checkpoints) {
         s.buffers[state].tenure = SFIT_CHECKPOINT;
-        s.buffers[state].copies = slots;
-        s.open(SFIT_AXIS_TIME, chunks, 1, slots);
+        s.buffers[state].copies = checkpoints;
+        s.open(SFIT_AXIS_TIME, chunks, 1, checkpoints);
         s.op({{state, SFIT_STATE_IN}, {state, SFIT_STATE_OUT}, {kept, SFIT_WRITE}});
         s.begin_turn();
         s.op({{sum, SFIT_WRITE}});
@@ -198,22 +198,22 @@ TEST(Reversal, TheCheckerCatchesLostCheckpoints) {
     r.s.buffers[r.sum].offset = r.s.buffers[r.state].offset;
     EXPECT_THAT(r.s.verdict(), HasSubstr("does not hold the state"));
     r.s.buffers[r.state].copies = 1;
-    EXPECT_THAT(r.s.verdict(), HasSubstr("fewer slots"));
+    EXPECT_THAT(r.s.verdict(), HasSubstr("fewer checkpoints"));
 }
 
-TEST(ForwardLoop, AChunksFirstStateOutlastsItOnlyWithTwoSlots) {
+TEST(ForwardLoop, AChunksFirstStateOutlastsItOnlyWithTwoCheckpoints) {
     Sketch s;
     const int32_t state = s.buffer(1);
     s.buffers[state].tenure = SFIT_CHECKPOINT;
     s.buffers[state].copies = 2;
     s.open(SFIT_AXIS_TIME, 5, 1);
-    s.loops[0].slots = 2;
+    s.loops[0].checkpoints = 2;
     s.op({{state, SFIT_STATE_IN}, {state, SFIT_STATE_OUT}});
     s.op({{state, SFIT_STATE_IN}});
     s.close();
     s.plan();
     EXPECT_EQ(s.verdict(), "sound");
-    s.loops[0].slots = 1;
+    s.loops[0].checkpoints = 1;
     EXPECT_THAT(s.verdict(), HasSubstr("does not hold the state"));
 }
 
@@ -244,7 +244,7 @@ class Remaking : public testing::Test {
         sweep({{first, SFIT_READ}, {second, SFIT_WRITE}});
         sweep({{second, SFIT_READ}, {sum, SFIT_MODIFY}});
         s.op({{sum, SFIT_READ}, {weights, SFIT_MODIFY}});
-        const sfit_mode mode = SFIT_STREAM;
+        const sfit_mode mode = SFIT_STREAM_TILES;
         ASSERT_EQ(sfit_schedule_remake(&s.plan(), &mode, &remade, nullptr), SFIT_OK);
         ASSERT_EQ(sfit_schedule_analyse(&remade, nullptr), SFIT_OK);
         ASSERT_EQ(sfit_schedule_pack(&remade, nullptr), SFIT_OK);
@@ -311,7 +311,7 @@ TEST_F(Remaking, TheCheckerCatchesWeightsThatWereUpdatedTooSoon) {
 }
 
 struct Journey {
-    std::map<int32_t, int64_t> slot_step = {{SFIT_NONE, 0}};
+    std::map<int32_t, int64_t> precedes = {{SFIT_NONE, 0}};
     std::vector<int64_t> first_visits, reversed;
     int64_t forward_runs = 0, turns = 0, last_forward = -1;
 };
@@ -323,7 +323,7 @@ sfit_status travel(void *context, int32_t op, const sfit_cursor *cursor) {
         j.turns++;
         return SFIT_OK;
     }
-    EXPECT_EQ(j.slot_step.at(cursor->slot_in), step);
+    EXPECT_EQ(j.precedes.at(cursor->checkpoint_in), step);
     if (op == 2) {
         EXPECT_EQ(j.last_forward, step);
         j.reversed.push_back(step);
@@ -334,8 +334,8 @@ sfit_status travel(void *context, int32_t op, const sfit_cursor *cursor) {
     if (!cursor->replay) {
         j.first_visits.push_back(step);
     }
-    if (cursor->slot_out != SFIT_NONE) {
-        j.slot_step[cursor->slot_out] = step + 1;
+    if (cursor->checkpoint_out != SFIT_NONE) {
+        j.precedes[cursor->checkpoint_out] = step + 1;
     }
     return SFIT_OK;
 }
@@ -343,25 +343,27 @@ sfit_status travel(void *context, int32_t op, const sfit_cursor *cursor) {
 TEST(Reversal, WalksBackwardWithTheFewestReplays) {
     // fewest[s][n], by trying every place for the next checkpoint.
     constexpr int kChunks = 40;
-    constexpr int kSlots = 5;
-    std::vector<std::vector<double>> fewest(kSlots + 1, std::vector<double>(kChunks + 1, INFINITY));
-    for (int slots = 0; slots <= kSlots; slots++) {
-        fewest[slots][1] = 0;
-        for (int chunks = 2; slots > 0 && chunks <= kChunks; chunks++) {
+    constexpr int kCheckpoints = 5;
+    std::vector<std::vector<double>> fewest(kCheckpoints + 1,
+                                            std::vector<double>(kChunks + 1, INFINITY));
+    for (int checkpoints = 0; checkpoints <= kCheckpoints; checkpoints++) {
+        fewest[checkpoints][1] = 0;
+        for (int chunks = 2; checkpoints > 0 && chunks <= kChunks; chunks++) {
             for (int split = 1; split < chunks; split++) {
-                fewest[slots][chunks] =
-                    std::min(fewest[slots][chunks],
-                             split + fewest[slots - 1][chunks - split] + fewest[slots][split]);
+                fewest[checkpoints][chunks] = std::min(
+                    fewest[checkpoints][chunks],
+                    split + fewest[checkpoints - 1][chunks - split] + fewest[checkpoints][split]);
             }
-            const Reversal r(chunks, slots);
+            const Reversal r(chunks, checkpoints);
             Journey j;
             const sfit_walk walk = {&r.s.schedule, 1, chunks, 0, travel, &j};
             ASSERT_EQ(sfit_walk_run(&walk), SFIT_OK);
-            SCOPED_TRACE(testing::Message() << chunks << " chunks, " << slots << " slots");
-            EXPECT_EQ(j.forward_runs - chunks, fewest[slots][chunks]);
-            EXPECT_EQ(sfit_revolve_replays(chunks, slots), fewest[slots][chunks]);
+            SCOPED_TRACE(testing::Message()
+                         << chunks << " chunks, " << checkpoints << " checkpoints");
+            EXPECT_EQ(j.forward_runs - chunks, fewest[checkpoints][chunks]);
+            EXPECT_EQ(sfit_revolve_replays(chunks, checkpoints), fewest[checkpoints][chunks]);
             EXPECT_EQ(j.turns, 1);
-            EXPECT_LT(j.slot_step.rbegin()->first, slots);
+            EXPECT_LT(j.precedes.rbegin()->first, checkpoints);
             ASSERT_EQ(j.first_visits.size(), chunks);
             EXPECT_TRUE(std::is_sorted(j.first_visits.begin(), j.first_visits.end()));
             EXPECT_EQ(j.reversed,
@@ -404,14 +406,14 @@ struct Path {
     }
 };
 
-void try_every_path(const sfit_chain &chain, int32_t stage, Path so_far,
+void try_every_path(const sfit_chain &chain, int32_t block, Path so_far,
                     std::map<uint64_t, double> &fastest_at) {
-    if (stage == chain.stages) {
+    if (block == chain.blocks) {
         double &known = fastest_at.emplace(so_far.peak, so_far.seconds).first->second;
         known = std::min(known, so_far.seconds);
     }
     for (int32_t link = 0; link < chain.link_count; link++) {
-        for (int32_t at = 0; chain.links[link].first == stage && at < chain.options; at++) {
+        for (int32_t at = 0; chain.links[link].first == block && at < chain.options; at++) {
             try_every_path(chain, chain.links[link].end, so_far.then(chain, {link, at}),
                            fastest_at);
         }
@@ -441,9 +443,9 @@ TEST_P(Seeded, TheChainSolverAgreesWithBruteForce) {
         ASSERT_EQ(sfit_chain_solve(&chain, limit, &found, picks.data(), nullptr), SFIT_OK);
         EXPECT_EQ(found, best);
         Path path;
-        for (int32_t stage = 0; stage < 6; stage = links[picks[stage].link].end) {
-            ASSERT_EQ(links[picks[stage].link].first, stage);
-            path = path.then(chain, picks[stage]);
+        for (int32_t block = 0; block < 6; block = links[picks[block].link].end) {
+            ASSERT_EQ(links[picks[block].link].first, block);
+            path = path.then(chain, picks[block]);
         }
         EXPECT_LE(path.peak, limit);
         EXPECT_EQ(path.seconds, best);

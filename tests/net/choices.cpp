@@ -85,8 +85,8 @@ parity::Plan searched_plan(const parity::Model &model, const sfit_plan_options &
 
 std::string describe(const Choice &choice) {
     std::ostringstream text;
-    text << "room " << choice.room << ", layout " << choice.layout << ", " << choice.slots
-         << " slots, options";
+    text << "room " << choice.room << ", layout " << choice.layout << ", " << choice.checkpoints
+         << " checkpoints, options";
     for (const int32_t option : choice.options) {
         text << ' ' << option;
     }
@@ -99,7 +99,7 @@ std::string describe(const Choice &choice) {
 
 const sfit_schedule &build(const sfit_planner &planner, Choice choice) {
     const sfit_space &space = planner.compiler.space;
-    const sfit_choice raw = {choice.layout, choice.slots, choice.options.data(),
+    const sfit_choice raw = {choice.layout, choice.checkpoints, choice.options.data(),
                              choice.runs.empty() ? nullptr : choice.runs.data(), false};
     sfit_error error{};
     sfit_schedule_clear(space.schedule);
@@ -117,7 +117,7 @@ parity::Plan plan_with(const sfit_model *model, const sfit_plan_options &options
 void with_planner(const sfit_model *model, const sfit_plan_options &options, const Chooser &visit) {
     plan_by(model, options, SFIT_ROOM_NONE, [&](const sfit_planner &planner) {
         visit(planner);
-        build(planner, {0, 1, std::vector<int32_t>(planner.compiler.space.stages)});
+        build(planner, {0, 1, std::vector<int32_t>(planner.compiler.space.blocks)});
     });
 }
 
@@ -125,7 +125,7 @@ Space space_of(const sfit_model *model, const sfit_plan_options &options) {
     Space found;
     with_planner(model, options, [&](const sfit_planner &planner) {
         const sfit_space &space = planner.compiler.space;
-        found = {space.stages, space.layouts, space.options};
+        found = {space.blocks, space.layouts, space.options};
     });
     return found;
 }
@@ -133,15 +133,15 @@ Space space_of(const sfit_model *model, const sfit_plan_options &options) {
 Choice random_choice(const Space &space, std::mt19937 &random) {
     Choice choice;
     choice.layout = static_cast<int32_t>(random() % space.layouts);
-    choice.slots = static_cast<int32_t>(1 + random() % 4);
-    for (int32_t stage = 0; stage < space.stages; stage++) {
+    choice.checkpoints = static_cast<int32_t>(1 + random() % 4);
+    for (int32_t block = 0; block < space.stages; block++) {
         choice.options.push_back(static_cast<int32_t>(random() % space.options));
     }
     const int32_t sum = std::accumulate(choice.options.begin(), choice.options.end(), 0);
     choice.room = static_cast<sfit_room>(sum % SFIT_ROOMS);
     // A run ends early at a time loop, and swallows those that would begin inside it.
-    std::mt19937 more(sum + choice.slots);
-    for (int32_t stage = 0; stage < space.stages; stage++) {
+    std::mt19937 more(sum + choice.checkpoints);
+    for (int32_t block = 0; block < space.stages; block++) {
         choice.runs.push_back(more() % 3 ? 0 : static_cast<int32_t>(1 + more() % 6));
     }
     return choice;

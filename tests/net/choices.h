@@ -17,7 +17,7 @@ namespace choices {
 
 struct Choice {
     int32_t layout = 0;
-    int32_t slots = 1;
+    int32_t checkpoints = 1;
     std::vector<int32_t> options;
     sfit_room room = SFIT_ROOM_NONE; // means something only on a GPU
     std::vector<int32_t> runs = {};  // none, or as in sfit_choice

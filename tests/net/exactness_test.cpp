@@ -149,8 +149,9 @@ const char *const kLargeNet = R"({
 
 class Replay : public testing::Test {
   protected:
-    parity::Weights train(int32_t layout, int32_t slots, int32_t option, uint32_t seed = 1) {
-        const choices::Choice choice = {layout, slots, std::vector<int32_t>(space.stages, option)};
+    parity::Weights train(int32_t layout, int32_t checkpoints, int32_t option, uint32_t seed = 1) {
+        const choices::Choice choice = {layout, checkpoints,
+                                        std::vector<int32_t>(space.stages, option)};
         return choices::train(choices::plan_with(model.get(), options, choice).get(), seed, true);
     }
 
@@ -163,13 +164,13 @@ TEST_F(Replay, RecomputingGivesTheBitsOfKeeping) {
     const int32_t second_tile = SFIT_MODES;
     const parity::Weights kept = train(0, 1, second_tile + SFIT_KEEP);
     EXPECT_TRUE(kept == train(0, 1, second_tile + SFIT_RECOMPUTE));
-    EXPECT_TRUE(kept == train(0, 1, second_tile + SFIT_STREAM));
+    EXPECT_TRUE(kept == train(0, 1, second_tile + SFIT_STREAM_TILES));
 }
 
 TEST_F(Replay, ARunThatMakesEverythingAgainGivesTheBitsOfKeeping) {
     const int32_t second_tile = SFIT_MODES;
     const parity::Plan plan = choices::plan_with(
-        model.get(), options, choices::one_run(space, second_tile + SFIT_STREAM));
+        model.get(), options, choices::one_run(space, second_tile + SFIT_STREAM_TILES));
     EXPECT_GT(plan->info.backward_passes, 1.3);
     EXPECT_TRUE(train(0, 1, second_tile + SFIT_KEEP) == choices::train(plan.get(), 1, true));
 }

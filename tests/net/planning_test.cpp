@@ -209,8 +209,8 @@ class BruteForce {
   public:
     explicit BruteForce(const sfit_planner &planner)
         : planner_(planner), space_(planner.compiler.space) {
-        choice_.options.resize(space_.stages);
-        choice_.runs.resize(space_.stages);
+        choice_.options.resize(space_.blocks);
+        choice_.runs.resize(space_.blocks);
         for (; choice_.layout < space_.layouts; choice_.layout++) {
             choose_from(0);
         }
@@ -219,27 +219,27 @@ class BruteForce {
     std::map<uint64_t, double> fastest;
 
   private:
-    void choose_from(int32_t stage) {
-        if (stage == space_.stages) {
-            build_with_any_slots();
+    void choose_from(int32_t block) {
+        if (block == space_.blocks) {
+            build_with_any_checkpoints();
             return;
         }
-        for (int32_t &option = choice_.options[stage] = 0; option < space_.options; option++) {
+        for (int32_t &option = choice_.options[block] = 0; option < space_.options; option++) {
             for (int32_t at = 0; choice_.layout == 0 && at < space_.run_count; at++) {
-                if (space_.runs[at].first == stage && option >= space_.first_run_option) {
-                    choice_.runs[stage] = space_.runs[at].end - stage;
+                if (space_.runs[at].first == block && option >= space_.first_run_option) {
+                    choice_.runs[block] = space_.runs[at].end - block;
                     choose_from(space_.runs[at].end);
                 }
             }
-            choice_.runs[stage] = 0;
-            choose_from(stage + 1);
+            choice_.runs[block] = 0;
+            choose_from(block + 1);
         }
-        choice_.options[stage] = 0;
+        choice_.options[block] = 0;
     }
 
-    void build_with_any_slots() {
-        choice_.slots = 1;
-        for (int64_t chunks = 2; choice_.slots < chunks; choice_.slots++) {
+    void build_with_any_checkpoints() {
+        choice_.checkpoints = 1;
+        for (int64_t chunks = 2; choice_.checkpoints < chunks; choice_.checkpoints++) {
             const sfit_schedule &schedule = choices::build(planner_, choice_);
             const double seconds = sfit_effort_of(&planner_.compiler.executable, SFIT_NONE).seconds;
             double &known = fastest.emplace(schedule.live_bytes, seconds).first->second;

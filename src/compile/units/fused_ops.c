@@ -262,7 +262,7 @@ static void cell_forward(const fused *f) {
     sfit_emitter *e = f->e;
     if (has_state(f) && (e->chunked || e->target->streaming)) {
         const sfit_buffer layout = {.tenure = e->chunked ? SFIT_CHECKPOINT : SFIT_PERSISTENT,
-                                    .copies = e->slots};
+                                    .copies = e->checkpoints};
         f->buffers->state = membrane_buffer(f, SFIT_MEMORY_MEMBRANES, "membranes", layout);
     }
     sfit_value_type output = f->unit->value;
@@ -362,7 +362,7 @@ void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
         f.buffers->z = e->units[f.input].value;
         mask(&f, f.buffers->z);
     }
-    const bool peaks_first = sums_the_batch(&f) && e->block->mode != SFIT_STREAM;
+    const bool peaks_first = sums_the_batch(&f) && e->block->mode != SFIT_STREAM_TILES;
     if (peaks_first) {
         sfit_fused_find_peaks(e, unit, keeps_peaks(&f));
     }
@@ -372,7 +372,7 @@ void sfit_fused_forward(sfit_emitter *e, int32_t unit) {
     }
     if (sums_the_batch(&f) || (f.unit->norm && !e->training)) {
         norm_statistics(&f);
-        remake_z(&f, e->block->mode == SFIT_STREAM);
+        remake_z(&f, e->block->mode == SFIT_STREAM_TILES);
     }
     if (!peaks_first) {
         sfit_fused_find_peaks(e, unit, keeps_peaks(&f));
@@ -399,7 +399,7 @@ void sfit_fused_backward(sfit_emitter *e, int32_t unit) {
         if (sums_the_batch(&f)) {
             sfit_emit_sum_over_ranks(e, f.buffers->sums, false);
         }
-        if (cell_goes_back && e->block->mode >= SFIT_STREAM_BACKWARD) {
+        if (cell_goes_back && e->block->mode >= SFIT_STREAM_TILES_BACKWARD) {
             remake_operands(&f, true);
             sfit_fused_spread_to_spikes(e, unit);
         }

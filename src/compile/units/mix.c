@@ -62,7 +62,7 @@ static void forward(sfit_emitter *e, int32_t unit) {
     const sfit_layer *layer = sfit_layer_of(e, unit);
     if (layer->mix.band > 1 && (e->chunked || e->target->streaming)) {
         const sfit_buffer layout = {.tenure = e->chunked ? SFIT_CHECKPOINT : SFIT_PERSISTENT,
-                                    .copies = e->slots};
+                                    .copies = e->checkpoints};
         e->units[unit].state = past_buffer(e, unit, SFIT_MEMORY_MEMBRANES, "latest inputs", layout);
     }
     sfit_mix_args *mix = begin_mix(e, SFIT_OP_MIX, unit);
