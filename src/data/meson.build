@@ -11,6 +11,7 @@ codec_deps = [
 data_library = static_library(
   'data',
   'file.c',
+  'file_reader.c',
   'formats/image/bmp.c',
   'formats/image/gif.c',
   'formats/image/image.c',
@@ -53,7 +54,6 @@ data_library = static_library(
   'sources/spec.c',
   'sources/tree.c',
   'stored.c',
-  'stream.c',
   'transforms/augment.c',
   'transforms/canvas.c',
   'transforms/mask.c',
