@@ -82,7 +82,8 @@ static int32_t add_twin(sfit_lowering *l, int32_t unit) {
 /* Lowers the layer at `next_layer` and those that fuse with it. */
 static void lower_next(sfit_lowering *l) {
     const int32_t first = l->next_layer;
-    const int32_t unit = sfit_unit_type_of(&l->layers[first])->lower(l, &l->layers[first]);
+    l->next_type = sfit_unit_type_of(&l->layers[first]);
+    const int32_t unit = l->next_type->lower(l, &l->layers[first]);
     cover_layers(l, first);
     sfit_layer_facts *last = &l->facts[l->next_layer];
     last->unit = last->timed = unit;

@@ -42,7 +42,7 @@ static int32_t operand(sfit_lowering *l, const sfit_layer *layer, int32_t index)
 }
 
 sfit_unit sfit_unit_for(sfit_lowering *l, const sfit_layer *layer) {
-    sfit_unit unit = sfit_unit_after(l, sfit_unit_type_of(layer), operand(l, layer, 0));
+    sfit_unit unit = sfit_unit_after(l, l->next_type, operand(l, layer, 0));
     for (; unit.input_count < layer->input_count; unit.input_count++) {
         const int32_t input = unit.inputs[unit.input_count] = operand(l, layer, unit.input_count);
         unit.value.needs_gradient |= value_of(l, input).needs_gradient;
@@ -64,13 +64,4 @@ int32_t sfit_with_time_axis(sfit_lowering *l, int32_t input) {
     sfit_unit repeat = sfit_unit_after(l, &sfit_repeat_unit, input);
     repeat.value.hoisted = false;
     return sfit_push_unit(l, repeat);
-}
-
-int32_t sfit_unpacked(sfit_lowering *l, int32_t input) {
-    if (!sfit_is_packed(value_of(l, input).storage)) {
-        return input;
-    }
-    sfit_unit unpack = sfit_unit_after(l, &sfit_reshape_unit, input);
-    unpack.value = sfit_as_real(l->target, unpack.value);
-    return sfit_push_unit(l, unpack);
 }

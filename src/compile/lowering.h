@@ -21,6 +21,7 @@ typedef struct sfit_lowering {
     sfit_program *program;
     sfit_layer_facts *facts; /* indexed by layer, from SFIT_NETWORK_INPUT */
     int32_t next_layer;
+    const sfit_unit_type *next_type; /* of the unit that that layer begins */
     bool out_of_memory;
 } sfit_lowering;
 
@@ -37,14 +38,13 @@ sfit_value_type sfit_as_counts(const sfit_target *target, sfit_value_type value,
 
 /* A unit that passes its input on, for the caller to alter. It covers no layer yet. */
 sfit_unit sfit_unit_after(const sfit_lowering *l, const sfit_unit_type *type, int32_t input);
-/* A layer's unit, on all of its inputs. Each has a time axis if the layer's output has one. The
- * value has the layer's shape and the first input's storage. */
+/* The next layer's unit, on all of its inputs. Each has a time axis if the layer's output has one.
+ * The value has the layer's shape and the first input's storage. */
 sfit_unit sfit_unit_for(sfit_lowering *l, const sfit_layer *layer);
 /* Returns its index. */
 int32_t sfit_push_unit(sfit_lowering *l, sfit_unit unit);
 
-/* These return `input` if it is so already, and otherwise a new unit. */
+/* `input` if it has a time axis, and otherwise a new unit that repeats it. */
 int32_t sfit_with_time_axis(sfit_lowering *l, int32_t input);
-int32_t sfit_unpacked(sfit_lowering *l, int32_t input);
 
 #endif

@@ -37,6 +37,7 @@ data_library = static_library(
   'sets/fingerprint.c',
   'sets/layout.c',
   'sets/sample.c',
+  'sets/selection.c',
   'sets/split.c',
   'sets/summary.c',
   'sources/arrangement.c',

@@ -61,7 +61,8 @@ static int in_byte_order(const void *a, const void *b, void *letters) {
     return strcmp((char *)letters + *(const uint32_t *)a, (char *)letters + *(const uint32_t *)b);
 }
 
-void sfit_names_sort(const sfit_hooks *hooks, sfit_names *names) {
+/* Puts them in byte order, and gives back the spare room. */
+static void sort_names(const sfit_hooks *hooks, sfit_names *names) {
     if (names->count == 0) {
         return;
     }
@@ -146,8 +147,8 @@ sfit_status sfit_list_folder(const sfit_hooks *hooks, const char *path, sfit_lis
     }
     const sfit_status status = add_entries(hooks, path, folder, listing, error);
     closedir(folder);
-    sfit_names_sort(hooks, &listing->files);
-    sfit_names_sort(hooks, &listing->folders);
+    sort_names(hooks, &listing->files);
+    sort_names(hooks, &listing->folders);
     return status;
 }
 

@@ -17,8 +17,6 @@ static inline const char *sfit_name_at(const sfit_names *names, size_t index) {
 
 sfit_status sfit_names_add(const sfit_hooks *hooks, sfit_names *names, const char *name,
                            sfit_error *error);
-/* Puts them in byte order, and gives back the spare room. */
-void sfit_names_sort(const sfit_hooks *hooks, sfit_names *names);
 /* Returns `count` if it is not there. The search starts at `hint` and wraps round. */
 size_t sfit_names_find(const sfit_names *names, const char *name, size_t hint);
 uint64_t sfit_names_bytes(const sfit_names *names);

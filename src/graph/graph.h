@@ -285,9 +285,12 @@ static inline sfit_frame sfit_flattened(sfit_frame frame) {
     return flat;
 }
 
+static inline bool sfit_extents_equal(sfit_frame a, sfit_frame b) {
+    return a.channels == b.channels && a.height == b.height && a.width == b.width;
+}
+
 static inline bool sfit_frames_equal(sfit_frame a, sfit_frame b) {
-    return a.channels == b.channels && a.height == b.height && a.width == b.width &&
-           sfit_frame_rank(a) == sfit_frame_rank(b);
+    return sfit_extents_equal(a, b) && sfit_frame_rank(a) == sfit_frame_rank(b);
 }
 
 static inline bool sfit_layer_is_weighted(const sfit_layer *layer) {
@@ -359,7 +362,6 @@ static inline sfit_output_spec sfit_loss_output(const sfit_model *model) {
 
 /* Whether a layer after `after` has `layer` among its inputs. */
 bool sfit_layer_is_read_after(const sfit_model *model, int32_t layer, int32_t after);
-bool sfit_layer_is_output(const sfit_model *model, int32_t layer);
 /* sfit_model_reach for any outputs. A NULL `read` stands for all of them. */
 void sfit_reach_from(const sfit_model *model, const sfit_output_spec *outputs, size_t count,
                      const bool *read, bool *layers, bool *tensors);

@@ -12,6 +12,7 @@ graph_library = static_library(
   'fields.c',
   'frame_layers.c',
   'input.c',
+  'layer_names.c',
   'layers.c',
   'loss.c',
   'model.c',

@@ -25,6 +25,9 @@ sfit_status sfit_read_augmentation(sfit_model *model, json_t *section, sfit_erro
 /* By sfit_over_time, and then NULL. */
 extern const char *const sfit_over_time_names[];
 
+/* Its "name", or else its index. The layers before it have theirs. */
+sfit_status sfit_read_layer_name(sfit_model *model, size_t index, json_t *object,
+                                 sfit_error *error);
 /* `source` is the name or the index of a layer before `reader`, or "input". */
 sfit_status sfit_find_source(const sfit_model *model, int32_t reader, const json_t *source,
                              int32_t *index, sfit_error *error);

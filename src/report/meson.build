@@ -11,6 +11,7 @@ wording_dep = declare_dependency(link_with: wording_library, dependencies: janss
 report_library = static_library(
   'report',
   'budget.c',
+  'facts.c',
   'host_bytes.c',
   'json.c',
   'remedies.c',

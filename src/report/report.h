@@ -64,6 +64,9 @@ struct sfit_report {
 /* Readies the report to be shown, and releases what was shown before. */
 sfit_status sfit_report_complete(sfit_report *report, sfit_error *error);
 
+/* facts.c */
+
+/* An option with its value, as a flag or as a key, whichever the caller uses. */
 sfit_setting_text sfit_report_setting(const sfit_report *report, const char *name,
                                       const char *value);
 /* The name of the block that an op belongs to; "" if it belongs to none. */

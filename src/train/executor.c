@@ -74,7 +74,7 @@ static bool is_due(const sfit_run *run, const sfit_call *call) {
     return due[call->occasion];
 }
 
-/* Other ops stay the same from call to call of a stream, so that a GPU can replay them. */
+/* Other ops stay the same from call to call of a stream, so that a GPU can reuse its graph. */
 static bool counts_streamed_steps(const sfit_op *op) {
     return op->kind == SFIT_OP_ENCODE ||
            (op->kind == SFIT_OP_FORMULA && op->cell.formula.code->reads_time);
@@ -124,7 +124,8 @@ static void complete_op(const execution *x, sfit_call *call, const sfit_cursor *
         op->update.correction = sfit_gradient_correction(x->net, x->run);
     }
     /* All of a batch's loss will be divided by its weight, which these two terms make up for. The
-     * first is set only where it matters, since an op that varies cannot be replayed in a graph. */
+     * first is set only where it matters, since an op that varies cannot be part of a GPU's graph.
+     */
     if (op->kind >= SFIT_OP_LOSS_GATHER && op->kind <= SFIT_OP_LOSS_BACKWARD &&
         op->loss.variant.pull > 0) {
         op->loss.mean_weight = x->run->weight / (double)x->run->all_samples;

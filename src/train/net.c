@@ -90,16 +90,16 @@ static bool allocate_for_tensors(sfit_net *net) {
     const sfit_model *model = net->plan->target.model;
     const size_t tensors = model->tensor_count;
     sfit_reach *reached = &net->reached;
-    reached->tensors = sfit_allocate(sfit_net_hooks(net),
-                                     2 * tensors + model->layer_count + model->output_count, 1);
-    net->tensors = sfit_allocate(sfit_net_hooks(net), tensors + 1, sizeof *net->tensors);
-    net->channels_last = sfit_allocate(sfit_net_hooks(net), tensors + 1, 1);
-    if (!reached->tensors) {
+    const sfit_hooks *hooks = sfit_net_hooks(net);
+    reached->tensors = sfit_allocate(hooks, tensors, sizeof *reached->tensors);
+    reached->batch_tensors = sfit_allocate(hooks, tensors, sizeof *reached->batch_tensors);
+    reached->layers = sfit_allocate(hooks, model->layer_count, sizeof *reached->layers);
+    reached->outputs = sfit_allocate(hooks, model->output_count, sizeof *reached->outputs);
+    net->tensors = sfit_allocate(hooks, tensors + 1, sizeof *net->tensors);
+    net->channels_last = sfit_allocate(hooks, tensors + 1, sizeof *net->channels_last);
+    if (!reached->tensors || !reached->batch_tensors || !reached->layers || !reached->outputs) {
         return false;
     }
-    reached->batch_tensors = reached->tensors + tensors;
-    reached->layers = reached->batch_tensors + tensors;
-    reached->outputs = reached->layers + model->layer_count;
     const sfit_output_spec read = sfit_loss_output(model);
     if (sfit_penalizes(&net->plan->target)) {
         memcpy(reached->layers, model->penalized, model->layer_count);
@@ -251,6 +251,9 @@ void sfit_net_destroy(sfit_net *net) {
     sfit_release(net->host_gradients);
     sfit_release(net->undo);
     sfit_release(net->reached.tensors);
+    sfit_release(net->reached.batch_tensors);
+    sfit_release(net->reached.layers);
+    sfit_release(net->reached.outputs);
     sfit_release((void *)net->tensors);
     sfit_release(net->channels_last);
     sfit_class_names_free(net->classes);

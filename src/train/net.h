@@ -61,7 +61,7 @@ typedef struct sfit_run {
     int64_t samples_before, all_samples, most_samples;
 } sfit_run;
 
-/* What the loss depends on. Each list is as long as the model's; all are one allocation. */
+/* What the loss depends on. Each list is as long as the model's. */
 typedef struct sfit_reach {
     bool *tensors;                          /* in any batch of this step */
     bool *batch_tensors, *layers, *outputs; /* in the last batch */

@@ -2,7 +2,7 @@
 #include "weights/pickle.h"
 
 #include "base/error.h"
-#include "data/stream.h"
+#include "data/file_reader.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -14,7 +14,7 @@
 /* The first failure is kept, and whatever follows it does nothing. */
 typedef struct machine {
     sfit_pickle *pickle;
-    sfit_stream stream;
+    sfit_file_reader reader;
     SFIT_PICKLE_TABLE(sfit_pickled) stack, memo;
     sfit_status status;
     sfit_error *error;
@@ -25,8 +25,8 @@ static const sfit_pickled MARK = {.kind = SFIT_PICKLED_MARK};
 
 static void fail(machine *m, const char *reason) {
     if (m->status == SFIT_OK) {
-        m->status = m->stream.status != SFIT_OK
-                        ? SFIT_FAIL(m->error, m->stream.status, "%s", m->stream.error.message)
+        m->status = m->reader.status != SFIT_OK
+                        ? SFIT_FAIL(m->error, m->reader.status, "%s", m->reader.error.message)
                         : SFIT_FAIL(m->error, SFIT_INVALID, "its pickle %s", reason);
     }
 }
@@ -105,17 +105,17 @@ static operands pop_many(machine *m, int how_many) {
 
 static uint64_t read_number(machine *m, int bytes) {
     uint64_t number = 0;
-    if (sfit_stream_read(&m->stream, &number, (size_t)bytes) != (size_t)bytes) {
+    if (sfit_file_reader_read(&m->reader, &number, (size_t)bytes) != (size_t)bytes) {
         fail(m, "is cut short");
     }
     return number;
 }
 
 static void pass_over(machine *m, uint64_t bytes) {
-    if (bytes > m->stream.end - m->stream.position) {
+    if (bytes > m->reader.end - m->reader.position) {
         fail(m, "is cut short");
     } else {
-        m->stream.position += bytes;
+        m->reader.position += bytes;
     }
 }
 
@@ -160,7 +160,7 @@ static sfit_pickled text_at(uint64_t offset, uint64_t length) {
 
 static void push_text(machine *m, int n) {
     const uint64_t length = read_number(m, n);
-    push(m, text_at(m->stream.position, length));
+    push(m, text_at(m->reader.position, length));
     pass_over(m, length);
 }
 
@@ -171,7 +171,7 @@ static void push_bytes(machine *m, int n) {
 
 static void push_lines(machine *m, int n) {
     for (int line = 0; line < n; line++) {
-        const uint64_t start = m->stream.position;
+        const uint64_t start = m->reader.position;
         uint64_t length = 0;
         while (read_number(m, 1) != '\n' && m->status == SFIT_OK) {
             length++;
@@ -344,7 +344,7 @@ static const struct {
 sfit_status sfit_pickle_read(sfit_pickle *pickle, uint64_t *position, uint64_t end,
                              sfit_pickled *root, sfit_error *error) {
     machine m = {.pickle = pickle, .error = error};
-    sfit_stream_begin(&m.stream, pickle->file, *position, end);
+    sfit_file_reader_begin(&m.reader, pickle->file, *position, end);
     for (uint64_t code = 0; m.status == SFIT_OK && (code = read_number(&m, 1)) != STOP;) {
         if (opcodes[code].run) {
             opcodes[code].run(&m, opcodes[code].n);
@@ -353,7 +353,7 @@ sfit_status sfit_pickle_read(sfit_pickle *pickle, uint64_t *position, uint64_t e
         }
     }
     *root = pop(&m);
-    *position = m.stream.position;
+    *position = m.reader.position;
     pickle->bytes -= (m.stack.capacity + m.memo.capacity) * sizeof(sfit_pickled);
     sfit_release(m.stack.at);
     sfit_release(m.memo.at);

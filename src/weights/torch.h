@@ -1,4 +1,4 @@
-/* What the two halves of the reader of torch.save's files share. The file is a pickle, in which
+/* What the parts of the reader of torch.save's files share. The file is a pickle, in which
  * each tensor refers to a storage, and the storages' bytes. */
 #ifndef SFIT_WEIGHTS_TORCH_H
 #define SFIT_WEIGHTS_TORCH_H
@@ -21,8 +21,12 @@ enum {
     SFIT_REFERENCE_VIEW = 5
 };
 
-/* ---- torch_file.c -------------------------------------------------------------------------- */
+/* ---- torch_storages.c ---------------------------------------------------------------------- */
 
+/* Must come before the two below. */
+void sfit_torch_sort_storages(const sfit_torch_file *file);
+/* NULL if there is none. */
+sfit_torch_storage *sfit_torch_storage_named(const sfit_torch_file *file, const char *key);
 /* `*storage` is NULL if the text `key` names none. */
 sfit_status sfit_torch_find_storage(const sfit_torch_file *file, sfit_pickled key,
                                     sfit_torch_storage **storage, sfit_error *error);

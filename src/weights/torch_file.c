@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "data/formats/zip.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define MAX_MEMBERS (SFIT_WEIGHTS_MAX_TENSORS + 1024)
@@ -24,28 +23,6 @@ bool sfit_is_torch_file(const uint8_t start[SFIT_TORCH_MAGIC_BYTES]) {
     const bool is_safetensors = memcmp(start + 4, "\0\0\0\0{", 5) == 0;
     const bool is_pickle = start[0] == 0x80 && start[1] >= 2 && start[1] <= 5;
     return !is_safetensors && (is_pickle || memcmp(start, ZIP_MAGIC, strlen(ZIP_MAGIC)) == 0);
-}
-
-static int by_key(const void *left, const void *right) {
-    return strcmp(((const sfit_torch_storage *)left)->key,
-                  ((const sfit_torch_storage *)right)->key);
-}
-
-static sfit_torch_storage *storage_named(const sfit_torch_file *file, const char *key) {
-    sfit_torch_storage wanted;
-    if (*key == '\0' || strlen(key) >= sizeof wanted.key) {
-        return NULL;
-    }
-    memcpy(wanted.key, key, strlen(key) + 1);
-    return bsearch(&wanted, file->shard->storages, file->storage_count, sizeof wanted, by_key);
-}
-
-sfit_status sfit_torch_find_storage(const sfit_torch_file *file, sfit_pickled key,
-                                    sfit_torch_storage **storage, sfit_error *error) {
-    sfit_torch_storage wanted;
-    SFIT_TRY(sfit_pickle_text(&file->pickle, key, wanted.key, sizeof wanted.key, error));
-    *storage = storage_named(file, wanted.key);
-    return SFIT_OK;
 }
 
 /* Reads the object, and lists the storages that it refers to, with no bytes yet. One that several
@@ -74,7 +51,7 @@ static sfit_status read_object(sfit_torch_file *file, uint64_t *position, uint64
         SFIT_TRY(sfit_torch_type(pickle, sfit_pickle_item(pickle, reference, SFIT_REFERENCE_TYPE),
                                  &unused, &storages[i].item_bytes, error));
     }
-    qsort(storages, file->storage_count, sizeof *storages, by_key);
+    sfit_torch_sort_storages(file);
     return SFIT_OK;
 }
 
@@ -116,8 +93,9 @@ static sfit_status take_pickle(void *context, const sfit_zip_entry *entry, sfit_
 static sfit_status take_storage(void *context, const sfit_zip_entry *entry, sfit_error *error) {
     const char *name = name_in_folder(entry);
     const size_t folder = strlen(STORAGE_FOLDER);
-    sfit_torch_storage *storage =
-        strncmp(name, STORAGE_FOLDER, folder) == 0 ? storage_named(context, name + folder) : NULL;
+    sfit_torch_storage *storage = strncmp(name, STORAGE_FOLDER, folder) == 0
+                                      ? sfit_torch_storage_named(context, name + folder)
+                                      : NULL;
     if (!storage) {
         return SFIT_OK;
     }

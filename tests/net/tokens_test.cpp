@@ -46,6 +46,7 @@ TEST(Tokens, LayersHavePyTorchsShapes) {
         {"[6, 2, 3]", R"("concat", "axis": 1, )" + twice, "{ 6, 4, 3 }"},
         {"[6, 2, 3]", R"("permute", "order": [2, 0, 1])", "{ 3, 6, 2 }"},
         {"[6, 9]", R"("reduce", "op": "sum", "axes": [0], "heads": 2)", "{ 2, 9 }"},
+        {"[6, 9]", R"("reduce", "op": "sum", "axes": [1], "heads": 2)", "{ 6, 1 }"},
         {"[6, 2, 3]", R"("reduce", "op": "max", "axes": 0, "keepdim": false)", "{ 2, 3 }"},
         {"[6, 9]", R"("reduce", "op": "mean", "axes": [0, 1], "keepdim": false)", "{ 1 }"},
         {"[6, 2, 4]", R"("matmul", "heads": 2, "transpose": [false, true], )" + twice, "{ 6, 3 }"},

@@ -174,11 +174,3 @@ sfit_status sfit_job_check_memory(sfit_job *job, const sfit_plan *plan, sfit_err
     job->promised_bytes = least ? describe(plan).peak_bytes : job->budget;
     return SFIT_OK;
 }
-
-void sfit_job_confess(const sfit_job *job) {
-    const uint64_t peak = sfit_process_peak_bytes();
-    if (job->promised_bytes > 0 && peak > job->promised_bytes) {
-        sfit_process_note("warning: the process peaked at %s, which is %s over its budget of %s",
-                          SIZE(peak), SIZE(peak - job->promised_bytes), SIZE(job->promised_bytes));
-    }
-}

@@ -139,8 +139,18 @@ sfit_status sfit_job_open(const sfit_settings *settings, sfit_job_purpose purpos
     return choose_budget(settings, purpose, job, error);
 }
 
+static void warn_if_over_budget(const sfit_job *job) {
+    const uint64_t peak = sfit_process_peak_bytes();
+    if (job->promised_bytes > 0 && peak > job->promised_bytes) {
+        sfit_process_note("warning: the process peaked at %s, which is %s over its budget of %s",
+                          sfit_size_format(peak).text,
+                          sfit_size_format(peak - job->promised_bytes).text,
+                          sfit_size_format(job->promised_bytes).text);
+    }
+}
+
 void sfit_job_close(sfit_job *job) {
-    sfit_job_confess(job);
+    warn_if_over_budget(job);
     sfit_model_destroy(job->model);
     job->model = NULL;
 }

@@ -76,7 +76,5 @@ sfit_status sfit_job_check_fit(const sfit_job *job, const sfit_plan *plan, sfit_
 /* Call it when all but the loader has been made. Refuses to begin work that would pass the budget.
  * `plan` is NULL for work without a net. */
 sfit_status sfit_job_check_memory(sfit_job *job, const sfit_plan *plan, sfit_error *error);
-/* For sfit_job_close. */
-void sfit_job_confess(const sfit_job *job);
 
 #endif

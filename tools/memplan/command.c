@@ -7,7 +7,8 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-sfit_size_text sfit_command_budget(uint64_t budget) {
+/* One word that --budget reads back as exactly `budget`. */
+static sfit_size_text budget_word(uint64_t budget) {
     if (budget == SFIT_BUDGET_MIN) {
         return (sfit_size_text){"min"};
     }
@@ -63,7 +64,7 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
                                 : "what the device has free now";
     add(&flags, settings->budget != 0,
         job->budget_source == SFIT_BUDGET_CARD ? "all of that card's memory" : available,
-        "--budget %s", sfit_command_budget(job->budget).text);
+        "--budget %s", budget_word(job->budget).text);
     add(&flags, settings->batch != 0, "the default", "--batch %" PRId64, job->batch);
     if (settings->accumulate != 0) {
         add(&flags, true, NULL, "--accumulate %" PRId64, settings->accumulate);

@@ -22,7 +22,4 @@ sfit_resolved_flags sfit_command_flags(const sfit_settings *settings, const sfit
 char *sfit_command_train(const sfit_settings *settings, const sfit_job *job,
                          const sfit_plan_info *plan, const char *more);
 
-/* One word that --budget reads back as exactly `budget`. */
-sfit_size_text sfit_command_budget(uint64_t budget);
-
 #endif

@@ -24,56 +24,15 @@ unsigned sfit_equations_time(const sfit_layer *layer) {
            (counts_steps || layer->spikes ? SFIT_NEEDS_STEP_NUMBER : 0U);
 }
 
-static bool has_extents(sfit_frame a, sfit_frame b) {
-    return a.channels == b.channels && a.height == b.height && a.width == b.width;
-}
-
 /* A fused unit keeps z, or makes it again, for its backward pass. A formula that would not read it
  * there is better off alone. */
 bool sfit_equations_fuse(const sfit_layer *layer, const sfit_unit *unit) {
     const sfit_formula *f = layer->equations->value;
-    return f->inputs == 1 && has_extents(layer->output, (layer - 1)->output) &&
+    return f->inputs == 1 && sfit_extents_equal(layer->output, (layer - 1)->output) &&
            (unit->norm || f->back_reads || f->back_replays);
 }
 
-/* Whether the output is the one input, or that times a constant. */
-static bool only_scales(const sfit_formula *f) {
-    if (f->inputs != 1 || f->states + f->coefficients > 0 || f->reads_time || !f->step_reads ||
-        f->step.end - f->step.begin != 1) {
-        return false;
-    }
-    const sfit_instruction only = f->code[f->step.begin];
-    return only.operation == SFIT_COPY_OF ||
-           (only.operation == SFIT_MULTIPLY_OF && only.a != only.b);
-}
-
-/* Spikes times a constant are the same bits or counts under another scale. */
-static void rescale_forward(sfit_emitter *e, int32_t unit) {
-    const sfit_value_type from = sfit_unit_at(e, sfit_input_of(e, unit))->value;
-    const sfit_value_type to = sfit_unit_at(e, unit)->value;
-    if (!sfit_is_packed(to.storage) || to.storage != from.storage || to.hoisted != from.hoisted ||
-        !has_extents(to.frame, from.frame)) {
-        sfit_fused_forward(e, unit);
-        return;
-    }
-    sfit_unit_buffers *buffers = &e->units[unit];
-    buffers->z = e->units[sfit_input_of(e, unit)].value;
-    buffers->value = sfit_emit_view(e, buffers->z, to.frame);
-    if (buffers->value != SFIT_NONE) {
-        e->out->notes.at[buffers->value].shape.scale = to.scale;
-    }
-}
-
-static const sfit_unit_type rescale_unit = {.forward = rescale_forward,
-                                            .backward = sfit_fused_backward,
-                                            .prologue = sfit_fused_prologue,
-                                            .epilogue = sfit_equations_epilogue};
-
 void sfit_equations_take_inputs(const sfit_lowering *l, sfit_unit *unit) {
-    if (!unit->weighted && !unit->norm && !unit->neuron->written.has_membrane &&
-        only_scales(unit->neuron->equations->value)) {
-        unit->type = &rescale_unit;
-    }
     for (; unit->input_count < unit->neuron->input_count; unit->input_count++) {
         const int32_t input = l->facts[unit->neuron->inputs[unit->input_count]].unit;
         unit->inputs[unit->input_count] = input;
@@ -205,7 +164,7 @@ void sfit_equations_describe(sfit_emitter *e, int32_t unit, sfit_cell_args *cell
 /* Whether the op can write an input's gradient itself: it is no broadcast, and no repeat. */
 static bool goes_straight_back(const sfit_emitter *e, const sfit_unit *unit, int32_t index) {
     bool straight =
-        has_extents(sfit_unit_at(e, unit->inputs[index])->value.frame, unit->neuron->output);
+        sfit_extents_equal(sfit_unit_at(e, unit->inputs[index])->value.frame, unit->neuron->output);
     for (int32_t at = 0; at < index; at++) {
         straight &= unit->inputs[at] != unit->inputs[index];
     }

@@ -13,8 +13,7 @@ unsigned sfit_equations_time(const sfit_layer *layer);
 
 /* Whether the layer joins the unit that has taken the layer before it. */
 bool sfit_equations_fuse(const sfit_layer *layer, const sfit_unit *unit);
-/* For a unit that begins with its equations: gives it their further inputs, as they are, and a
- * cheaper type if they only scale their input. */
+/* For a unit that begins with its equations: gives it their further inputs, as they are. */
 void sfit_equations_take_inputs(const sfit_lowering *l, sfit_unit *unit);
 /* The unit's value, in the narrowest storage that holds the equations' output exactly. */
 sfit_value_type sfit_equations_value(sfit_lowering *l, const sfit_unit *unit);

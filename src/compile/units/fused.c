@@ -97,6 +97,7 @@ static int32_t lower(sfit_lowering *l, const sfit_layer *layer) {
                                                     : sfit_as_real(target, unit.value);
     if (sfit_has_equations(&unit)) {
         sfit_equations_take_inputs(l, &unit);
+        sfit_rescale_if_possible(&unit);
         unit.value = sfit_equations_value(l, &unit);
     }
     unit.value = unit.pool ? sfit_pooled(target, unit.value, unit.pool) : unit.value;

@@ -27,6 +27,11 @@ int32_t sfit_fused_spread_peaks(sfit_emitter *e, int32_t unit);
 /* The late pool: from `spikes` to the value, and from its gradient to `spike_gradient`. */
 sfit_unit_emitter sfit_fused_pool_spikes, sfit_fused_spread_to_spikes;
 
+/* ---- rescale.c ----------------------------------------------------------------------------- */
+
+/* Gives a unit with equations a cheaper type, if all that it does is to scale its input. */
+void sfit_rescale_if_possible(sfit_unit *unit);
+
 /* ---- weighted.c: the first layer, whose output is z ---------------------------------------- */
 
 /* Tiles of rows are gathered, and their gradients sent on, here. */

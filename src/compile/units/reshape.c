@@ -53,3 +53,12 @@ static void backward(sfit_emitter *e, int32_t unit) {
 }
 
 const sfit_unit_type sfit_reshape_unit = {.lower = lower, .forward = forward, .backward = backward};
+
+int32_t sfit_unpacked(sfit_lowering *l, int32_t input) {
+    if (!sfit_is_packed(l->program->units.at[input].value.storage)) {
+        return input;
+    }
+    sfit_unit unpack = sfit_unit_after(l, &sfit_reshape_unit, input);
+    unpack.value = sfit_as_real(l->target, unpack.value);
+    return sfit_push_unit(l, unpack);
+}

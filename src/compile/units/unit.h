@@ -60,6 +60,8 @@ int32_t sfit_emit_winners(sfit_emitter *e, sfit_value_type pooled);
 
 /* The unit that has the elements of `input` under another shape: itself, a view of it or a copy. */
 int32_t sfit_reshaped(sfit_lowering *l, int32_t input, sfit_frame frame);
+/* The same for its values as reals. */
+int32_t sfit_unpacked(sfit_lowering *l, int32_t input);
 
 /* What a pool makes of a value, alone or inside a cell. */
 sfit_value_type sfit_pooled(const sfit_target *target, sfit_value_type value,

@@ -88,7 +88,7 @@ static bool needs_turning(const sfit_npy_header *header) {
 }
 
 bool sfit_npy_lies_plain(const sfit_npy *array, uint64_t *offset) {
-    *offset = array->member.stream.position;
+    *offset = array->member.reader.position;
     return !array->member.is_deflated && !array->header.is_big_endian &&
            !needs_turning(&array->header);
 }

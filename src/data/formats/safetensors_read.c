@@ -9,8 +9,8 @@
 #include "base/checked.h"
 #include "base/error.h"
 #include "base/hooks.h"
+#include "data/file_reader.h"
 #include "data/stored.h"
-#include "data/stream.h"
 
 /* Parsing takes up to a few hundred bytes for each JSON value, however short. */
 #define MAX_HEADER_VALUES 1000000
@@ -78,54 +78,54 @@ static void outline_letter(outline *self, char letter, uint64_t position) {
     }
 }
 
-static sfit_status outline_header(sfit_stream *stream, outline *self, sfit_error *error) {
+static sfit_status outline_header(sfit_file_reader *reader, outline *self, sfit_error *error) {
     *self = (outline){0};
     const uint8_t *text = NULL;
-    for (size_t count = 0; (count = sfit_stream_next(stream, SIZE_MAX, &text)) > 0;) {
+    for (size_t count = 0; (count = sfit_file_reader_next(reader, SIZE_MAX, &text)) > 0;) {
         for (size_t i = 0; i < count; i++) {
             if (self->in_string) {
                 outline_string(self, (char)text[i]);
             } else {
-                outline_letter(self, (char)text[i], stream->position - count + i);
+                outline_letter(self, (char)text[i], reader->position - count + i);
             }
         }
     }
-    if (stream->status != SFIT_OK) {
-        return SFIT_FAIL(error, stream->status, "%s", stream->error.message);
+    if (reader->status != SFIT_OK) {
+        return SFIT_FAIL(error, reader->status, "%s", reader->error.message);
     }
     if (self->values > MAX_HEADER_VALUES || self->containers > MAX_HEADER_CONTAINERS ||
         self->deepest > MAX_HEADER_DEPTH) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s has a header past the limits of %d values, %d lists and objects, "
                          "and %d levels; store fewer and larger tensors",
-                         stream->file->path, MAX_HEADER_VALUES, MAX_HEADER_CONTAINERS,
+                         reader->file->path, MAX_HEADER_VALUES, MAX_HEADER_CONTAINERS,
                          MAX_HEADER_DEPTH);
     }
     return SFIT_OK;
 }
 
 typedef struct header_text {
-    sfit_stream stream;
+    sfit_file_reader reader;
     uint64_t gap_start, gap_end; /* passed over */
 } header_text;
 
 static size_t next_text(void *buffer, size_t most, void *context) {
     header_text *self = context;
-    sfit_stream *stream = &self->stream;
-    if (stream->position == self->gap_start) {
-        stream->position = self->gap_end;
+    sfit_file_reader *reader = &self->reader;
+    if (reader->position == self->gap_start) {
+        reader->position = self->gap_end;
     }
     const uint64_t left =
-        stream->position < self->gap_start ? self->gap_start - stream->position : most;
-    return sfit_stream_read(stream, buffer, left < most ? left : most);
+        reader->position < self->gap_start ? self->gap_start - reader->position : most;
+    return sfit_file_reader_read(reader, buffer, left < most ? left : most);
 }
 
 static sfit_status parse_header(sfit_safetensors *self, sfit_error *error) {
     const uint64_t length = self->data_offset - sizeof length;
     header_text text = {0};
     outline about;
-    sfit_stream_begin(&text.stream, &self->file, sizeof length, self->data_offset);
-    SFIT_TRY(outline_header(&text.stream, &about, error));
+    sfit_file_reader_begin(&text.reader, &self->file, sizeof length, self->data_offset);
+    SFIT_TRY(outline_header(&text.reader, &about, error));
     if (self->skips_metadata && about.metadata_start) {
         text.gap_start = about.metadata_start;
         text.gap_end = about.metadata_end ? about.metadata_end : self->data_offset;
@@ -133,11 +133,11 @@ static sfit_status parse_header(sfit_safetensors *self, sfit_error *error) {
     }
     self->bytes =
         VALUE_BYTES * about.values + LETTER_BYTES * (length - (text.gap_end - text.gap_start));
-    text.stream.position = sizeof length;
+    text.reader.position = sizeof length;
     json_error_t problem;
     self->header = json_load_callback(next_text, &text, JSON_REJECT_DUPLICATES, &problem);
-    if (text.stream.status != SFIT_OK) {
-        return SFIT_FAIL(error, text.stream.status, "%s", text.stream.error.message);
+    if (text.reader.status != SFIT_OK) {
+        return SFIT_FAIL(error, text.reader.status, "%s", text.reader.error.message);
     }
     return self->header ? SFIT_OK
                         : SFIT_FAIL(error, SFIT_INVALID, "%s has a damaged header: %s", self->path,
@@ -180,12 +180,12 @@ static sfit_status find_header(sfit_safetensors *self, sfit_error *error) {
 
 uint64_t sfit_header_bytes(const char *path) {
     sfit_safetensors self = {.path = (char *)path};
-    sfit_stream stream;
+    sfit_file_reader reader;
     outline about = {0};
     uint64_t bytes = 0;
     if (sfit_file_open(path, &self.file, NULL) == SFIT_OK && find_header(&self, NULL) == SFIT_OK) {
-        sfit_stream_begin(&stream, &self.file, sizeof(uint64_t), self.data_offset);
-        if (outline_header(&stream, &about, NULL) == SFIT_OK) {
+        sfit_file_reader_begin(&reader, &self.file, sizeof(uint64_t), self.data_offset);
+        if (outline_header(&reader, &about, NULL) == SFIT_OK) {
             bytes = VALUE_BYTES * about.values + LISTED_NAME_BYTES * about.commas_in_text +
                     LETTER_BYTES * self.data_offset;
         }

@@ -8,7 +8,7 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
-#include "data/stream.h"
+#include "data/file_reader.h"
 #include "data/workspace.h"
 
 #define SFIT_ZIP_MAX_MEMBERS 4096
@@ -32,7 +32,7 @@ sfit_status sfit_zip_list(const sfit_file *archive, uint64_t most_members, sfit_
 
 /* It must not be moved once it is open, and needs no closing. */
 typedef struct sfit_member {
-    sfit_stream stream;
+    sfit_file_reader reader;
     uint64_t left; /* unpacked bytes */
     bool is_deflated;
     bool is_checked; /* whether `crc` will cover all of it */

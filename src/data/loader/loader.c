@@ -165,23 +165,23 @@ static void report_skip(sfit_loader *self, int64_t index, const char *reason) {
     }
 }
 
-static slice_report report_on(const sfit_sample_spec *spec, const sfit_slot *slot) {
+static slice_report report_on(const sfit_sample_spec *spec, const sfit_tray *tray) {
     slice_report report = {0};
-    for (int64_t row = 0; row < slot->rows; row++) {
-        if (slot->reasons[row].text[0]) {
+    for (int64_t row = 0; row < tray->rows; row++) {
+        if (tray->reasons[row].text[0]) {
             report.skipped++;
         } else if (spec->is_sequence) {
-            report.short_sequences += slot->lengths[row] < spec->timesteps;
+            report.short_sequences += tray->lengths[row] < spec->timesteps;
         }
     }
     return report;
 }
 
 /* Adds up the ranks' reports, and tells each of every skipped sample, in the batch's order. */
-static sfit_status share_reports(sfit_loader *self, const sfit_slot *slot, slice_report *total,
+static sfit_status share_reports(sfit_loader *self, const sfit_tray *tray, slice_report *total,
                                  sfit_error *error) {
     sfit_world *world = self->options.world;
-    const slice_report mine = report_on(&self->dataset->spec, slot);
+    const slice_report mine = report_on(&self->dataset->spec, tray);
     SFIT_TRY(sfit_world_gather(world, &mine, sizeof mine, self->reports, "loading a batch", error));
     *total = (slice_report){0};
     int64_t row = 0;
@@ -194,8 +194,8 @@ static sfit_status share_reports(sfit_loader *self, const sfit_slot *slot, slice
                 sfit_skip_reason reason;
             } skip = {0};
             for (; rank == sfit_world_rank(world) && !skip.reason.text[0]; row++) {
-                skip.index = slot->indices[row];
-                skip.reason = slot->reasons[row];
+                skip.index = tray->indices[row];
+                skip.reason = tray->reasons[row];
             }
             SFIT_TRY(sfit_world_merge(world, &skip, sizeof skip, "naming a skipped file", error));
             report_skip(self, skip.index, skip.reason.text);
@@ -204,27 +204,27 @@ static sfit_status share_reports(sfit_loader *self, const sfit_slot *slot, slice
     return SFIT_OK;
 }
 
-static void move_row(const sfit_dataset *dataset, const sfit_slot *slot, size_t from, size_t to) {
+static void move_row(const sfit_dataset *dataset, const sfit_tray *tray, size_t from, size_t to) {
     const size_t inputs = sfit_input_bytes(&dataset->spec);
     const size_t targets = sfit_target_elements(&dataset->spec, dataset->targets);
-    memcpy(slot->inputs + to * inputs, slot->inputs + from * inputs, inputs);
-    memcpy(slot->targets + to * targets, slot->targets + from * targets, targets * sizeof(float));
-    slot->labels[to] = slot->labels[from];
-    slot->indices[to] = slot->indices[from];
+    memcpy(tray->inputs + to * inputs, tray->inputs + from * inputs, inputs);
+    memcpy(tray->targets + to * targets, tray->targets + from * targets, targets * sizeof(float));
+    tray->labels[to] = tray->labels[from];
+    tray->indices[to] = tray->indices[from];
     if (dataset->spec.is_sequence) {
-        slot->lengths[to] = slot->lengths[from];
+        tray->lengths[to] = tray->lengths[from];
     }
 }
 
 /* Closes up the rows of skipped samples, and returns how many rows are left. */
-static int64_t remove_skipped(const sfit_dataset *dataset, const sfit_slot *slot) {
+static int64_t remove_skipped(const sfit_dataset *dataset, const sfit_tray *tray) {
     size_t kept = 0;
-    for (size_t row = 0; row < (size_t)slot->rows; row++) {
-        if (slot->reasons[row].text[0]) {
+    for (size_t row = 0; row < (size_t)tray->rows; row++) {
+        if (tray->reasons[row].text[0]) {
             continue;
         }
         if (kept != row) {
-            move_row(dataset, slot, row, kept);
+            move_row(dataset, tray, row, kept);
         }
         kept++;
     }
@@ -255,31 +255,31 @@ sfit_status sfit_loader_next(sfit_loader *loader, sfit_batch *batch, sfit_loaded
         return SFIT_FAIL(error, SFIT_INVALID, "call sfit_loader_start before sfit_loader_next");
     }
     sfit_world *world = loader->options.world;
-    sfit_slot slot = {0};
+    sfit_tray tray = {0};
     slice_report total = {0};
     int64_t rows = 0;
     do {
         rows = sfit_min(loader->options.batch, loader->end - loader->position);
-        SFIT_TRY(sfit_world_settle(world, sfit_prefetch_next(loader->prefetch, world, &slot, error),
+        SFIT_TRY(sfit_world_settle(world, sfit_prefetch_next(loader->prefetch, world, &tray, error),
                                    "loading a batch", error));
         loader->position += rows;
-        SFIT_TRY(share_reports(loader, &slot, &total, error));
+        SFIT_TRY(share_reports(loader, &tray, &total, error));
         SFIT_TRY(check_skips(loader, error));
     } while (rows == total.skipped && loader->position < loader->end);
     const sfit_dataset *dataset = loader->dataset;
     const sfit_batch mine = {
-        .samples = remove_skipped(dataset, &slot),
-        .inputs = dataset->spec.storage == SFIT_F32 ? (const float *)slot.inputs : NULL,
-        .narrow_inputs = dataset->spec.storage == SFIT_F32 ? NULL : slot.inputs,
-        .labels = dataset->labelled ? slot.labels : NULL,
-        .targets = sfit_are_dense(dataset->targets) ? slot.targets : NULL,
-        .masks = dataset->targets == SFIT_MASK_TARGETS ? (const int32_t *)slot.targets : NULL,
+        .samples = remove_skipped(dataset, &tray),
+        .inputs = dataset->spec.storage == SFIT_F32 ? (const float *)tray.inputs : NULL,
+        .narrow_inputs = dataset->spec.storage == SFIT_F32 ? NULL : tray.inputs,
+        .labels = dataset->labelled ? tray.labels : NULL,
+        .targets = sfit_are_dense(dataset->targets) ? tray.targets : NULL,
+        .masks = dataset->targets == SFIT_MASK_TARGETS ? (const int32_t *)tray.targets : NULL,
         .targets_per_step = dataset->targets == SFIT_STEP_TARGETS,
-        .lengths = total.short_sequences > 0 ? slot.lengths : NULL,
+        .lengths = total.short_sequences > 0 ? tray.lengths : NULL,
         .position = loader->position - rows,
     };
     const sfit_loaded ours = {
-        .indices = slot.indices,
+        .indices = tray.indices,
         .position = loader->position,
         .samples = rows - total.skipped,
     };

@@ -15,7 +15,7 @@
 #include "data/formats/image/image.h"
 #include "data/formats/zip.h"
 
-#define SLOTS 2
+#define TRAYS 2
 #define MAX_THREADS 16
 #define SAMPLES_PER_WORKER 8
 #define STACK_BYTES (1024 * 1024)
@@ -35,7 +35,7 @@ struct sfit_prefetch {
     int64_t batch;
     char *block;
     void *memory; /* aligned, in the block */
-    sfit_slot slots[SLOTS];
+    sfit_tray trays[TRAYS];
     worker workers[MAX_THREADS];
     int32_t worker_count, started;
     sfit_workspace largest; /* shared, for the rare image that a worker's own cannot hold */
@@ -47,9 +47,9 @@ struct sfit_prefetch {
     sfit_slices slices; /* these two change only while no worker is busy */
     sfit_variation variation;
     /* Positions among this rank's samples: their end, the first not yet handed over, the first
-     * that no worker has taken, and the first whose slot is not free. */
+     * that no worker has taken, and the first whose tray is not free. */
     int64_t end, handed, claimed, limit;
-    int64_t finished[SLOTS], finished_ever;
+    int64_t finished[TRAYS], finished_ever;
     int32_t busy;
     int64_t failed_position; /* the earliest, so that the same error is reported every time */
     sfit_status failure;
@@ -82,14 +82,14 @@ static uint64_t lay_out(sfit_prefetch *self, const sfit_sample_spec *spec,
                         sfit_target_form targets) {
     divider memory = {.block = self->memory};
     const uint64_t batch = (uint64_t)self->batch;
-    for (sfit_slot *slot = self->slots; slot < self->slots + SLOTS; slot++) {
-        slot->inputs = piece(&memory, sfit_mul(batch, sfit_input_bytes(spec)), 1);
-        slot->targets = piece(&memory, sfit_mul(batch, sfit_target_elements(spec, targets)),
-                              sizeof *slot->targets);
-        slot->lengths = piece(&memory, spec->is_sequence ? batch : 0, sizeof *slot->lengths);
-        slot->labels = piece(&memory, batch, sizeof *slot->labels);
-        slot->indices = piece(&memory, batch, sizeof *slot->indices);
-        slot->reasons = piece(&memory, batch, sizeof *slot->reasons);
+    for (sfit_tray *tray = self->trays; tray < self->trays + TRAYS; tray++) {
+        tray->inputs = piece(&memory, sfit_mul(batch, sfit_input_bytes(spec)), 1);
+        tray->targets = piece(&memory, sfit_mul(batch, sfit_target_elements(spec, targets)),
+                              sizeof *tray->targets);
+        tray->lengths = piece(&memory, spec->is_sequence ? batch : 0, sizeof *tray->lengths);
+        tray->labels = piece(&memory, batch, sizeof *tray->labels);
+        tray->indices = piece(&memory, batch, sizeof *tray->indices);
+        tray->reasons = piece(&memory, batch, sizeof *tray->reasons);
     }
     uint64_t workspace = SFIT_ZIP_WORKSPACE;
     workspace += spec->resize == SFIT_RESAMPLE_NEVER ? 0 : sfit_placer_workspace(spec->input);
@@ -151,16 +151,16 @@ static sfit_status narrow(const sfit_dataset *dataset, int64_t index, const floa
 }
 
 /* Undecodable content is no failure: it leaves a reason in its row. */
-static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, int64_t index,
+static sfit_status fill_row(worker *self, const sfit_tray *tray, int64_t row, int64_t index,
                             sfit_error *error) {
     const sfit_dataset *dataset = self->owner->dataset;
     const sfit_sample_spec *spec = &dataset->spec;
-    uint8_t *inputs = slot->inputs + (size_t)row * sfit_input_bytes(spec);
+    uint8_t *inputs = tray->inputs + (size_t)row * sfit_input_bytes(spec);
     sfit_sample sample = {
         .pool = &self->owner->pool,
         .variation = self->owner->variation,
         .values = spec->storage == SFIT_F32 ? (float *)inputs : self->values,
-        .targets = slot->targets + (size_t)row * sfit_target_elements(spec, dataset->targets),
+        .targets = tray->targets + (size_t)row * sfit_target_elements(spec, dataset->targets),
     };
     sample.variation.index = index;
     sfit_status status = SFIT_OK;
@@ -171,22 +171,22 @@ static sfit_status fill_row(worker *self, const sfit_slot *slot, int64_t row, in
     if (status == SFIT_OK && spec->storage != SFIT_F32) {
         SFIT_TRY(narrow(dataset, index, self->values, inputs, error));
     }
-    sfit_skip_reason *reason = &slot->reasons[row];
+    sfit_skip_reason *reason = &tray->reasons[row];
     reason->text[0] = '\0';
     if (status == SFIT_INVALID) {
         snprintf(reason->text, sizeof reason->text, "%.*s", (int)sizeof reason->text - 1,
                  error->message);
     }
     if (spec->is_sequence) {
-        slot->lengths[row] = sample.length;
+        tray->lengths[row] = sample.length;
     }
-    slot->labels[row] = sample.label;
-    slot->indices[row] = index;
+    tray->labels[row] = sample.label;
+    tray->indices[row] = index;
     return status == SFIT_INVALID && !sample.is_spoiled ? SFIT_OK : status;
 }
 
-static size_t slot_at(const sfit_prefetch *self, int64_t position) {
-    return (size_t)(position / self->batch % SLOTS);
+static size_t tray_at(const sfit_prefetch *self, int64_t position) {
+    return (size_t)(position / self->batch % TRAYS);
 }
 
 static bool has_work(const sfit_prefetch *self) {
@@ -197,18 +197,18 @@ static bool has_work(const sfit_prefetch *self) {
 static void do_next_sample(worker *self) {
     sfit_prefetch *owner = self->owner;
     const int64_t position = owner->claimed++;
-    const size_t slot = slot_at(owner, position);
+    const size_t tray = tray_at(owner, position);
     const int64_t row = position % owner->batch;
     owner->busy++;
     pthread_mutex_unlock(&owner->lock);
 
     const int64_t index = sfit_slices_at(&owner->slices, position / owner->batch, row);
     sfit_error error;
-    const sfit_status status = fill_row(self, &owner->slots[slot], row, index, &error);
+    const sfit_status status = fill_row(self, &owner->trays[tray], row, index, &error);
 
     pthread_mutex_lock(&owner->lock);
     if (status == SFIT_OK) {
-        owner->finished[slot]++;
+        owner->finished[tray]++;
     } else if (position < owner->failed_position) {
         owner->failed_position = position;
         owner->failure = status;
@@ -217,7 +217,7 @@ static void do_next_sample(worker *self) {
     owner->busy--;
     owner->finished_ever++;
     /* Waking the caller for every sample would cost more than reading a small one. */
-    if (owner->finished[slot] == owner->batch || (owner->busy == 0 && !has_work(owner))) {
+    if (owner->finished[tray] == owner->batch || (owner->busy == 0 && !has_work(owner))) {
         pthread_cond_signal(&owner->work_done);
     }
 }
@@ -273,15 +273,15 @@ static bool is_idle(const sfit_prefetch *self) {
 }
 
 static bool next_is_whole(const sfit_prefetch *self) {
-    return self->finished[slot_at(self, self->handed)] == next_rows(self);
+    return self->finished[tray_at(self, self->handed)] == next_rows(self);
 }
 
 static bool next_is_settled(const sfit_prefetch *self) {
     return next_is_whole(self) || (self->failed_position != NO_FAILURE && is_idle(self));
 }
 
-static void free_slots(sfit_prefetch *self) {
-    self->limit = sfit_min(self->end, self->handed + SLOTS * self->batch);
+static void free_trays(sfit_prefetch *self) {
+    self->limit = sfit_min(self->end, self->handed + TRAYS * self->batch);
     pthread_cond_broadcast(&self->work_ready);
 }
 
@@ -297,31 +297,31 @@ sfit_status sfit_prefetch_start(sfit_prefetch *prefetch, const sfit_slices *slic
         prefetch->handed = prefetch->claimed = 0;
         prefetch->failed_position = NO_FAILURE;
         memset(prefetch->finished, 0, sizeof prefetch->finished);
-        free_slots(prefetch);
+        free_trays(prefetch);
     }
     pthread_mutex_unlock(&prefetch->lock);
     return status;
 }
 
-static sfit_status hand_over(sfit_prefetch *self, sfit_world *world, sfit_slot *slot,
+static sfit_status hand_over(sfit_prefetch *self, sfit_world *world, sfit_tray *tray,
                              sfit_error *error) {
-    free_slots(self);
+    free_trays(self);
     SFIT_TRY(await(self, next_is_settled, world, error));
     if (!next_is_whole(self)) {
         return SFIT_FAIL(error, self->failure, "%s", self->failure_message.message);
     }
-    const size_t index = slot_at(self, self->handed);
-    *slot = self->slots[index];
-    slot->rows = next_rows(self);
+    const size_t index = tray_at(self, self->handed);
+    *tray = self->trays[index];
+    tray->rows = next_rows(self);
     self->finished[index] = 0;
-    self->handed += slot->rows;
+    self->handed += tray->rows;
     return SFIT_OK;
 }
 
-sfit_status sfit_prefetch_next(sfit_prefetch *prefetch, sfit_world *world, sfit_slot *slot,
+sfit_status sfit_prefetch_next(sfit_prefetch *prefetch, sfit_world *world, sfit_tray *tray,
                                sfit_error *error) {
     pthread_mutex_lock(&prefetch->lock);
-    const sfit_status status = hand_over(prefetch, world, slot, error);
+    const sfit_status status = hand_over(prefetch, world, tray, error);
     pthread_mutex_unlock(&prefetch->lock);
     return status;
 }

@@ -1,4 +1,4 @@
-/* Threads that decode the next batch while the caller works on this one. A sample's slot and row
+/* Threads that decode the next batch while the caller works on this one. A sample's tray and row
  * follow from its position alone, so timing and the number of threads change nothing. */
 #ifndef SFIT_DATA_LOADER_PREFETCH_H
 #define SFIT_DATA_LOADER_PREFETCH_H
@@ -11,15 +11,15 @@ typedef struct sfit_skip_reason {
     char text[128]; /* empty if the sample was read */
 } sfit_skip_reason;
 
-/* One batch, with a row for every position, skipped or not. */
-typedef struct sfit_slot {
+/* Holds one batch, with a row for every position, skipped or not. */
+typedef struct sfit_tray {
     int64_t rows;
     uint8_t *inputs; /* sfit_input_bytes for each row */
     float *targets;
     int32_t *labels, *lengths;
     int64_t *indices;
     sfit_skip_reason *reasons;
-} sfit_slot;
+} sfit_tray;
 
 typedef struct sfit_prefetch sfit_prefetch;
 
@@ -34,9 +34,9 @@ void sfit_prefetch_destroy(sfit_prefetch *prefetch);
 sfit_status sfit_prefetch_start(sfit_prefetch *prefetch, const sfit_slices *slices,
                                 sfit_variation variation, sfit_error *error);
 
-/* The slot is the caller's until the next call. It has no rows once the slices are exhausted.
+/* The tray is the caller's until the next call. It has no rows once the slices are exhausted.
  * While samples keep coming, the `world` is shown that this rank is at work. */
-sfit_status sfit_prefetch_next(sfit_prefetch *prefetch, sfit_world *world, sfit_slot *slot,
+sfit_status sfit_prefetch_next(sfit_prefetch *prefetch, sfit_world *world, sfit_tray *tray,
                                sfit_error *error);
 
 #endif

@@ -260,12 +260,6 @@ void sfit_dataset_describe(const sfit_dataset *dataset, sfit_dataset_info *info)
     sfit_versioned_write(info, &ours, sizeof ours);
 }
 
-int64_t sfit_dataset_locate(const sfit_dataset *dataset, int64_t index, sfit_path *path) {
-    const sfit_origin origin = sfit_origin_of(dataset, index);
-    const sfit_source *source = &dataset->sources[origin.source];
-    return source->kind->locate(source, origin.index, path);
-}
-
 bool sfit_dataset_sample(const sfit_dataset *dataset, int64_t index, sfit_sample_name *name) {
     if (index < 0 || index >= sfit_dataset_size(dataset)) {
         return false;

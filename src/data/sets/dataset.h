@@ -104,7 +104,12 @@ sfit_status sfit_dataset_read(const sfit_dataset *dataset, int64_t index, sfit_s
 sfit_status sfit_dataset_check_augmentation(const sfit_dataset *dataset, sfit_error *error);
 
 /* As sfit_source_kind.locate. */
-int64_t sfit_dataset_locate(const sfit_dataset *dataset, int64_t index, sfit_path *path);
+static inline int64_t sfit_dataset_locate(const sfit_dataset *dataset, int64_t index,
+                                          sfit_path *path) {
+    const sfit_origin origin = sfit_origin_of(dataset, index);
+    const sfit_source *source = &dataset->sources[origin.source];
+    return source->kind->locate(source, origin.index, path);
+}
 
 /* Takes the classes from the data itself. */
 sfit_status sfit_dataset_find_classes(sfit_dataset *dataset, sfit_error *error);

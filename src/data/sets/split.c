@@ -10,47 +10,7 @@
 
 _Static_assert(SFIT_MAX_SAMPLES <= UINT32_MAX, "samples are counted in 32 bits");
 
-#define WORDS_IN_BLOCK (SFIT_SELECTION_BLOCK / 64)
 #define LABELS_AT_ONCE 4096
-
-/* ---- Finding a sample ---------------------------------------------------------------------- */
-
-static int64_t count_before(const sfit_selection *selection, bool is_held, size_t block) {
-    const int64_t held = selection->before[block];
-    return is_held ? held : (int64_t)block * SFIT_SELECTION_BLOCK - held;
-}
-
-int64_t sfit_selection_find(const sfit_selection *selection, bool is_held, int64_t rank) {
-    size_t block = 0;
-    for (size_t count = selection->blocks; count > 1; count -= count / 2) {
-        block += count_before(selection, is_held, block + count / 2) <= rank ? count / 2 : 0;
-    }
-    rank -= count_before(selection, is_held, block);
-    for (size_t at = block * WORDS_IN_BLOCK;; at++) {
-        uint64_t word = is_held ? selection->words[at] : ~selection->words[at];
-        if (rank < __builtin_popcountll(word)) {
-            for (; rank > 0; rank--) {
-                word &= word - 1;
-            }
-            return (int64_t)at * 64 + __builtin_ctzll(word);
-        }
-        rank -= __builtin_popcountll(word);
-    }
-}
-
-/* Returns how many are held out in all. */
-static int64_t index_blocks(sfit_selection *selection) {
-    uint32_t held = 0;
-    for (size_t block = 0; block < selection->blocks; block++) {
-        selection->before[block] = held;
-        for (size_t i = 0; i < WORDS_IN_BLOCK; i++) {
-            held += (uint32_t)__builtin_popcountll(selection->words[block * WORDS_IN_BLOCK + i]);
-        }
-    }
-    return held;
-}
-
-/* ---- Choosing ------------------------------------------------------------------------------ */
 
 /* The samples of one class that are still to come, and how many of them go to validation. */
 typedef struct quota {
@@ -118,7 +78,7 @@ static sfit_status divide(sfit_dataset *self, sfit_split split, choice *made, si
         made->classes[label].wanted = share_of(made->classes[label].left, split.fraction);
     }
     SFIT_TRY(go_through(made, true, error));
-    const int64_t held = index_blocks(&made->selection);
+    const int64_t held = sfit_selection_index(&made->selection);
     if (held == 0) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "%s is too small to split: no class has a sample to spare for validation",
@@ -144,7 +104,7 @@ static sfit_status divide_by(sfit_dataset *self, sfit_split split, const sfit_so
                    size - source->samples,
                    sfit_random_key(split.seed, SFIT_RANDOM_SPLIT, 0),
                    sfit_allocate(hooks, class_count, sizeof(quota)),
-                   {sfit_allocate(hooks, blocks * WORDS_IN_BLOCK, sizeof(uint64_t)),
+                   {sfit_allocate(hooks, blocks * SFIT_SELECTION_WORDS, sizeof(uint64_t)),
                     sfit_allocate(hooks, blocks, sizeof(uint32_t)), blocks}};
     const sfit_status status = made.classes && made.selection.words && made.selection.before
                                    ? divide(self, split, &made, class_count, error)

@@ -63,11 +63,12 @@ static void choose_masks(bitmap *image, const uint8_t *stored) {
     }
 }
 
-static void read_palette(sfit_stream *stream, bitmap *image, uint32_t count, size_t entry_bytes) {
+static void read_palette(sfit_file_reader *reader, bitmap *image, uint32_t count,
+                         size_t entry_bytes) {
     const uint32_t most = 1U << image->bits;
     uint8_t entry[4];
     for (uint32_t i = 0; i < (count == 0 || count > most ? most : count) &&
-                         sfit_stream_read(stream, entry, entry_bytes) == entry_bytes;
+                         sfit_file_reader_read(reader, entry, entry_bytes) == entry_bytes;
          i++) {
         for (size_t c = 0; c < 3; c++) {
             image->palette.colours[i][c] = entry[2 - c];
@@ -75,10 +76,11 @@ static void read_palette(sfit_stream *stream, bitmap *image, uint32_t count, siz
     }
 }
 
-/* Leaves the stream at the pixels. */
-static sfit_status read_header(sfit_stream *stream, bitmap *image, sfit_error *error) {
+/* Leaves the reader at the pixels. */
+static sfit_status read_header(sfit_file_reader *reader, bitmap *image, sfit_error *error) {
     uint8_t header[FILE_HEADER_BYTES + INFO_HEADER_BYTES + MASK_BYTES] = {0};
-    if (sfit_stream_read(stream, header, sizeof header) < FILE_HEADER_BYTES + CORE_HEADER_BYTES) {
+    if (sfit_file_reader_read(reader, header, sizeof header) <
+        FILE_HEADER_BYTES + CORE_HEADER_BYTES) {
         return cut_short(error);
     }
     const uint8_t *info = header + FILE_HEADER_BYTES;
@@ -99,14 +101,14 @@ static sfit_status read_header(sfit_stream *stream, bitmap *image, sfit_error *e
     }
     choose_masks(image, info + INFO_HEADER_BYTES);
     const uint32_t header_end = FILE_HEADER_BYTES + info_bytes;
-    stream->position = header_end;
+    reader->position = header_end;
     if (image->bits <= 8) {
-        read_palette(stream, image, is_core ? 0 : little_endian(info + 32, 4), is_core ? 3 : 4);
+        read_palette(reader, image, is_core ? 0 : little_endian(info + 32, 4), is_core ? 3 : 4);
     }
     /* Some writers leave the offset 0, or forget to count the palette. */
     const uint32_t pixels_offset = little_endian(header + 10, 4);
     if (pixels_offset > header_end) {
-        stream->position = pixels_offset;
+        reader->position = pixels_offset;
     }
     return SFIT_OK;
 }
@@ -135,7 +137,7 @@ static void unpack_colours(const bitmap *image, const uint8_t *stored, uint8_t *
     }
 }
 
-static sfit_status read_plain(sfit_stream *stream, const bitmap *image, sfit_canvas *canvas,
+static sfit_status read_plain(sfit_file_reader *reader, const bitmap *image, sfit_canvas *canvas,
                               sfit_error *error) {
     const size_t bytes = ((size_t)canvas->width * image->bits + 7) / 8;
     uint8_t *stored = sfit_workspace_take(canvas->workspace, bytes + 3, 1);
@@ -143,10 +145,10 @@ static sfit_status read_plain(sfit_stream *stream, const bitmap *image, sfit_can
         return SFIT_FAIL_MEMORY(error);
     }
     for (int32_t y = 0; y < canvas->height; y++) {
-        if (sfit_stream_read(stream, stored, bytes) < bytes) {
+        if (sfit_file_reader_read(reader, stored, bytes) < bytes) {
             return cut_short(error);
         }
-        stream->position += sfit_round_up(bytes, 4) - bytes;
+        reader->position += sfit_round_up(bytes, 4) - bytes;
         if (image->bits > 8) {
             unpack_colours(image, stored, canvas->row);
             sfit_canvas_add_row(canvas, row_at(image, y), 3);
@@ -184,7 +186,7 @@ static void draw(pen *self, const uint8_t *bytes, size_t count, size_t period) {
 }
 
 /* Returns false at the end of the file. */
-static bool follow_code(pen *self, sfit_stream *stream) {
+static bool follow_code(pen *self, sfit_file_reader *reader) {
     enum {
         END_OF_ROW,
         END_OF_IMAGE,
@@ -192,7 +194,7 @@ static bool follow_code(pen *self, sfit_stream *stream) {
     };
     uint8_t code[2];
     uint8_t operand[256];
-    if (sfit_stream_read(stream, code, 2) < 2) {
+    if (sfit_file_reader_read(reader, code, 2) < 2) {
         return false;
     }
     if (code[0] > 0) {
@@ -205,7 +207,7 @@ static bool follow_code(pen *self, sfit_stream *stream) {
         return true;
     }
     const size_t bytes = code[1] == JUMP ? 2 : sfit_round_up(code[1] * self->image->bits, 16) / 8;
-    if (sfit_stream_read(stream, operand, bytes) < bytes) {
+    if (sfit_file_reader_read(reader, operand, bytes) < bytes) {
         return false;
     }
     if (code[1] == JUMP) {
@@ -217,12 +219,12 @@ static bool follow_code(pen *self, sfit_stream *stream) {
     return true;
 }
 
-static sfit_status read_runs(sfit_stream *stream, const bitmap *image, sfit_canvas *canvas,
+static sfit_status read_runs(sfit_file_reader *reader, const bitmap *image, sfit_canvas *canvas,
                              sfit_error *error) {
     pen self = {.image = image, .canvas = canvas};
     memset(canvas->row, 0, (size_t)canvas->width);
     while (self.y < canvas->height) {
-        if (!follow_code(&self, stream)) {
+        if (!follow_code(&self, reader)) {
             move_down(&self, self.x > 0);
             return cut_short(error);
         }
@@ -230,12 +232,12 @@ static sfit_status read_runs(sfit_stream *stream, const bitmap *image, sfit_canv
     return SFIT_OK;
 }
 
-sfit_status sfit_decode_bmp(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_decode_bmp(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
     bitmap image = {0};
-    SFIT_TRY(read_header(stream, &image, error));
+    SFIT_TRY(read_header(reader, &image, error));
     SFIT_TRY(sfit_canvas_begin(canvas, image.width, llabs(image.height), error));
     if (image.compression == RUNS_OF_8_BITS || image.compression == RUNS_OF_4_BITS) {
-        return read_runs(stream, &image, canvas, error);
+        return read_runs(reader, &image, canvas, error);
     }
-    return read_plain(stream, &image, canvas, error);
+    return read_plain(reader, &image, canvas, error);
 }

@@ -8,7 +8,7 @@
 #include "kernels/tensor.h"
 
 static int read_bytes(GifFileType *gif, GifByteType *bytes, int count) {
-    return (int)sfit_stream_read(gif->UserData, bytes, (size_t)count);
+    return (int)sfit_file_reader_read(gif->UserData, bytes, (size_t)count);
 }
 
 static sfit_status fail(int code, sfit_error *error) {
@@ -105,9 +105,9 @@ static sfit_status read_image(GifFileType *gif, sfit_canvas *canvas, sfit_error 
     return read_frame(gif, surround, canvas, error);
 }
 
-sfit_status sfit_decode_gif(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_decode_gif(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
     int code = 0;
-    GifFileType *gif = DGifOpen(stream, read_bytes, &code);
+    GifFileType *gif = DGifOpen(reader, read_bytes, &code);
     if (!gif) {
         return fail(code, error);
     }

@@ -48,10 +48,10 @@ static const format *format_of(const uint8_t *start) {
     return is_netpbm ? &netpbm : &unknown;
 }
 
-static const format *format_in(sfit_stream *stream) {
+static const format *format_in(sfit_file_reader *reader) {
     uint8_t start[SIGNATURE_BYTES] = {0};
-    sfit_stream_read(stream, start, sizeof start);
-    stream->position = 0;
+    sfit_file_reader_read(reader, start, sizeof start);
+    reader->position = 0;
     return format_of(start);
 }
 
@@ -78,39 +78,39 @@ sfit_image_support sfit_image_support_of(const char *path) {
 
 sfit_status sfit_image_measure(const sfit_file *file, sfit_image_support *support, uint64_t *bytes,
                                sfit_error *error) {
-    sfit_stream stream;
-    sfit_stream_begin(&stream, file, 0, file->size);
-    const format *found = format_in(&stream);
+    sfit_file_reader reader;
+    sfit_file_reader_begin(&reader, file, 0, file->size);
+    const format *found = format_in(&reader);
     *support = found->support;
     *bytes = 0;
-    const sfit_status status = found->measure ? found->measure(&stream, bytes, error) : SFIT_OK;
-    if (stream.status != SFIT_OK) {
-        return SFIT_FAIL(error, stream.status, "%s", stream.error.message);
+    const sfit_status status = found->measure ? found->measure(&reader, bytes, error) : SFIT_OK;
+    if (reader.status != SFIT_OK) {
+        return SFIT_FAIL(error, reader.status, "%s", reader.error.message);
     }
     return status == SFIT_INVALID ? SFIT_OK : status;
 }
 
-static sfit_status decode_in_pool(const format *found, sfit_stream *stream, sfit_canvas *canvas,
-                                  sfit_error *error) {
+static sfit_status decode_in_pool(const format *found, sfit_file_reader *reader,
+                                  sfit_canvas *canvas, sfit_error *error) {
     uint64_t bytes = 0;
-    SFIT_TRY(found->measure(stream, &bytes, error));
+    SFIT_TRY(found->measure(reader, &bytes, error));
     if (!sfit_pool_take(canvas->pool, bytes)) {
         return SFIT_FAIL(error, SFIT_INVALID,
                          "it needs %s, which is set aside only if its name ends as its format's do",
                          sfit_size_format(bytes).text);
     }
-    stream->position = 0;
-    const sfit_status status = found->decode(stream, canvas, error);
+    reader->position = 0;
+    const sfit_status status = found->decode(reader, canvas, error);
     sfit_pool_give_back(canvas->pool, bytes);
     return status;
 }
 
-static sfit_status decode(sfit_stream *stream, sfit_image_support newest, sfit_canvas *canvas,
+static sfit_status decode(sfit_file_reader *reader, sfit_image_support newest, sfit_canvas *canvas,
                           sfit_error *error) {
-    const format *found = format_in(stream);
+    const format *found = format_in(reader);
     if (found->support == SFIT_NOT_AN_IMAGE) {
         return SFIT_FAIL(error, SFIT_INVALID,
-                         stream->end ? "not a JPEG, PNG, GIF or BMP image, nor WebP, TIFF or PPM"
+                         reader->end ? "not a JPEG, PNG, GIF or BMP image, nor WebP, TIFF or PPM"
                                      : "the file is empty");
     }
     if (!found->decode) {
@@ -125,8 +125,8 @@ static sfit_status decode(sfit_stream *stream, sfit_image_support newest, sfit_c
     if (canvas->mask) {
         canvas->mask->is_lossy = found->decode == sfit_decode_jpeg;
     }
-    const sfit_status status = found->measure ? decode_in_pool(found, stream, canvas, error)
-                                              : found->decode(stream, canvas, error);
+    const sfit_status status = found->measure ? decode_in_pool(found, reader, canvas, error)
+                                              : found->decode(reader, canvas, error);
     if (status == SFIT_INVALID) {
         sfit_error_prefix(error, "unreadable %s", found->name);
     }
@@ -134,10 +134,10 @@ static sfit_status decode(sfit_stream *stream, sfit_image_support newest, sfit_c
 }
 
 /* A codec's complaint may only be the echo of an I/O error or of a full workspace. */
-static sfit_status conclude(sfit_status status, const sfit_stream *stream, sfit_canvas *canvas,
+static sfit_status conclude(sfit_status status, const sfit_file_reader *reader, sfit_canvas *canvas,
                             sfit_error *error) {
-    if (stream->status != SFIT_OK) {
-        return SFIT_FAIL(error, stream->status, "%s", stream->error.message);
+    if (reader->status != SFIT_OK) {
+        return SFIT_FAIL(error, reader->status, "%s", reader->error.message);
     }
     if (canvas->workspace->exhausted) {
         return SFIT_FAIL_MEMORY(error);
@@ -154,18 +154,18 @@ static sfit_status conclude(sfit_status status, const sfit_stream *stream, sfit_
 
 sfit_status sfit_image_read(const sfit_file *file, sfit_image_support newest, sfit_canvas *canvas,
                             sfit_error *error) {
-    sfit_stream stream;
-    sfit_stream_begin(&stream, file, 0, file->size);
-    return conclude(decode(&stream, newest, canvas, error), &stream, canvas, error);
+    sfit_file_reader reader;
+    sfit_file_reader_begin(&reader, file, 0, file->size);
+    return conclude(decode(&reader, newest, canvas, error), &reader, canvas, error);
 }
 
 sfit_status sfit_image_read_grey(const sfit_file *file, uint64_t offset, uint32_t width,
                                  uint32_t height, sfit_canvas *canvas, sfit_error *error) {
     SFIT_TRY(sfit_canvas_begin(canvas, width, height, error));
-    sfit_stream stream;
-    sfit_stream_begin(&stream, file, offset, offset + (uint64_t)width * height);
-    for (int32_t y = 0; sfit_stream_read(&stream, canvas->row, width) == width; y++) {
+    sfit_file_reader reader;
+    sfit_file_reader_begin(&reader, file, offset, offset + (uint64_t)width * height);
+    for (int32_t y = 0; sfit_file_reader_read(&reader, canvas->row, width) == width; y++) {
         sfit_canvas_add_row(canvas, y, 1);
     }
-    return conclude(SFIT_OK, &stream, canvas, error);
+    return conclude(SFIT_OK, &reader, canvas, error);
 }

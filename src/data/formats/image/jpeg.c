@@ -10,7 +10,7 @@ typedef struct decoder {
     struct jpeg_error_mgr errors;
     struct jpeg_source_mgr source;
     sfit_jpeg_context context;
-    sfit_stream *stream;
+    sfit_file_reader *reader;
     sfit_canvas *canvas;
     int whole_scans;
 } decoder;
@@ -35,7 +35,7 @@ static boolean fill_buffer(j_decompress_ptr jpeg) {
     static const JOCTET end_marker[] = {0xFF, JPEG_EOI};
     struct jpeg_source_mgr *source = jpeg->src;
     source->bytes_in_buffer =
-        sfit_stream_next(((decoder *)jpeg)->stream, SIZE_MAX, &source->next_input_byte);
+        sfit_file_reader_next(((decoder *)jpeg)->reader, SIZE_MAX, &source->next_input_byte);
     if (source->bytes_in_buffer == 0) {
         source->next_input_byte = end_marker;
         source->bytes_in_buffer = sizeof end_marker;
@@ -49,7 +49,7 @@ static void skip_bytes(j_decompress_ptr jpeg, long count) {
     const size_t buffered = wanted < source->bytes_in_buffer ? wanted : source->bytes_in_buffer;
     source->next_input_byte += buffered;
     source->bytes_in_buffer -= buffered;
-    ((decoder *)jpeg)->stream->position += wanted - buffered;
+    ((decoder *)jpeg)->reader->position += wanted - buffered;
 }
 
 /* The inks are stored inverted, as Adobe's programs write them. */
@@ -106,7 +106,8 @@ static sfit_status read_guarded(decoder *self, int most_scans) {
 }
 
 /* Reads at most `*scans` scans, and sets it to the number that were whole. */
-static sfit_status decode(sfit_stream *stream, sfit_canvas *canvas, int *scans, sfit_error *error) {
+static sfit_status decode(sfit_file_reader *reader, sfit_canvas *canvas, int *scans,
+                          sfit_error *error) {
     decoder self = {
         .source = {.init_source = do_nothing,
                    .fill_input_buffer = fill_buffer,
@@ -114,7 +115,7 @@ static sfit_status decode(sfit_stream *stream, sfit_canvas *canvas, int *scans, 
                    .resync_to_restart = jpeg_resync_to_restart,
                    .term_source = do_nothing},
         .context = {.error = error, .workspace = canvas->workspace, .scratch = SFIT_NO_FILE},
-        .stream = stream,
+        .reader = reader,
         .canvas = canvas,
     };
     self.jpeg.client_data = &self.context;
@@ -128,14 +129,14 @@ static sfit_status decode(sfit_stream *stream, sfit_canvas *canvas, int *scans, 
     return status;
 }
 
-sfit_status sfit_decode_jpeg(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_decode_jpeg(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
     int scans = MAX_SCANS;
-    const sfit_status status = decode(stream, canvas, &scans, error);
+    const sfit_status status = decode(reader, canvas, &scans, error);
     if (status != SFIT_INVALID || scans == 0) {
         return status;
     }
     /* libjpeg cannot go on after an error, so start again and stop before the damage. */
-    stream->position = 0;
+    reader->position = 0;
     sfit_workspace_clear(canvas->workspace);
-    return decode(stream, canvas, &scans, error);
+    return decode(reader, canvas, &scans, error);
 }

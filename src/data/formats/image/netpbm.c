@@ -16,17 +16,17 @@ typedef struct raster {
     int64_t brightest;
 } raster;
 
-static int next_byte(sfit_stream *stream) {
+static int next_byte(sfit_file_reader *reader) {
     const uint8_t *byte = NULL;
-    return sfit_stream_next(stream, 1, &byte) ? *byte : END;
+    return sfit_file_reader_next(reader, 1, &byte) ? *byte : END;
 }
 
 /* A comment reads as the line break that ends it. */
-static int next_letter(sfit_stream *stream) {
-    int letter = next_byte(stream);
+static int next_letter(sfit_file_reader *reader) {
+    int letter = next_byte(reader);
     if (letter == '#') {
         while (letter != '\n' && letter != '\r' && letter != END) {
-            letter = next_byte(stream);
+            letter = next_byte(reader);
         }
     }
     return letter;
@@ -36,41 +36,41 @@ static bool is_space(int letter) {
     return letter == ' ' || (letter >= '\t' && letter <= '\r');
 }
 
-static int next_after_spaces(sfit_stream *stream) {
-    int letter = next_letter(stream);
+static int next_after_spaces(sfit_file_reader *reader) {
+    int letter = next_letter(reader);
     while (is_space(letter)) {
-        letter = next_letter(stream);
+        letter = next_letter(reader);
     }
     return letter;
 }
 
 /* Takes the one space after it too. END if there is no number. */
-static int64_t next_number(sfit_stream *stream) {
+static int64_t next_number(sfit_file_reader *reader) {
     int64_t number = END;
-    int letter = next_after_spaces(stream);
-    for (; letter >= '0' && letter <= '9' && number < INT32_MAX; letter = next_letter(stream)) {
+    int letter = next_after_spaces(reader);
+    for (; letter >= '0' && letter <= '9' && number < INT32_MAX; letter = next_letter(reader)) {
         number = (number == END ? 0 : 10 * number) + (letter - '0');
     }
     return is_space(letter) || letter == END ? number : END;
 }
 
-static int64_t next_level(sfit_stream *stream, const raster *form) {
+static int64_t next_level(sfit_file_reader *reader, const raster *form) {
     if (form->is_text) {
-        return next_number(stream);
+        return next_number(reader);
     }
-    const int high = form->brightest > UINT8_MAX ? next_byte(stream) : 0;
-    const int low = next_byte(stream);
+    const int high = form->brightest > UINT8_MAX ? next_byte(reader) : 0;
+    const int low = next_byte(reader);
     return low == END ? END : high * 256 + low;
 }
 
 /* A set bit is black. */
-static bool read_bits(sfit_stream *stream, const raster *form, uint8_t *row, size_t width) {
+static bool read_bits(sfit_file_reader *reader, const raster *form, uint8_t *row, size_t width) {
     int byte = 0;
     for (size_t x = 0; x < width; x++) {
         if (form->is_text) {
-            byte = next_after_spaces(stream);
+            byte = next_after_spaces(reader);
         } else if (x % 8 == 0) {
-            byte = next_byte(stream);
+            byte = next_byte(reader);
         }
         if (byte == END || (form->is_text && byte != '0' && byte != '1')) {
             return false;
@@ -80,15 +80,15 @@ static bool read_bits(sfit_stream *stream, const raster *form, uint8_t *row, siz
     return true;
 }
 
-static bool read_row(sfit_stream *stream, const raster *form, uint8_t *row, size_t count) {
+static bool read_row(sfit_file_reader *reader, const raster *form, uint8_t *row, size_t count) {
     if (form->is_bits) {
-        return read_bits(stream, form, row, count);
+        return read_bits(reader, form, row, count);
     }
     if (!form->is_text && form->brightest == UINT8_MAX) {
-        return sfit_stream_read(stream, row, count) == count;
+        return sfit_file_reader_read(reader, row, count) == count;
     }
     for (size_t i = 0; i < count; i++) {
-        const int64_t level = next_level(stream, form);
+        const int64_t level = next_level(reader, form);
         if (level == END || (form->is_mask && level > UINT8_MAX && level < form->brightest)) {
             return false;
         }
@@ -98,22 +98,22 @@ static bool read_row(sfit_stream *stream, const raster *form, uint8_t *row, size
     return true;
 }
 
-sfit_status sfit_decode_netpbm(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
-    stream->position = 1;
-    const int kind = next_byte(stream) - '1';
+sfit_status sfit_decode_netpbm(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
+    reader->position = 1;
+    const int kind = next_byte(reader) - '1';
     raster form = {.is_text = kind < 3,
                    .is_bits = kind % 3 == 0,
                    .is_mask = canvas->mask != NULL,
                    .channels = kind % 3 == 2 ? 3 : 1};
-    const int64_t width = next_number(stream);
-    const int64_t height = next_number(stream);
-    form.brightest = form.is_bits ? 1 : next_number(stream);
+    const int64_t width = next_number(reader);
+    const int64_t height = next_number(reader);
+    form.brightest = form.is_bits ? 1 : next_number(reader);
     if (width == END || height == END || form.brightest < 1 || form.brightest > BRIGHTEST) {
         return SFIT_FAIL(error, SFIT_INVALID, "its header is damaged");
     }
     SFIT_TRY(sfit_canvas_begin(canvas, width, height, error));
     for (int32_t y = 0; y < canvas->height; y++) {
-        if (!read_row(stream, &form, canvas->row, (size_t)(width * form.channels))) {
+        if (!read_row(reader, &form, canvas->row, (size_t)(width * form.channels))) {
             return SFIT_FAIL(error, SFIT_INVALID, "it is damaged or cut short");
         }
         sfit_canvas_add_row(canvas, y, form.channels);

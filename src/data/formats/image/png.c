@@ -23,13 +23,13 @@ static void give_back(png_structp png, png_voidp memory) {
 }
 
 static void read_bytes(png_structp png, png_bytep bytes, size_t count) {
-    sfit_stream *stream = png_get_io_ptr(png);
-    if (sfit_stream_read(stream, bytes, count) < count) {
+    sfit_file_reader *reader = png_get_io_ptr(png);
+    if (sfit_file_reader_read(reader, bytes, count) < count) {
         png_error(png, "the file is cut short");
     }
     /* libpng reads ahead within a chunk. Shorten one that the file cuts off, so that all that is
      * there gets decoded before the end is met. */
-    const uint64_t left = stream->end - stream->position;
+    const uint64_t left = reader->end - reader->position;
     if ((png_get_io_state(png) & PNG_IO_CHUNK_HDR) && count == 8 &&
         memcmp(bytes + 4, "IDAT", 4) == 0 && png_get_uint_32(bytes) > left) {
         png_save_uint_32(bytes, (png_uint_32)left);
@@ -130,7 +130,7 @@ static sfit_status read_image(png_structp png, png_infop info, sfit_canvas *canv
 }
 
 /* All of libpng's memory is the workspace's, so there is nothing to destroy. */
-sfit_status sfit_decode_png(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_decode_png(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
     png_structp png = png_create_read_struct_2(PNG_LIBPNG_VER_STRING, error, fail, ignore_warning,
                                                canvas->workspace, take, give_back);
     png_infop info = png_create_info_struct(png);
@@ -140,6 +140,6 @@ sfit_status sfit_decode_png(sfit_stream *stream, sfit_canvas *canvas, sfit_error
     if (setjmp(png_jmpbuf(png))) {
         return SFIT_INVALID;
     }
-    png_set_read_fn(png, stream, read_bytes);
+    png_set_read_fn(png, reader, read_bytes);
     return read_image(png, info, canvas, error);
 }

@@ -15,29 +15,29 @@
 
 /* ---- Opening ------------------------------------------------------------------------------- */
 
-static tmsize_t read_bytes(thandle_t stream, void *bytes, tmsize_t count) {
-    return (tmsize_t)sfit_stream_read(stream, bytes, (size_t)count);
+static tmsize_t read_bytes(thandle_t reader, void *bytes, tmsize_t count) {
+    return (tmsize_t)sfit_file_reader_read(reader, bytes, (size_t)count);
 }
 
-static tmsize_t write_nothing(thandle_t stream, void *bytes, tmsize_t count) {
-    (void)stream, (void)bytes, (void)count;
+static tmsize_t write_nothing(thandle_t reader, void *bytes, tmsize_t count) {
+    (void)reader, (void)bytes, (void)count;
     return -1;
 }
 
 static toff_t seek(thandle_t handle, toff_t offset, int whence) {
-    sfit_stream *stream = handle;
-    const uint64_t from = whence == SEEK_CUR ? stream->position : 0;
-    stream->position = (whence == SEEK_END ? stream->end : from) + offset;
-    return stream->position;
+    sfit_file_reader *reader = handle;
+    const uint64_t from = whence == SEEK_CUR ? reader->position : 0;
+    reader->position = (whence == SEEK_END ? reader->end : from) + offset;
+    return reader->position;
 }
 
-static int leave_open(thandle_t stream) {
-    (void)stream;
+static int leave_open(thandle_t reader) {
+    (void)reader;
     return 0;
 }
 
-static toff_t size_of(thandle_t stream) {
-    return ((const sfit_stream *)stream)->end;
+static toff_t size_of(thandle_t reader) {
+    return ((const sfit_file_reader *)reader)->end;
 }
 
 /* Returning 1 keeps the message from libtiff's global handlers, which print. */
@@ -51,7 +51,7 @@ keep_message(TIFF *tiff, void *context, const char *module, const char *format, 
     return 1;
 }
 
-static sfit_status open_tiff(sfit_stream *stream, uint64_t largest_block, TIFF **tiff,
+static sfit_status open_tiff(sfit_file_reader *reader, uint64_t largest_block, TIFF **tiff,
                              sfit_error *error) {
     TIFFOpenOptions *options = TIFFOpenOptionsAlloc();
     if (!options) {
@@ -61,9 +61,9 @@ static sfit_status open_tiff(sfit_stream *stream, uint64_t largest_block, TIFF *
     TIFFOpenOptionsSetErrorHandlerExtR(options, keep_message, error);
     TIFFOpenOptionsSetWarningHandlerExtR(options, keep_message, NULL);
     sfit_error_set(error, "it is damaged");
-    stream->position = 0;
+    reader->position = 0;
     /* Read, with no mapping, and with the strips' offsets loaded only as they are needed. */
-    *tiff = TIFFClientOpenExt("the file", "rmO", stream, read_bytes, write_nothing, seek,
+    *tiff = TIFFClientOpenExt("the file", "rmO", reader, read_bytes, write_nothing, seek,
                               leave_open, size_of, NULL, NULL, options);
     TIFFOpenOptionsFree(options);
     return *tiff ? SFIT_OK : SFIT_INVALID;
@@ -77,7 +77,8 @@ typedef struct page {
     uint64_t buffer_bytes; /* a band, and a strip or tile both packed and unpacked */
 } page;
 
-static sfit_status describe(TIFF *tiff, const sfit_stream *stream, page *about, sfit_error *error) {
+static sfit_status describe(TIFF *tiff, const sfit_file_reader *reader, page *about,
+                            sfit_error *error) {
     *about = (page){0};
     TIFFGetField(tiff, TIFFTAG_IMAGEWIDTH, &about->width);
     TIFFGetField(tiff, TIFFTAG_IMAGELENGTH, &about->height);
@@ -93,7 +94,7 @@ static sfit_status describe(TIFF *tiff, const sfit_stream *stream, page *about, 
     }
     /* One plane, or subsampled colour, unpacks to as much as four times its size. */
     const uint64_t pieces = sfit_mul(is_tiled ? TIFFTileSize64(tiff) : TIFFStripSize64(tiff), 4);
-    about->buffer_bytes = sfit_add(sfit_add(pieces, pieces < stream->end ? pieces : stream->end),
+    about->buffer_bytes = sfit_add(sfit_add(pieces, pieces < reader->end ? pieces : reader->end),
                                    4 * (uint64_t)about->width * about->band +
                                        8 * (uint64_t)about->height + LARGEST_TAG);
     return about->buffer_bytes > MOST_BUFFER_BYTES
@@ -101,17 +102,17 @@ static sfit_status describe(TIFF *tiff, const sfit_stream *stream, page *about, 
                : SFIT_OK;
 }
 
-static sfit_status probe(sfit_stream *stream, page *about, sfit_error *error) {
+static sfit_status probe(sfit_file_reader *reader, page *about, sfit_error *error) {
     TIFF *tiff = NULL;
-    SFIT_TRY(open_tiff(stream, LARGEST_TAG, &tiff, error));
-    const sfit_status status = describe(tiff, stream, about, error);
+    SFIT_TRY(open_tiff(reader, LARGEST_TAG, &tiff, error));
+    const sfit_status status = describe(tiff, reader, about, error);
     TIFFClose(tiff);
     return status;
 }
 
-sfit_status sfit_measure_tiff(sfit_stream *stream, uint64_t *bytes, sfit_error *error) {
+sfit_status sfit_measure_tiff(sfit_file_reader *reader, uint64_t *bytes, sfit_error *error) {
     page about;
-    SFIT_TRY(probe(stream, &about, error));
+    SFIT_TRY(probe(reader, &about, error));
     *bytes = about.buffer_bytes + CODEC_BYTES;
     return SFIT_OK;
 }
@@ -313,13 +314,13 @@ static sfit_status read_page(TIFF *tiff, const page *about, sfit_canvas *canvas,
     return status;
 }
 
-sfit_status sfit_decode_tiff(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
+sfit_status sfit_decode_tiff(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
     page measured;
     page about;
     TIFF *tiff = NULL;
-    SFIT_TRY(probe(stream, &measured, error));
-    SFIT_TRY(open_tiff(stream, measured.buffer_bytes, &tiff, error));
-    sfit_status status = describe(tiff, stream, &about, error);
+    SFIT_TRY(probe(reader, &measured, error));
+    SFIT_TRY(open_tiff(reader, measured.buffer_bytes, &tiff, error));
+    sfit_status status = describe(tiff, reader, &about, error);
     if (status == SFIT_OK) {
         status = about.buffer_bytes > measured.buffer_bytes
                      ? SFIT_FAIL(error, SFIT_INVALID, "it is damaged")

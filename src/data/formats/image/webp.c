@@ -16,9 +16,9 @@ static sfit_status fail_damaged(sfit_error *error) {
 
 /* The file, three bytes a pixel of result, and the decoder's own: some rows for a plain lossy
  * image; for any other, perhaps four bytes a pixel, a plane of alpha, and Huffman tables. */
-sfit_status sfit_measure_webp(sfit_stream *stream, uint64_t *bytes, sfit_error *error) {
+sfit_status sfit_measure_webp(sfit_file_reader *reader, uint64_t *bytes, sfit_error *error) {
     uint8_t header[HEADER_BYTES];
-    const size_t count = sfit_stream_read(stream, header, sizeof header);
+    const size_t count = sfit_file_reader_read(reader, header, sizeof header);
     int width = 0;
     int height = 0;
     if (!WebPGetInfo(header, count, &width, &height)) {
@@ -27,7 +27,7 @@ sfit_status sfit_measure_webp(sfit_stream *stream, uint64_t *bytes, sfit_error *
     SFIT_TRY(sfit_image_check_size(width, height, error));
     const uint64_t pixels = (uint64_t)width * (uint64_t)height;
     const bool is_plain = memcmp(header + FIRST_CHUNK, "VP8 ", 4) == 0;
-    *bytes = stream->end + 3 * pixels + 256 * (uint64_t)width +
+    *bytes = reader->end + 3 * pixels + 256 * (uint64_t)width +
              (is_plain ? 64 * 1024 : 7 * pixels + 1024 * 1024);
     return SFIT_OK;
 }
@@ -77,12 +77,12 @@ static sfit_status decode_file(const WebPData *file, sfit_canvas *canvas, sfit_e
     return status;
 }
 
-sfit_status sfit_decode_webp(sfit_stream *stream, sfit_canvas *canvas, sfit_error *error) {
-    uint8_t *bytes = sfit_allocate(canvas->pool->hooks, stream->end, 1);
+sfit_status sfit_decode_webp(sfit_file_reader *reader, sfit_canvas *canvas, sfit_error *error) {
+    uint8_t *bytes = sfit_allocate(canvas->pool->hooks, reader->end, 1);
     if (!bytes) {
         return SFIT_FAIL_MEMORY(error);
     }
-    const WebPData file = {bytes, sfit_stream_read(stream, bytes, stream->end)};
+    const WebPData file = {bytes, sfit_file_reader_read(reader, bytes, reader->end)};
     const sfit_status status = decode_file(&file, canvas, error);
     sfit_release(bytes);
     return status;
