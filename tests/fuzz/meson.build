@@ -7,14 +7,14 @@ fuzz_targets = static_library(
   override_options: test_options,
 )
 
-replay_test = executable(
-  'replay_test',
-  'replay_test.cpp',
+corpus_test = executable(
+  'corpus_test',
+  'corpus_test.cpp',
   link_with: fuzz_targets,
   dependencies: test_dep,
   override_options: test_options,
 )
-test('fuzz-replay', replay_test, protocol: 'gtest', timeout: 120)
+test('fuzz-corpus', corpus_test, protocol: 'gtest', timeout: 120)
 
 # Only tools/fuzz builds this: it needs Clang, and a library with libFuzzer's counters.
 executable(
