@@ -1,19 +1,19 @@
 """The installed transformers as SpikingJelly's own classes, for timing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pkgutil import resolve_name
 
 import torch
+from model_file import LIBRARY_MODELS
 from spikingjelly.activation_based import base, functional, memopt
-from spikingjelly.activation_based.model import qkformer, spike_driven_transformer, spikformer
 from torch import Tensor, nn
 
-# Each takes the timesteps.
-MAKERS: dict[str, Callable[[int], nn.Module]] = {
-    "spikformer-ti": spikformer.spikformer_ti,
-    "qkformer-384": qkformer.qkformer_10_384,
-    "qkformer-768": lambda steps: qkformer.QKFormer(steps, embed_dims=768, num_heads=(6, 6, 6)),
-    "sdt-384": spike_driven_transformer.sdt_8_384,
-}
+
+def library_module(name: str, timesteps: int) -> nn.Module:
+    maker, arguments = LIBRARY_MODELS[name]
+    make = resolve_name(f"spikingjelly.activation_based.model.{maker}")
+    module: nn.Module = make(timesteps, **arguments)
+    return module
 
 
 def spiking_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -30,7 +30,7 @@ class LibraryNetwork(nn.Module):
 
     def __init__(self, name: str, timesteps: int) -> None:
         super().__init__()
-        self.inner = MAKERS[name](timesteps)
+        self.inner = library_module(name, timesteps)
 
     def checkpoint(self, example: Tensor) -> None:
         kinds = tuple({type(block) for block in spiking_blocks(self.inner)})

@@ -12,7 +12,13 @@ SPIKING_TYPES = ("leaky", "synaptic", "if", "lif", "plif", "neuron")
 NEURON_TYPES = (*SPIKING_TYPES, "li_box")
 PRODUCT_TYPES = ("conv2d", "conv_transpose2d", "linear")
 # Installed models that a peer runs as SpikingJelly's own class, not as built from the file.
-LIBRARY_MODELS = ("spikformer-ti", "qkformer-384", "qkformer-768", "sdt-384")
+# Each has what makes it in spikingjelly.activation_based.model, and the arguments after the steps.
+LIBRARY_MODELS: dict[str, tuple[str, Spec]] = {
+    "spikformer-ti": ("spikformer.spikformer_ti", {}),
+    "qkformer-384": ("qkformer.qkformer_10_384", {}),
+    "qkformer-768": ("qkformer.QKFormer", {"embed_dims": 768, "num_heads": (6, 6, 6)}),
+    "sdt-384": ("spike_driven_transformer.sdt_8_384", {}),
+}
 
 # Each surrogate's one argument, and its default.
 SURROGATES = {

@@ -47,12 +47,12 @@ def run_with_margin(module, x):
 
 class InstalledTransformers(Case):
     def test_have_the_tensors_of_spikingjellys_classes(self):
-        self.assertEqual(list(transformer_models.MODELS), list(library_models.MAKERS))
+        self.assertEqual(list(transformer_models.MODELS), list(library_models.LIBRARY_MODELS))
         for name, make in transformer_models.MODELS.items():
             with self.subTest(name), torch.device("meta"):
                 path = ROOT / "tools" / "models" / f"{name}.json"
                 self.assertEqual(path.read_text(), transformer_models.as_text(make()))
-                module = library_models.MAKERS[name](4)
+                module = library_models.library_module(name, 4)
                 ours = spikefit.Model(path).tensors
                 self.assertEqual(
                     {tensor.name: tensor.shape for tensor in ours},
