@@ -70,6 +70,14 @@ def encode(text: PathLike) -> bytes:
     return data
 
 
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """The end of a message that names the nearest, if any is near enough to have been meant."""
+    too_far = ctypes.c_size_t(-1).value
+    distances = {name: library.sfit_name_distance(encode(typed), encode(name)) for name in known}
+    near = [name for name, distance in distances.items() if distance != too_far]
+    return f"; did you mean {min(near, key=distances.__getitem__)!r}?" if near else ""
+
+
 def strings(texts: Iterable[str]) -> Any:
     """A list that ends with NULL. A lone string is a list of one."""
     items = [*map(encode, [texts] if isinstance(texts, str) else texts), None]

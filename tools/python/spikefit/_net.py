@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from itertools import count, takewhile
 from typing import Any
 
@@ -26,6 +25,7 @@ from ._library import (
     plain,
     pointer,
     strings,
+    suggestion,
 )
 from ._model import Shape
 from ._passes import Arrays, Pass, borrow_inputs, new_array
@@ -284,8 +284,7 @@ class Net:
 
     def _shape_of(self, name: str) -> Shape:
         if name not in self._shapes:
-            hints = [f"; did you mean {n!r}?" for n in get_close_matches(name, self._shapes, 1)]
-            raise InvalidInput(f"the model has no tensor {name!r}{''.join(hints)}")
+            raise InvalidInput(f"the model has no tensor {name!r}{suggestion(name, self._shapes)}")
         return self._shapes[name]
 
     def read(self, name: str) -> NDArray[np.float32]:
