@@ -10,20 +10,12 @@ from pathlib import Path
 import numpy as np
 import rank_program
 import spikefit
-from harness import slow
+from harness import ONE_MACHINE, slow
 from spikefit._library import describe, library
 from support import ROOT, assert_same, run, run_python
 
 HAS_MPI = describe(library.sfit_world_describe, "sfit_world_info", None).built
 EXAMPLE = ROOT / "docs/examples/own_loss.py"
-ONE_MACHINE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_plm_rsh_agent": "",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-}
 
 
 def on_three_ranks(*words):

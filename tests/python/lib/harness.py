@@ -5,6 +5,16 @@ import sys
 import unittest
 from xml.etree import ElementTree
 
+# Keeps Open MPI to this machine, and lets it run as root.
+ONE_MACHINE = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_plm_rsh_agent": "",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+}
+
 
 def slow(test):
     """Moves a method, or a whole class, to the suite `slow`."""

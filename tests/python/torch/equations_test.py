@@ -10,8 +10,8 @@ from pathlib import Path
 import random_equations
 import spikefit
 import torch
-from harness import slow
-from judging import ONE_MACHINE, emulator
+from harness import ONE_MACHINE, slow
+from judging import emulator
 from random_equations import Interpreter, compare, distances, random_case
 from spikefit._library import describe, library
 from torch import nn

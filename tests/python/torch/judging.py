@@ -8,18 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from harness import ONE_MACHINE
 from spikingjelly.activation_based import neuron
 from support import PARITY, reset
 
 MARGIN = 2e-5  # between a membrane and its threshold
-ONE_MACHINE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_plm_rsh_agent": "",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-}
 
 
 def distance(ours, theirs, start=0.0):
