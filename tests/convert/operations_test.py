@@ -95,7 +95,7 @@ class Operations(Case):
             (nn.BatchNorm2d(4, affine=False), "without affine"),
             (nn.BatchNorm2d(4, momentum=None), "cumulative"),
             (torch.no_grad()(torch.relu), "stops or replaces the gradient"),
-            (lambda x: x + torch.randn_like(x), "randn_like"),
+            (lambda x: x + torch.randn_like(x), "in add: it uses random numbers"),
             (lambda x: x + torch.randn(x.shape), "random numbers that are not a dropout mask"),
             (lambda x: x * torch.rand(4, 1, 1).lt(0.5), "one mask serves several samples"),
             (lambda x: F.relu(x * random.random()), "draws random numbers of its own"),
@@ -112,6 +112,10 @@ class Operations(Case):
                 self.refuses(
                     nn.Sequential(nn.Conv2d(1, 4, 1), module), torch.randn(2, 1, 5, 5), why
                 )
+
+    def test_arithmetic_with_a_layers_own_tensor_is_refused(self) -> None:
+        module = Net(lambda net, x: net.fc(x) * net.fc.bias, fc=nn.Linear(6, 4))
+        self.refuses(module, torch.randn(2, 6), '"fc.bias", which belongs to the linear layer "fc"')
 
     def test_the_check_catches_any_wrong_setting(self) -> None:
         layers_of = conversion.layers_of

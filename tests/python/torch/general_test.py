@@ -66,6 +66,10 @@ def compared_drop_path(x, keep=0.6):
     return (torch.rand(len(x), 1) < keep).float() * x / keep
 
 
+def like_drop_path(x, keep=0.6):
+    return x * (torch.rand_like(x[:, :1]) > 1 - keep) / keep
+
+
 class Layouts(Case):
     def follows_moves(self, seeds):
         for seed in seeds:
@@ -218,7 +222,7 @@ class Arithmetic(Case):
 
 class Masks(Case):
     def test_drop_path_however_it_is_written(self):
-        for drop in (timm_drop_path, older_drop_path, compared_drop_path):
+        for drop in (timm_drop_path, older_drop_path, compared_drop_path, like_drop_path):
             with self.subTest(drop.__name__):
                 module = Net(lambda s, x, drop=drop: drop(s.fc(x).exp()), fc=nn.Linear(2, 3))
                 x = torch.randn(400, 2)

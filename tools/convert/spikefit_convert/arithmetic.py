@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .constants import Operand, Stored, formula_of
-from .equations_terms import Term
+from .equations.terms import Term
 from .formulas import Parameter, elementwise, fits_a_layer, leaf, leaves_of, substituted
 from .frames import Frames, Group, Row, When, aligned, cut_at_frame_axes, grouped, joint
 from .graph import Fields, Inexpressible, Node

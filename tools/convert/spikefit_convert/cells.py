@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from . import neurons
 from .effects import attributes_of
-from .equations_layers import Layer, Layers, Writer
-from .equations_probes import Cell, Layout, NoNeuron, Probe, Wiring
+from .equations.layers import Layer, Layers, Writer
+from .equations.probes import Cell, Layout, NoNeuron, Probe, Wiring
 from .frames import Frames, Row, When, whole
 from .graph import ConversionError, Inexpressible, Node, Shape
 from .knowledge import Knowledge, Refused, cannot_express, distinct

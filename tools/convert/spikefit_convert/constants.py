@@ -1,7 +1,7 @@
 """Tensors that do not come from the input: the module's own, what it makes of them, and constants.
 
 Calls on the module's tensors are only noted as they pass. If a result later meets an activation,
-they are replayed as a formula, so `x * torch.sigmoid(self.gate).view(-1, 1, 1)` learns `gate`.
+they are written as a formula, so `x * torch.sigmoid(self.gate).view(-1, 1, 1)` learns `gate`.
 """
 
 import hashlib
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .equations_ops import term_of
-from .equations_terms import Term, number
+from .equations.ops import term_of
+from .equations.terms import Term, number
 from .formulas import leaf, substituted
 from .graph import Inexpressible
 from .moves import MOVES, Call
@@ -110,7 +110,7 @@ class Constants:
         is_learned = self._is_learned(tensor)
         try:
             if tensor in self._made:
-                return self._replayed(tensor, places)
+                return self._as_formula(tensor, places)
         except Inexpressible:
             pass
         if is_learned:
@@ -122,7 +122,7 @@ class Constants:
             return number(0.5)
         return _constant(tensor.detach().flatten()[places.to(tensor.device)].float())
 
-    def _replayed(self, tensor: Tensor, places: Tensor) -> Term:
+    def _as_formula(self, tensor: Tensor, places: Tensor) -> Term:
         call, output = self._made[tensor]
         source, *others = tensors_in([call.args, call.kwargs])
         if call.name in CASTS and tensor.dtype == source.dtype:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from . import neurons
 from .agreement import Agreement
 from .check import MODEL, WEIGHTS, Checker
-from .equations_layers import keep_diagonals
+from .equations.layers import keep_diagonals
 from .frames import When
 from .graph import ConversionError, Fields, layers_of, tensors_of
 from .network import Network, network_of, require_frames, require_supported, trace

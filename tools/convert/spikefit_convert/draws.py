@@ -32,7 +32,7 @@ class Draw:
 
 
 def _drawn(name: str, args: Any, kwargs: Any) -> Draw:
-    if name == "rand" or (name == "uniform_" and len(args) == 1 and not kwargs):
+    if name in ("rand", "rand_like") or (name == "uniform_" and len(args) == 1 and not kwargs):
         return Draw(start=0.0)
     if name not in ("bernoulli", "bernoulli_"):
         return Draw()
@@ -85,7 +85,7 @@ class Draws:
     @contextmanager
     def following(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> Iterator[None]:
         """Around a call that has no traced operand, whose result is put in `results`."""
-        function, name = name, name.strip("_")
+        function, name = name, name.strip("_").removesuffix("_like")
         given = [draw for draw in map(self.of, tensors_in([args, kwargs])) if draw]
         draw = _drawn(function, args, kwargs) if name in FOLLOWED | OTHERS else None
         if given:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .equations_terms import Term, in_order, rewritten, text
+from .equations.terms import Term, in_order, rewritten, text
 from .graph import Fields, Node, Shape
 
 MOST_INPUTS, MOST_PARAMETERS, MOST_TERMS, DEEPEST = 4, 16, 200, 24  # in a layer, and in a line

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from . import neurons, simplify
-from .equations_inline import NoInlineNeuron
 from .formulas import Parameter, leaves_of
-from .graph import ConversionError, Node, Shape, layers_of, tensors_of
+from .graph import SHAREABLE, ConversionError, Node, Shape, layers_of, tensors_of
+from .inline_neurons import NoInlineNeuron
 from .results import Result, result_of
 from .runner import Run, Runner
 from .standins import NeedsValues
 from .values import map_tensors, tensors_in
+
+OWN_TENSORS = SHAREABLE | {"batch_norm", "group_norm", "layer_norm", "mix_steps"}
 
 
 class Slot:
@@ -121,6 +123,18 @@ def _require_every_step(node: Node, timesteps: int) -> None:
             )
 
 
+def _require_unborrowed(nodes: list[Node]) -> None:
+    """Formulas can share a tensor with each other, but not with a layer of weights or a norm."""
+    owners = {key: node for node in nodes if node.type in OWN_TENSORS for key in node.keyed}
+    for node in (node for node in nodes if node.term):
+        for key in (key for key in node.keyed if key in owners):
+            raise ConversionError(
+                f'"{node.name}" computes with "{key}", which belongs to the {owners[key].type} '
+                f'layer "{owners[key].name}"; arithmetic cannot share a tensor with such a layer, '
+                "so give it a parameter of its own"
+            )
+
+
 def _read_results(run: Run, may_scale: bool) -> tuple[list[Result], Any]:
     tracer = run.tracer
     tensors = list({id(tensor): tensor for tensor in tensors_in(run.results)}.values())
@@ -164,6 +178,7 @@ def _by_one_run(runner: Runner, inputs: Tensor) -> Network:
             raise ConversionError(
                 f'"{tracer.names[life.module]}" takes {life.steps} steps, not {timesteps}'
             )
+    _require_unborrowed(nodes)
     for node in nodes:
         if node.type == "batch_norm" and "statistics" not in node.fields:
             _settle_norm(node, timesteps)

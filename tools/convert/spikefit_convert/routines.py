@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .equations_probes import STEPS
+from .equations.probes import STEPS
 from .graph import Inexpressible
 from .values import leaves_in, name_of
 

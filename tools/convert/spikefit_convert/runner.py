@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from . import neurons
 from .effects import Effects, undone
-from .equations_inline import InlineTracer
 from .frames import Row, When, whole
 from .graph import ConversionError
+from .inline_neurons import InlineTracer
 from .tracer import Tracer
 from .values import map_tensors, tensors_in
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from .equations_terms import Term
+from .equations.terms import Term
 from .formulas import Parameter, define, factor_of, fits_a_layer, leaf, leaves_of, substituted
 from .graph import SHAREABLE, Node
 

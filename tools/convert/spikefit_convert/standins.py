@@ -18,7 +18,7 @@ from .values import is_in_place, map_tensors, tensors_in
 
 CASTS = {"to", "float", "type", "type_as", "cpu", "cuda", "detach", "data"}
 FACTORIES = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_empty"}
-FACTORIES |= {"new_ones", "new_full"}
+FACTORIES |= {"new_ones", "new_full", "rand_like", "randn_like", "randint_like"}
 READERS = {
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__format__", "item"),
     *("tolist", "numpy", "equal", "allclose", "is_nonzero"),

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .equations_steps import LANES, Step, agree, any_values, noise
-from .equations_terms import COMPARISONS, Term, evaluate, in_order, rewritten, shortest
-from .graph import Fields
-from .surrogates import Spike, recognise
+from ..graph import Fields
+from ..surrogates import Spike, recognise
+from .steps import LANES, Step, agree, any_values, noise
+from .terms import COMPARISONS, Term, evaluate, in_order, rewritten, shortest
 
 STEPS = 8
 FAR = 12  # neurons whose inputs are large

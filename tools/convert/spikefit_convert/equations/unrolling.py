@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .equations_recording import PLACE_BITS, Held, LinearMap, Record, Recorder
-from .equations_terms import MEANINGS, TRUTHS, Term, call, number
-from .graph import Fields, Inexpressible
+from ..graph import Fields, Inexpressible
+from .recording import PLACE_BITS, Held, Record, Recorder
+from .terms import MEANINGS, TRUTHS, Term, call, number
 
 PLACE = (1 << PLACE_BITS) - 1
 HINT = "check time_axis, timesteps and step modes"
@@ -35,9 +35,6 @@ class StepMix:
     weight: Tensor
     bias: Tensor | None
     fields: Fields
-
-
-Feed = LinearMap | StepMix | None  # what an "input" leaf has been through
 
 
 @dataclass

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .cells import Call, Life
-from .equations_layers import Layer, Layers, Writer
-from .equations_ops import term_of
-from .equations_probes import Cell, Layout, Probe
-from .equations_recording import LINEAR_MAPS
-from .equations_terms import name as named
+from .equations.layers import Layer, Layers, Writer
+from .equations.ops import term_of
+from .equations.probes import Cell, Layout, Probe
+from .equations.recording import LINEAR_MAPS
+from .equations.terms import name as named
 from .frames import Frames, Row, When
 from .graph import ConversionError, Inexpressible, Node, Shape
 from .knowledge import Refused

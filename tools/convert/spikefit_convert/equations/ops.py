@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .equations_terms import FUNCTIONS, Term, call, name, number, text
-from .values import map_tensors, tensors_in
+from ..values import map_tensors, tensors_in
+from .terms import FUNCTIONS, Term, call, number
 
 Builder = Callable[..., Term]
 where = partial(call, "where")
@@ -201,9 +201,3 @@ def term_of(func: Any, args: Any, kwargs: Any, terms: dict[int, Term]) -> Term |
     except (_NotElementwise, AssertionError, RuntimeError, IndexError, TypeError, ValueError):
         return None
     return watcher.terms.get(id(result))
-
-
-def expression_of(func: Any, args: Any, kwargs: Any, names: dict[int, str]) -> str | None:
-    """`term_of` as text, given each tensor's name."""
-    term = term_of(func, args, kwargs, {key: name(word) for key, word in names.items()})
-    return None if term is None else text(term)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .graph import Inexpressible
+from ..graph import Inexpressible
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 TRUTHS = {*COMPARISONS, "and", "or", "not"}  # they give 0 or 1, and no gradient

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .equations_terms import Term, call, in_order, number
-from .equations_unrolling import Unroller
-from .graph import Inexpressible
+from ..graph import Inexpressible
+from .terms import Term, call, in_order, number
+from .unrolling import Unroller
 
 MOST_STATES = 15
 
@@ -28,12 +28,12 @@ class _Mismatch(Exception):
 
 @dataclass
 class Pattern:
-    """Its leaves are "input", "state" and "slot", which is a constant or a parameter."""
+    """Its leaves are "input", "state" and "blank", which is a constant or a parameter."""
 
     results: list[Term] = field(default_factory=list)
     updates: dict[Term, Term] = field(default_factory=dict)  # each state's value for the next step
     starts: dict[Term, Term] = field(default_factory=dict)
-    slots: dict[Term, dict[int, Term]] = field(default_factory=dict)  # what each is, at each step
+    blanks: dict[Term, dict[int, Term]] = field(default_factory=dict)  # what each is, at each step
     first: list[Term] | None = None  # the results and updates of a first step unlike the others
     origins: dict[Term, Term] = field(default_factory=dict)  # a term of the run, for each
 
@@ -72,7 +72,7 @@ class _Cut:
         key = self._run.latest_of(term), age
         if key not in self._made:
             if facts.fixed is not None or term.op == "tensor":
-                made = Term("slot")
+                made = Term("blank")
             elif age:
                 made = Term("state")
                 self._pending.append((made, term, step - 1))
@@ -152,7 +152,7 @@ class Roller:
 
     def _proved(self, patterns: list[Pattern]) -> Iterator[Pattern]:
         for pattern in patterns:
-            pattern.slots = defaultdict(dict)
+            pattern.blanks = defaultdict(dict)
             states: dict[Term, Term] = {}
             try:
                 for step in reversed(range(1, len(self.steps))):
@@ -176,8 +176,8 @@ class Roller:
         if term not in self.facts or term in made:
             return made.get(term, term)
         if self.facts[term].fixed is not None or term.op == "tensor":
-            made[term] = Term("slot")
-            pattern.slots[made[term]][0] = term
+            made[term] = Term("blank")
+            pattern.blanks[made[term]][0] = term
         elif term.op == "input":
             made[term] = Term("input", value=term.value[1])
         elif term.op == "map":
@@ -212,15 +212,15 @@ class Roller:
             if pair in seen:
                 continue
             seen.add(pair)
-            if ours.op in ("state", "slot"):
+            if ours.op in ("state", "blank"):
                 is_leaf = theirs.op == "tensor" or self.facts[theirs].fixed is not None
                 is_known = self._is_same(bound.setdefault(ours, theirs), theirs)
-                if not is_known or (ours.op == "slot" and not is_leaf):
+                if not is_known or (ours.op == "blank" and not is_leaf):
                     raise _Mismatch
             else:
                 pairs += self._parts(ours, theirs, step)
-        for slot in (term for term in bound if term.op == "slot"):
-            pattern.slots[slot][step] = bound[slot]
+        for blank in (term for term in bound if term.op == "blank"):
+            pattern.blanks[blank][step] = bound[blank]
         return {ours: theirs for ours, theirs in bound.items() if ours.op == "state"}
 
     def _parts(self, ours: Term, theirs: Term, step: int) -> list[tuple[Term, Term]]:

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .equations_rolling import Pattern, StepsDiffer
-from .equations_terms import TRUTHS, Term, call, evaluate, in_order, name, number, rewritten
-from .equations_unrolling import Elements, Facts
-from .graph import Inexpressible, Shape
+from ..graph import Inexpressible, Shape
+from .rolling import Pattern, StepsDiffer
+from .terms import TRUTHS, Term, call, evaluate, in_order, name, number, rewritten
+from .unrolling import Elements, Facts
 
 AXES = {1: ("channel",), 2: ("channel", "position"), 3: ("channel", "row", "column")}
 STAIRS = {*TRUTHS, "round", "floor", "ceil", "trunc", "sign"}  # their gradient is 0
@@ -98,8 +98,8 @@ def _apart(a: int, b: int) -> int:
 
 
 @dataclass
-class Slots:
-    """Says what a pattern's slot is, from what it was at each step of the run."""
+class Blanks:
+    """Says what a pattern's blank is, from what it was at each step of the run."""
 
     facts: dict[Term, Facts]
     keys: dict[int, str]
@@ -155,7 +155,7 @@ class Slots:
         steps = sorted(seen)
         places = torch.stack([seen[t].places for t in steps]).view(len(steps), -1, *self.frame)
         places, axes = self._varying(places)
-        if "step" in axes:  # a slot may go unused at the first step or the last
+        if "step" in axes:  # a blank may go unused at the first step or the last
             stride = places[1] - places[0]
             every = torch.arange(self.steps or 0).view(-1, *[1] * stride.dim())
             whole = places[0] + (every - steps[0]) * stride
@@ -279,14 +279,14 @@ def _with_first_step(step: Step, first: list[Term]) -> Step:
     return step.with_roots([*chosen, *step.starts.values()])
 
 
-def step_of(pattern: Pattern, slots: Slots) -> Step:
-    if len(slots.frame) not in AXES:
-        slots = replace(slots, frame=(math.prod(slots.frame),))
+def step_of(pattern: Pattern, blanks: Blanks) -> Step:
+    if len(blanks.frame) not in AXES:
+        blanks = replace(blanks, frame=(math.prod(blanks.frame),))
     step = Step(pattern.results, pattern.updates, pattern.starts)
     of_starts = set(in_order(pattern.starts.values()))
 
     def filled(old: Term, new: Term) -> Term:
-        return slots.term(pattern.slots[old], old in of_starts) if old.op == "slot" else new
+        return blanks.term(pattern.blanks[old], old in of_starts) if old.op == "blank" else new
 
     roots = rewritten([*step.roots, *(pattern.first or [])], filled)
     step = step.with_roots(roots)

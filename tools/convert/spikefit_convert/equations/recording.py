@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from .equations_ops import OPERATORS, PlainDispatchMode, builder_of, cast, operator_name
-from .equations_terms import Term, call, number
-from .graph import Inexpressible
-from .standins import READERS
-from .values import map_tensors, name_of, tensors_in
+from ..graph import Inexpressible
+from ..standins import READERS
+from ..values import map_tensors, name_of, tensors_in
+from .ops import OPERATORS, PlainDispatchMode, builder_of, cast, operator_name
+from .terms import Term, call, number
 
 PLACE_BITS = 32
 LONGEST_TABLE = 16  # that a step may look values up in

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import neurons
-from .effects import Attribute, attributes_of, undone
-from .equations_layers import Layers, Writer, is_discrete
-from .equations_recording import LinearMap, Recorder
-from .equations_rolling import Pattern, Roller, StepsDiffer
-from .equations_steps import Slots, Step, simplified, step_of
-from .equations_terms import Term, in_order
-from .equations_unrolling import StepMix, Unroller
-from .graph import Inexpressible, Shape
-from .values import map_tensors, tensors_in
+from .. import neurons
+from ..effects import Attribute, attributes_of, undone
+from ..graph import Inexpressible, Shape
+from ..values import map_tensors, tensors_in
+from .layers import Layers, Writer, is_discrete
+from .recording import LinearMap, Recorder
+from .rolling import Pattern, Roller, StepsDiffer
+from .steps import Blanks, Step, simplified, step_of
+from .terms import Term, in_order
+from .unrolling import StepMix, Unroller
 
 STEPS, MOST_STEPS = 6, 16  # that a probe runs, unless the module needs its own number
 MOST_CONFIRMED = 64  # steps of a longer sequence, on which what a probe found is tried
@@ -355,7 +355,7 @@ class _Run:
         frame = self._shapes[output][len(layout.leading) - self._is_list :]
         frame = layout.frame if math.prod(frame) == math.prod(layout.frame) else frame
         steps = layout.steps if layout.steps == probe.layout.steps > 1 else None
-        step = step_of(pattern, Slots(unroller.facts, probe.writer.keys, frame, steps))
+        step = step_of(pattern, Blanks(unroller.facts, probe.writer.keys, frame, steps))
         for state in step.updates:
             step.names[state] = self._names.get(unroller.facts[pattern.origins[state]].record, "v")
         sources = recorder.records_in(self._results[-1][output])

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .equations_builtins import Builtin, builtin_of, spike_of
-from .equations_recording import LinearMap
-from .equations_steps import STAIRS, Parameter, Step, tidied
-from .equations_terms import BINDING, MEANINGS, Term, call, in_order, rewritten, shortest, text
-from .equations_unrolling import StepMix
-from .graph import Fields, Inexpressible, Node, Shape, frozen_field
-from .surrogates import recognise
+from ..graph import Fields, Inexpressible, Node, Shape, frozen_field
+from ..surrogates import recognise
+from .built_in import Builtin, builtin_of, spike_of
+from .recording import LinearMap
+from .steps import STAIRS, Parameter, Step, tidied
+from .terms import BINDING, MEANINGS, Term, call, in_order, rewritten, shortest, text
+from .unrolling import StepMix
 
 RESERVED = {*MEANINGS, *keyword.kwlist, "t", "pi", "inf", "spike"}
 LONGEST_TERM = 24  # operations on one line
