@@ -4,6 +4,7 @@
 #include "report/words.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -100,6 +101,15 @@ static void write_verdict(sfit_sheet *out, const sfit_report *report) {
     }
 }
 
+/* In decimal units, as bandwidths are. */
+static sfit_size_text traffic(double bytes) {
+    sfit_size_text shown;
+    const double gigabytes = bytes / 1e9;
+    (void)snprintf(shown.text, sizeof shown.text, gigabytes < 100 ? "%.3g GB" : "%.0f GB",
+                   gigabytes);
+    return shown;
+}
+
 static void summary(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
     const sfit_plan_options *step = &report->step;
     const sfit_plan_info *info = &report->info;
@@ -124,14 +134,14 @@ static void summary(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows
     }
     sfit_put(rows, "cost\t%.2f forward passes and %.2f backward; about %s a step, by estimate\n",
              info->forward_passes, info->backward_passes, TIME(info->seconds));
-    sfit_put(rows, "\t(1.00 passes is the arithmetic of a step that makes nothing twice)\n");
+    sfit_put(rows, "\t(a pass computes every layer once; above 1.00, some are computed again)\n");
     sfit_put(rows, "keeping everything\t%s; about %s a step\n", SIZE(info->keep_peak_bytes),
              TIME(info->keep_seconds));
     if (step->device == SFIT_DEVICE_CUDA) {
         sfit_put(rows,
-                 "traffic\t%.0f launches move %.3g GB a step, %.3g GB of it in extra passes\n"
+                 "traffic\t%.0f kernel launches move %s a step, %s of it in extra passes\n"
                  "\t(an extra pass over memory only converts an operand or adds a bias)\n",
-                 info->launches, info->moved_bytes / 1e9, info->extra_bytes / 1e9);
+                 info->launches, traffic(info->moved_bytes).text, traffic(info->extra_bytes).text);
         write_host(rows, report);
     }
 }
@@ -229,13 +239,21 @@ static void write_layers(sfit_sheet *rows, const sfit_model *model, const sfit_b
     }
 }
 
+static bool is_tiled(const sfit_plan_info *info, const sfit_block_info *block) {
+    return block->tile_samples > 0 && block->tile_samples < info->rank_batch;
+}
+
+static bool is_chunked(const sfit_plan_info *info, const sfit_block_info *block) {
+    return block->chunk_steps > 0 && block->chunk_steps < info->timesteps && !block->hoisted;
+}
+
 static void write_choice(sfit_sheet *rows, const sfit_plan_info *info,
                          const sfit_block_info *block) {
     sfit_put(rows, "%s%s", block->choice, block->hoisted ? ", hoisted" : "");
-    if (block->tile_samples > 0 && block->tile_samples < info->rank_batch) {
+    if (is_tiled(info, block)) {
         sfit_put(rows, ", %" PRId64 "-sample tiles", block->tile_samples);
     }
-    if (block->chunk_steps > 0 && block->chunk_steps < info->timesteps && !block->hoisted) {
+    if (is_chunked(info, block)) {
         sfit_put(rows, ", %" PRId64 "-step chunks", block->chunk_steps);
     }
     if (block->update_rows > 0) {
@@ -266,41 +284,49 @@ static void blocks(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows)
     }
 }
 
-static bool is_hoisted(const sfit_block_info *block, const char *word) {
-    (void)word;
+static bool is_hoisted(const sfit_plan_info *info, const sfit_block_info *block) {
+    (void)info;
     return block->hoisted;
 }
 
-static bool is_in_run(const sfit_block_info *block, const char *word) {
-    (void)word;
+static bool is_in_run(const sfit_plan_info *info, const sfit_block_info *block) {
+    (void)info;
     return block->run_blocks > 0;
 }
 
-static bool has_choice(const sfit_block_info *block, const char *word) {
-    return strcmp(block->choice, word) == 0;
+static bool is_updated_in_rows(const sfit_plan_info *info, const sfit_block_info *block) {
+    (void)info;
+    return block->update_rows > 0;
 }
 
 /* Explains the words that the table of blocks has just used. */
 static void legend(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
     static const struct {
         const char *word, *meaning;
-        bool (*applies)(const sfit_block_info *block, const char *word);
+        /* NULL if the word is a block's choice */
+        bool (*applies)(const sfit_plan_info *info, const sfit_block_info *block);
     } words[] = {
-        {"keep", "holds its convolution's output until the backward pass", has_choice},
-        {"recompute", "makes that output again, once, for the backward pass", has_choice},
-        {"stream backward", "makes it again, a tile of samples at a time, whenever it is needed",
-         has_choice},
-        {"stream", "makes it a tile at a time in both passes, so that it is never whole",
-         has_choice},
+        {"keep", "holds its convolution's output until the backward pass", NULL},
+        {"recompute", "computes its convolution again, once, for the backward pass", NULL},
+        {"stream backward", "computes it again, a few samples at a time, whenever it is needed",
+         NULL},
+        {"stream", "computes it a few samples at a time in both passes, so it is never whole",
+         NULL},
         {"run", "blocks whose choice also covers the floats and gradients between them", is_in_run},
         {"hoisted", "gives the same output at every timestep, so it runs only once", is_hoisted},
+        {"tiles", "takes the batch that many samples at a time", is_tiled},
+        {"chunks", "takes the sequence that many timesteps at a time", is_chunked},
+        {"updates", "updates that many rows of its weight at a time, to keep the gradient small",
+         is_updated_in_rows},
     };
-    sfit_put(out, "\nWhat the choices mean\n");
+    sfit_put(out, "  A block's \"kept\" is what it holds for the backward pass; its \"peak\" is "
+                  "the most in use as it runs.\n\nWhat the choices mean\n");
     for (size_t at = 0; at < sizeof words / sizeof *words; at++) {
         sfit_block_info block = SFIT_INIT(sfit_block_info);
         bool used = false;
         for (size_t i = 0; !used && sfit_plan_block(report->plan, i, &block); i++) {
-            used = words[at].applies(&block, words[at].word);
+            used = words[at].applies ? words[at].applies(&report->info, &block)
+                                     : strcmp(block.choice, words[at].word) == 0;
         }
         if (used) {
             sfit_put(rows, "%s\t%s\n", words[at].word, words[at].meaning);

@@ -267,10 +267,13 @@ TEST_F(Report, CountsTheBackwardWorkAndExplainsItsWords) {
     EXPECT_GT(report["backward_passes"].number(), 1);
     EXPECT_EQ(report["blocks"].items()[1]["run"].number(), 0);
     const string text = memplan(step).out;
-    for (const char *word : {"stream", "run", "hoisted"}) {
+    for (const char *word : {"stream", "run", "hoisted", "tiles", "updates"}) {
         EXPECT_THAT(text, ContainsRegex(string("What the choices mean\n.*  ") + word + "  "));
     }
     EXPECT_THAT(text, HasSubstr("the arena: one allocation"));
+    EXPECT_THAT(text, Not(HasSubstr("chunks")));
+    EXPECT_THAT(shell("memplan vgg16 --card h100 --batch 512").out,
+                ContainsRegex("launches move [0-9]{4,} GB"));
 }
 
 TEST_F(Report, RanksRemedyIsTheFewestThatFit) {
