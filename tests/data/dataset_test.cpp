@@ -85,6 +85,12 @@ TEST_F(Dataset, NeedsNoLabelsToPredict) {
     EXPECT_FALSE(sfit_dataset_sample(dataset.get(), 1, &name));
 }
 
+TEST_F(Dataset, TooFewPopulationsAreNotBlamedOnTheLastLayer) {
+    use_model("[1, 2, 2]", "direct", {R"(loss={"type":"ce_count_loss","num_classes":2})"});
+    put_images({"i/a/1", "i/b/1", "i/c/1"});
+    EXPECT_FAILS(open(root + "i"), SFIT_INVALID, "has 2 populations; raise loss.num_classes");
+}
+
 TEST_F(Dataset, FollowsTheClassesOfTheWeights) {
     put_images({"i/cat/1", "i/dog/2"});
     ASSERT_OK(open(root + "i"));

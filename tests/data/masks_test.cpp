@@ -155,7 +155,9 @@ TEST_F(Masks, ArraysGiveThemUnderAnyOfTheirKeys) {
     }
     put_tensors("a.safetensors",
                 {inputs({4, {2, 1, 2, 2}}), masks("masks", {0, 0, 0, 0, 0, 3, 0, 0})});
-    EXPECT_FAILS(read(root + "a.safetensors"), SFIT_INVALID, "[1]: its mask has the value 3");
+    EXPECT_FAILS(read(root + "a.safetensors"), SFIT_INVALID,
+                 "[1]: its mask has the value 3, but the model has the classes 0 to 2 and ignores "
+                 "only -100");
     put_tensors("a.safetensors", {inputs({4, {2, 1, 2, 2}}), targets({4, {2, 3, 2, 2}})});
     EXPECT_FAILS(open(root + "a.safetensors"), SFIT_INVALID, "needs masks of shape [2, 2, 2]");
 }

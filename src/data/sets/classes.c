@@ -56,12 +56,15 @@ static sfit_status index_classes(const sfit_dataset *dataset, sfit_classes *clas
                                  const char *owner, sfit_error *error) {
     const sfit_names *names = &classes->names;
     if (names->count > (size_t)dataset->spec.outputs) {
+        const sfit_sample_spec *spec = &dataset->spec;
+        const bool has_populations = spec->output.flat && spec->outputs < spec->output.channels;
         return SFIT_FAIL(
             error, SFIT_INVALID,
-            "there are %zu classes in %s (\"%s\" to \"%s\"), but the model has %" PRId64
-            " outputs; widen its last layer",
+            "there are %zu classes in %s (\"%s\" to \"%s\"), but the model has %" PRId64 " %s",
             names->count, owner, sfit_name_at(names, 0), sfit_name_at(names, names->count - 1),
-            dataset->spec.outputs);
+            spec->outputs,
+            has_populations ? "populations; raise loss.num_classes"
+                            : "outputs; widen its last layer");
     }
     classes->list = sfit_allocate(dataset->spec.hooks, names->count + 1, sizeof *classes->list);
     if (!classes->list) {

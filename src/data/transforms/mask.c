@@ -49,6 +49,13 @@ sfit_status sfit_mask_refuse(const sfit_mask_code *code, const char *what, int32
                          "--set 'loss.mask_values=[\"#000000\", \"#%06x\"]'",
                          what, shown, code->classes, value - SFIT_MASK_COLOUR);
     }
+    if (code->ignores) {
+        return SFIT_FAIL(error, SFIT_INVALID,
+                         "%s has the %s, but the model has the classes 0 to %d and ignores only "
+                         "%d. If it is a class, give the last layer more channels; to pass over "
+                         "several values, list those of the classes in loss.mask_values",
+                         what, shown, code->classes - 1, code->ignore_index);
+    }
     return SFIT_FAIL(error, SFIT_INVALID,
                      "%s has the %s, but the model has the classes 0 to %d. To pass over such "
                      "pixels, add --set loss.ignore_index=%d; if they are a class, give the last "
