@@ -1,6 +1,7 @@
 /* Settings that are valid but do nothing where they stand. Released model files must go on
  * opening, so these are warnings. A key that only spells out its default asks for nothing. */
 #include "base/error.h"
+#include "graph/patterns.h"
 #include "graph/reader.h"
 
 #include <stdio.h>
@@ -35,6 +36,20 @@ static bool has_no_decay(const place *at) {
         none &= at->model->tensors[i].weight_decay == 0;
     }
     return none;
+}
+
+static bool has_untrained_group(const place *at) {
+    bool any = false;
+    for (size_t group = 0; group < json_array_size(at->value); group++) {
+        const json_t *patterns = json_object_get(json_array_get(at->value, group), "params");
+        bool trains = false;
+        for (size_t i = 0; !trains && i < at->model->tensor_count; i++) {
+            const sfit_model_tensor_spec *tensor = &at->model->tensors[i];
+            trains = tensor->trained && sfit_patterns_take(patterns, tensor->name);
+        }
+        any |= !trains;
+    }
+    return any;
 }
 
 static bool is_frozen_by_halves(const place *at) {
@@ -129,6 +144,8 @@ static const rule rules[] = {
     {"loss", "over_time", NULL, is_overruled,
      "has no effect, since this type of loss has its own way over time"},
     {"optimizer", "no_decay", "false", has_no_decay, "has no effect without a weight_decay"},
+    {"optimizer", "groups", NULL, has_untrained_group,
+     "has a group with no effect, since it matches only frozen tensors or running statistics"},
     {"optimizer", "dampening", "0", has_no_momentum, "has no effect without momentum"},
     {"optimizer", "foreach", "false", always, PYTORCHS},
     {"optimizer", "fused", "false", always, PYTORCHS},

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #define MOST_NAMED 8
 
@@ -32,13 +33,19 @@ static void compare_counts(comparison *self, const char *key, int64_t before, in
     }
 }
 
+/* Like `frozen`, this only keeps training from changing the layer. */
+static bool freezes_statistics(const char *key, const json_t *now) {
+    const char *word = json_string_value(now);
+    return word && strcmp(key, "statistics") == 0 && strcasecmp(word, "running") == 0;
+}
+
 static void compare_key(comparison *self, const char *path, const char *key, const json_t *before,
                         const json_t *now) {
     const bool computes_nothing = strcmp(key, "name") == 0 || strcmp(key, "frozen") == 0 ||
                                   strcmp(key, "surrogate") == 0 || strcmp(key, "dtype") == 0;
     before = json_object_get(before, key);
     now = json_object_get(now, key);
-    if (!computes_nothing && !sfit_json_alike(before, now)) {
+    if (!computes_nothing && !freezes_statistics(key, now) && !sfit_json_alike(before, now)) {
         sfit_error name;
         sfit_error_set(&name, "%s.%s", path, key);
         report(self, name.message, before ? sfit_json_show(before).text : "the default",

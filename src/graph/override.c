@@ -3,11 +3,13 @@
 #include "base/suggestion.h"
 #include "graph/source.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define LAYERS_PREFIX "layers."
+#define WILDCARDS "*?["
 
 /* The length of `name`, if `path` is that name alone or before a dot; otherwise 0. */
 static size_t leading_name(const char *path, const char *name) {
@@ -40,10 +42,9 @@ static sfit_status fail_no_layer(const json_t *layers, char *path, sfit_error *e
                      path, json_array_size(layers));
 }
 
-/* Finds the layer that `*path` begins with and moves past it. Names may hold dots, so the longest
- * that fits is meant; a name comes before an index that is spelled alike. */
-static sfit_status enter_layer(const json_t *layers, char **path, size_t *layer,
-                               sfit_error *error) {
+/* Finds the layer that `*path` begins with, if any, and moves past it. Names may hold dots, so the
+ * longest that fits is meant; a name comes before an index that is spelled alike. */
+static bool enter_layer(const json_t *layers, char **path, size_t *layer) {
     size_t longest = 0;
     for (size_t i = 0; i < json_array_size(layers); i++) {
         const json_t *candidate = json_array_get(layers, i);
@@ -56,11 +57,8 @@ static sfit_status enter_layer(const json_t *layers, char **path, size_t *layer,
             *layer = i;
         }
     }
-    if (longest == 0) {
-        return fail_no_layer(layers, *path, error);
-    }
     *path += longest;
-    return SFIT_OK;
+    return longest > 0;
 }
 
 sfit_status sfit_source_assign(json_t *object, char *path, json_t *value, sfit_error *error) {
@@ -115,17 +113,72 @@ static sfit_status set_wherever_given(json_t *layers, const char *key, json_t *v
                              key);
 }
 
-static sfit_status set_path(json_t *root, char *path, json_t *value, sfit_error *error) {
+static bool is_matched(const json_t *layers, size_t at, const char *pattern) {
+    char index[24];
+    (void)snprintf(index, sizeof index, "%zu", at);
+    const char *name = name_of(json_array_get(layers, at));
+    return fnmatch(pattern, name ? name : index, 0) == 0;
+}
+
+/* Each layer gets its own copy of the value, so that a later override changes only one. */
+static sfit_status assign_copy(const sfit_hooks *hooks, json_t *layer, const char *keys,
+                               const json_t *value, sfit_error *error) {
+    char *path = sfit_text(hooks, "%s", keys);
+    json_t *copy = json_deep_copy(value);
+    const sfit_status status =
+        path && copy ? sfit_source_assign(layer, path, copy, error) : SFIT_FAIL_MEMORY(error);
+    json_decref(copy);
+    sfit_release(path);
+    return status;
+}
+
+/* For "layers.PATTERN.KEY". Both may hold dots, so the longest pattern that matches is meant. */
+static sfit_status set_wherever_matched(const sfit_hooks *hooks, json_t *layers, char *path,
+                                        const json_t *value, sfit_error *error) {
+    for (size_t end = strlen(path); end-- > 0;) {
+        if (path[end] != '.') {
+            continue;
+        }
+        path[end] = '\0';
+        const bool is_pattern = strpbrk(path, WILDCARDS) != NULL;
+        bool found = false;
+        for (size_t i = 0; is_pattern && i < json_array_size(layers); i++) {
+            if (is_matched(layers, i, path)) {
+                found = true;
+                SFIT_TRY(
+                    assign_copy(hooks, json_array_get(layers, i), path + end + 1, value, error));
+            }
+        }
+        path[end] = '.';
+        if (found) {
+            return SFIT_OK;
+        }
+    }
+    return SFIT_FAIL(error, SFIT_INVALID,
+                     "no layer's name matches; write it as layers.<pattern>.<key>=VALUE, with a "
+                     "pattern such as \"conv*\" that covers a whole name");
+}
+
+static sfit_status set_path(const sfit_hooks *hooks, json_t *root, char *path, json_t *value,
+                            sfit_error *error) {
     if (strncmp(path, LAYERS_PREFIX, strlen(LAYERS_PREFIX)) != 0) {
         return sfit_source_assign(root, path, value, error);
     }
     json_t *layers = json_object_get(root, "layers");
-    size_t layer = 0;
-    path += strlen(LAYERS_PREFIX);
-    if (strncmp(path, "*.", 2) == 0) {
-        return set_wherever_given(layers, path + 2, value, error);
+    char *const whole = path + strlen(LAYERS_PREFIX);
+    if (strncmp(whole, "*.", 2) == 0 && !strchr(whole + 2, '.')) {
+        return set_wherever_given(layers, whole + 2, value, error);
     }
-    SFIT_TRY(enter_layer(layers, &path, &layer, error));
+    size_t layer = 0;
+    path = whole;
+    const bool is_named = enter_layer(layers, &path, &layer);
+    /* A name may itself hold such characters, so only those that are left over count. */
+    if (strpbrk(path, WILDCARDS)) {
+        return set_wherever_matched(hooks, layers, whole, value, error);
+    }
+    if (!is_named) {
+        return fail_no_layer(layers, whole, error);
+    }
     if (*path == '.') {
         return sfit_source_assign(json_array_get(layers, layer), path + 1, value, error);
     }
@@ -169,12 +222,13 @@ static json_t *read_python(const char *text) {
                : NULL;
 }
 
-static sfit_status set_text(json_t *root, char *path, const char *text, sfit_error *error) {
+static sfit_status set_text(const sfit_hooks *hooks, json_t *root, char *path, const char *text,
+                            sfit_error *error) {
     json_t *value = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL);
     value = value || takes_words(path) ? value : read_python(text);
     value = value ? value : json_string(text);
     const sfit_status status = value
-                                   ? set_path(root, path, value, error)
+                                   ? set_path(hooks, root, path, value, error)
                                    : SFIT_FAIL(error, SFIT_INVALID, "the value is not UTF-8 text");
     json_decref(value);
     return status;
@@ -189,7 +243,7 @@ sfit_status sfit_source_override(const sfit_hooks *hooks, json_t *root, const ch
     char *path = trimmed(hooks, assignment, (size_t)(equals - assignment));
     char *text = trimmed(hooks, equals + 1, strlen(equals + 1));
     const sfit_status status =
-        path && text ? set_text(root, path, text, error) : SFIT_FAIL_MEMORY(error);
+        path && text ? set_text(hooks, root, path, text, error) : SFIT_FAIL_MEMORY(error);
     sfit_release(text);
     sfit_release(path);
     return status;

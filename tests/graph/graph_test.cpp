@@ -269,6 +269,22 @@ TEST(Override, OfAWholeLayerKeepsItsName) {
     EXPECT_STREQ(model->layers[2].type, "if");
 }
 
+TEST(Override, WithAPatternReachesEveryLayerThatMatches) {
+    const auto model = valid({"layers.block*.frozen=true", "layers.*.1.statistics=running",
+                              "layers.s?.surrogate.alpha=4", "layers.[6-9].p=0.25",
+                              "layers.fc.name=fc[0]", "layers.fc[0].out_features=3"});
+    EXPECT_TRUE(model->layers[0].frozen && model->layers[1].frozen);
+    EXPECT_FALSE(model->layers[7].frozen);
+    EXPECT_TRUE(model->layers[1].norm.running);
+    EXPECT_EQ(model->layers[2].neuron.alpha, 4.0F);
+    EXPECT_EQ(model->layers[6].dropout.p, 0.25);
+    EXPECT_THAT(output(model, 7), ElementsAre(3));
+    EXPECT_THAT(parse(network, {"layers.conv*.frozen=true"}).error.message,
+                HasSubstr("no layer's name matches"));
+    EXPECT_THAT(parse(network, {"layers.block*.eps=0.1"}).error.message,
+                HasSubstr("(conv2d \"block\"): unknown key \"eps\""));
+}
+
 struct Refusal {
     Overrides overrides;
     const char *message;

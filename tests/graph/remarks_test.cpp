@@ -63,6 +63,7 @@ TEST(Audit, AnIdleSettingIsNamedByItsKey) {
         {"loss.type=cross_entropy", "layers.fc.out_features=1"},
         {"optimizer.dampening=0.5", "optimizer.type=sgd"},
         {"optimizer.fused=true"},
+        {R"(optimizer.groups=[{"params":"bn"},{"params":"fc","lr":1}])", "layers.fc.frozen=true"},
         {"schedule.unit=step"},
         {"augment.flip=true", "input.shape=[3,4,1]"},
         {"layers.sn.frozen=true"},
@@ -126,6 +127,9 @@ TEST(Compare, SpellingAndTheRecipeAreNoDifference) {
                      "loss.type=CrossEntropy", "layers.conv.frozen=true",
                      "layers.sn.surrogate.type=sigmoid", "optimizer.lr=1", "truncate=2"}),
         IsEmpty());
+    EXPECT_THAT(differences({"layers.bn.frozen=true", "layers.bn.statistics=running"}), IsEmpty());
+    EXPECT_THAT(differences({"layers.bn.statistics=all_steps"}),
+                ElementsAre(StartsWith("layers.bn.statistics ")));
     EXPECT_THAT(differences({"input.encoding=sequence", "input.dtype=bits"}),
                 ElementsAre(StartsWith("input.encoding ")));
 }
