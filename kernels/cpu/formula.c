@@ -2,41 +2,13 @@
  *
  * As in the cell, a tile of neurons goes through every step before the next tile starts. The way
  * back first replays the tile, keeping only the states that each step began with. */
-#include "kernels/cpu/formula_tiles.h"
+#include "kernels/cpu/formula_job.h"
 
-#include "kernels/equations/lengths.h"
 #include "kernels/equations/norm.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
-
-/* One part's share of an op. */
-typedef struct job {
-    const sfit_op *op;
-    const sfit_cell_args *cell;
-    const sfit_formula *f;
-    sfit_formula_layout room;
-    int64_t first, end; /* the steps that it runs */
-    bool is_scanned;    /* it is one step of a scan, and works on its tensors where they lie */
-    const tile *tile, *next;
-    int32_t held_channel, held_rows; /* the tile that the coefficients were last loaded for */
-    double fired;
-    double *norm_sums, *parameter_sums[SFIT_FORMULA_PARAMETERS];
-    sfit_plane planes[SFIT_FORMULA_REGISTERS];
-} job;
-
-static float *bank(const job *j, sfit_bank which, int32_t index) {
-    return j->planes[j->f->bank[which] + index].at;
-}
-
-static float *own_plane(const job *j, int32_t which) {
-    return j->room.planes + (int64_t)which * j->room.pitch;
-}
-
-static float *spare(const job *j, int32_t which) {
-    return own_plane(j, j->f->registers + which);
-}
 
 static void swap_banks(job *j, sfit_bank one, sfit_bank other) {
     for (int32_t at = 0; at < j->f->states; at++) {
@@ -48,11 +20,6 @@ static void swap_banks(job *j, sfit_bank one, sfit_bank other) {
 
 static int64_t whole_chunks(const job *j) {
     return sfit_ceil_to(tile_floats(j->tile), SFIT_PLANE_CHUNK);
-}
-
-static bool is_alive(const job *j, int32_t row, int64_t step) {
-    return step < sfit_steps_alive(j->cell->lengths.data, j->tile->rows.at[row].sample,
-                                   j->op->at.first_step, j->end);
 }
 
 /* ---- Sources ------------------------------------------------------------------------------- */
@@ -69,51 +36,6 @@ static void read_plane(job *j, int32_t which, const sfit_tensor *x, int64_t step
     if (!(j->is_scanned && point_at(j, which, x, step))) {
         load_plane(x, j->tile, &j->tile->rows, step, j->planes[which].at);
     }
-}
-
-static void set_uniform(job *j, int32_t which, float value) {
-    j->planes[which] = (sfit_plane){own_plane(j, which), 0};
-    fill_floats(j->planes[which].at, value, SFIT_PLANE_CHUNK);
-}
-
-static void load_coefficient(job *j, const sfit_coefficient *coefficient, int64_t step) {
-    sfit_tensor values = sfit_part_shape(&coefficient->part);
-    values.data = (float *)j->cell->formula.table.data + coefficient->part.offset;
-    const int64_t when = sfit_min(j->op->at.first_step + step, values.steps - 1);
-    if (sfit_pixels(&values) * values.channels == 1) {
-        set_uniform(j, coefficient->to, ((const float *)values.data)[when]);
-        return;
-    }
-    const tile *t = j->tile;
-    float **plane = &j->planes[coefficient->to].at;
-    spots rows; /* which is too long to clear */
-    rows.count = t->rows.count;
-    for (int32_t at = 0; at < rows.count; at++) {
-        rows.at[at] = j->tile->rows.at[at];
-        rows.at[at].sample = 0;
-    }
-    /* One row of whole chunks can be read where it lies. */
-    if (rows.count == 1 && values.channels == t->channels && t->width % SFIT_PLANE_CHUNK == 0) {
-        *plane = (float *)values.data + row_at(&values, &rows, 0, when) * t->channels + t->channel;
-        return;
-    }
-    *plane = own_plane(j, coefficient->to);
-    load_plane(&values, t, &rows, when, *plane);
-}
-
-/* Those that vary only by channel are often in place from the tile before. */
-static void load_steady_coefficients(job *j) {
-    const bool are_held =
-        j->held_channel == j->tile->channel && j->held_rows >= j->tile->rows.count;
-    for (int32_t at = 0; at < j->f->coefficients; at++) {
-        const int32_t *extent = j->f->coefficient[at].part.extent;
-        const bool by_place = extent[SFIT_BY_ROW] > 1 || extent[SFIT_BY_COLUMN] > 1;
-        if (extent[SFIT_BY_STEP] == 1 && (by_place || !are_held)) {
-            load_coefficient(j, &j->f->coefficient[at], 0);
-        }
-    }
-    j->held_channel = j->tile->channel;
-    j->held_rows = j->tile->rows.count;
 }
 
 /* The index of the tile's first channel in a step's statistics and sums. */
@@ -156,14 +78,7 @@ static void load_step(job *j, int64_t step, uint32_t reads, bool is_first) {
             read_plane(j, j->f->bank[SFIT_BANK_INPUT] + at, x, step);
         }
     }
-    if (j->f->reads_time) {
-        set_uniform(j, j->f->bank[SFIT_BANK_TIME], (float)(j->op->at.first_step + step));
-    }
-    for (int32_t at = 0; at < j->f->coefficients; at++) {
-        if (j->f->coefficient[at].part.extent[SFIT_BY_STEP] > 1) {
-            load_coefficient(j, &j->f->coefficient[at], step);
-        }
-    }
+    load_time(j, step);
 }
 
 /* What the next tile will need at a step. */
@@ -332,20 +247,6 @@ static void load_output_gradient(const job *j, int64_t step) {
     }
 }
 
-/* A register of its own is never written, so it holds zeros if there is no such gradient. */
-static void load_rate_gradient(const job *j, int64_t step) {
-    const float *gradient = j->cell->rate_gradient.data;
-    const bool is_shared = j->f->bank[SFIT_BANK_D_FIRED] == j->f->bank[SFIT_BANK_D_OUTPUT];
-    const int64_t width = j->tile->width;
-    float *to = bank(j, SFIT_BANK_D_FIRED, 0);
-    for (int32_t row = 0; gradient && row < j->tile->rows.count; row++, to += width) {
-        const float value = is_alive(j, row, step) ? *gradient : 0.0F;
-        SIMD for (int64_t c = 0; c < width; c++) {
-            to[c] = sfit_select(is_shared, to[c] + value, value);
-        }
-    }
-}
-
 static void add_norm_sums(const job *j, int64_t step) {
     const int64_t width = j->tile->width;
     double *sum_d = j->norm_sums + group_first(j, step);
@@ -421,16 +322,11 @@ static void store_input_gradients(const job *j, int64_t step) {
 }
 
 static void add_parameter_gradient(const job *j, int32_t index, int64_t step) {
-    const tile *t = j->tile;
-    const sfit_tensor shape = sfit_part_shape(&j->f->parameter[index].part);
+    const int32_t steps = j->f->parameter[index].part.extent[SFIT_BY_STEP];
     const float *plane =
-        summed(j, bank(j, SFIT_BANK_D_PARAMETER, index), j->f->inputs + index, shape.steps, step);
-    for (int32_t row = 0; is_due(j, shape.steps, step) && row < t->rows.count;
-         row++, plane += t->width) {
-        const sfit_spot spot = {0, sfit_min(j->op->at.first_step + step, shape.steps - 1),
-                                t->rows.at[row].row, t->rows.at[row].column};
-        add_to_sums(j->parameter_sums[index] + sfit_row_serving(&shape, spot) * shape.channels,
-                    t->channels / shape.channels, t->channel, plane, t->width);
+        summed(j, bank(j, SFIT_BANK_D_PARAMETER, index), j->f->inputs + index, steps, step);
+    if (is_due(j, steps, step)) {
+        add_to_parameter_sums(j, index, step, plane);
     }
 }
 
@@ -470,35 +366,12 @@ static void backward(job *j) {
 
 /* ---- Walking the tiles --------------------------------------------------------------------- */
 
-/* The code runs on whole chunks, so the floats past a tile's must be ones that compute quickly. */
-static void begin_job(job *j, const sfit_op *op, sfit_cpu_part part) {
-    const sfit_formula *f = op->cell.formula.code;
-    *j = (job){.op = op,
-               .cell = &op->cell,
-               .f = f,
-               .room = sfit_formula_layout_of(op, part),
-               .first = op->cell.formula.first_step,
-               .end = op->cell.formula.first_step + sfit_formula_steps(&op->cell),
-               .is_scanned = op->cell.formula.steps == 1 && op->cell.pooling == SFIT_POOL_NONE,
-               .held_channel = -1};
-    memset(j->room.planes, 0, (size_t)(j->room.history - j->room.planes) * sizeof(float));
-    for (int32_t at = 0; at < f->registers; at++) {
-        j->planes[at] = (sfit_plane){own_plane(j, at), SFIT_PLANE_CHUNK};
-    }
-    for (int32_t at = 0; at < f->constants; at++) {
-        set_uniform(j, f->constant[at].to, f->constant[at].value);
-    }
-}
-
 static void run_tiles(const sfit_op *op, sfit_cpu_part part) {
     job j;
     begin_job(&j, op, part);
     tiling all = tiling_of(op, part, j.room.floats);
     if (op->kind == SFIT_OP_FORMULA_SUMS) {
         j.norm_sums = sfit_formula_sums_begin(op, &all.mine);
-    }
-    if (sfit_formula_learns(op)) {
-        sfit_formula_gradients_begin(op, part, j.parameter_sums);
     }
     tile tiles[2];
     next_tile(j.cell, &all, &tiles[0]);
@@ -509,10 +382,7 @@ static void run_tiles(const sfit_op *op, sfit_cpu_part part) {
         load_steady_coefficients(&j);
         (op->kind == SFIT_OP_FORMULA ? forward : backward)(&j);
     }
-    if (j.fired > 0) {
-        (void)__atomic_fetch_add((uint64_t *)j.cell->fired.data, (uint64_t)j.fired,
-                                 __ATOMIC_RELAXED);
-    }
+    end_job(&j);
 }
 
 /* A silent neuron's states decay until they are subnormal and stick there, where x86 computes a
@@ -522,12 +392,13 @@ void VARIANT(formula)(const sfit_op *op, sfit_cpu_part part) {
         VARIANT(formula_logic)(op, part);
         return;
     }
+    sfit_kernel *run = sfit_formula_runs_by_samples(op) ? VARIANT(formula_step) : run_tiles;
 #ifdef __x86_64__
     const unsigned modes = _mm_getcsr();
     _mm_setcsr(modes | _MM_FLUSH_ZERO_ON);
-    run_tiles(op, part);
+    run(op, part);
     _mm_setcsr(modes);
 #else
-    run_tiles(op, part);
+    run(op, part);
 #endif
 }

@@ -8,15 +8,23 @@ enum {
     CACHED_FLOATS = 6144, /* a step's planes should fit the first-level cache */
     LEAST_FLOATS = 256,   /* fewer do not pay for choosing an instruction */
     WORD_CHANNELS = 32,   /* a tile has at least a word of bits in each place of a window */
+    SAMPLE_FLOATS = 128,  /* the fewest in a sample that is run alone */
     INSTRUCTIONS_IN_A_PASS = 6,
     WORK_OF_A_COEFFICIENT = 32
 };
+
+bool sfit_formula_runs_by_samples(const sfit_op *op) {
+    const sfit_cell_args *cell = &op->cell;
+    return cell->formula.steps == 1 && cell->pooling == SFIT_POOL_NONE && !cell->has_norm &&
+           sfit_pixels(&cell->y) == 1 && cell->y.channels >= SAMPLE_FLOATS;
+}
 
 static int32_t plane_floats(const sfit_op *op) {
     const sfit_formula *f = op->cell.formula.code;
     const bool are_few = (f->registers - f->constants) * SFIT_FORMULA_MOST_FLOATS <= CACHED_FLOATS;
     const bool is_large = sfit_cell_window(&op->cell) * WORD_CHANNELS > LEAST_FLOATS;
-    return are_few || is_large ? SFIT_FORMULA_MOST_FLOATS : LEAST_FLOATS;
+    return are_few || is_large || sfit_formula_runs_by_samples(op) ? SFIT_FORMULA_MOST_FLOATS
+                                                                   : LEAST_FLOATS;
 }
 
 /* The extra line keeps the planes from all falling into the same sets of the cache. */

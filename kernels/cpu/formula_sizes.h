@@ -24,6 +24,9 @@ typedef struct sfit_formula_layout {
 
 sfit_formula_layout sfit_formula_layout_of(const sfit_op *op, sfit_cpu_part part);
 
+/* Whether the op is a step that formula_step.c runs, one sample at a time. */
+bool sfit_formula_runs_by_samples(const sfit_op *op);
+
 /* Whether some parameter that learns has a value for each neuron. Copies of such gradients would
  * be large, so parts then divide a frame among them, and each takes its share of every sample. */
 bool sfit_formula_divides_frames(const sfit_op *op);

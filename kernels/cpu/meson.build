@@ -22,6 +22,7 @@ cpu_kernel_sources = files(
   'axes.c',
   'cell.c',
   'formula.c',
+  'formula_step.c',
   'formula_tables.c',
   'frame_norm.c',
   'interpreter.c',

@@ -46,23 +46,28 @@ static sfit_tensor states_before(const sfit_scan_args *a, int32_t t) {
     return states;
 }
 
-static sfit_op formula_step(const scanner *s, sfit_op_kind kind, int32_t t) {
-    sfit_op op = op_like(s->op, kind);
+sfit_op sfit_scan_formula(const sfit_op *scan, int32_t t) {
+    const sfit_scan_args *a = &scan->scan;
+    const bool forward = scan->kind == SFIT_OP_SCAN;
+    sfit_op op = op_like(scan, forward ? SFIT_OP_FORMULA : SFIT_OP_FORMULA_BACKWARD);
     sfit_formula_args *formula = &op.cell.formula;
-    op.cell = s->a->cell;
+    op.cell = a->cell;
     /* An input that is the same at every step gets the sum of their gradients. */
-    const bool has_begun = kind == SFIT_OP_FORMULA_BACKWARD && t + 1 < op.cell.y.steps;
-    op.accumulate = s->op->accumulate || (has_begun && op.cell.dz.steps == 1);
+    const bool has_begun = !forward && t + 1 < op.cell.y.steps;
+    op.accumulate = scan->accumulate || (has_begun && op.cell.dz.steps == 1);
     for (int32_t at = 0; at < SFIT_FORMULA_INPUTS - 1; at++) {
         formula->adds[at] |= has_begun && formula->dx[at].steps == 1;
     }
-    op.cell.state_in = states_before(s->a, t);
+    op.cell.state_in = states_before(a, t);
+    if (forward && (t + 1 < op.cell.y.steps || !op.cell.state_out.data)) {
+        op.cell.state_out = states_after(a, t);
+    }
     formula->first_step = t;
     formula->steps = 1;
-    for (int32_t map = 0; map < s->a->maps; map++) {
-        const int32_t further = formula->code->inputs - 1 - s->a->maps + map;
-        formula->x[further] = step_of(s->a->feedback[map].currents, t);
-        formula->dx[further] = step_of(s->a->feedback[map].gradients, t);
+    for (int32_t map = 0; map < a->maps; map++) {
+        const int32_t further = formula->code->inputs - 1 - a->maps + map;
+        formula->x[further] = step_of(a->feedback[map].currents, t);
+        formula->dx[further] = step_of(a->feedback[map].gradients, t);
         formula->adds[further] = false;
     }
     return op;
@@ -102,10 +107,7 @@ static sfit_status step_forward(const scanner *s, int32_t t) {
     for (int32_t map = 0; map < s->a->maps; map++) {
         SFIT_TRY(feed_back(s, map, t));
     }
-    sfit_op op = formula_step(s, SFIT_OP_FORMULA, t);
-    if (t + 1 < s->a->cell.y.steps || !op.cell.state_out.data) {
-        op.cell.state_out = states_after(s->a, t);
-    }
+    const sfit_op op = sfit_scan_formula(s->op, t);
     return send(s, &op);
 }
 
@@ -143,7 +145,7 @@ static sfit_status send_back(const scanner *s, int32_t map, int32_t t) {
 }
 
 static sfit_status step_backward(const scanner *s, int32_t t) {
-    const sfit_op op = formula_step(s, SFIT_OP_FORMULA_BACKWARD, t);
+    const sfit_op op = sfit_scan_formula(s->op, t);
     SFIT_TRY(send(s, &op));
     for (int32_t map = 0; map < s->a->maps; map++) {
         SFIT_TRY(send_back(s, map, t));

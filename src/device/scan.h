@@ -27,7 +27,8 @@ sfit_status sfit_scan_prepare(const sfit_op *scan, sfit_op_visitor *visit, void 
 sfit_status sfit_scan_cost(const sfit_op *scan, sfit_op_coster *cost_of, void *context,
                            sfit_op_cost *cost, sfit_error *error);
 
-/* A map's product at step t. */
+/* The formula's op at step t, and a map's product. */
+sfit_op sfit_scan_formula(const sfit_op *scan, int32_t t);
 sfit_op sfit_scan_product(const sfit_op *scan, int32_t map, int32_t t);
 
 #endif

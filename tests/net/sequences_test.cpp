@@ -26,6 +26,44 @@ TEST(Sequences, EveryChoiceGivesTheGradientsOfKeepingEverything) {
     }
 }
 
+// Threads take bands of samples through all steps if there are enough, and else share out each op.
+// A thread multiplies 66 rows at a time.
+TEST(Sequences, GiveTheSameOnAnyNumberOfThreads) {
+    struct Case {
+        const char *shape, *map;
+        int64_t batch;
+    };
+    for (const Case &one : {Case{"[320]", R"({"of": "s"})", 71}, Case{"[299]", R"({"of": "s"})", 5},
+                            Case{"[131]", R"({"of": "v", "with_input": true})", 37},
+                            Case{"[24, 7]", R"({"of": "s"})", 23}}) {
+        SCOPED_TRACE(one.shape);
+        const parity::Model model = parity::parse(
+            std::string(R"({"timesteps": 4, "input": {"encoding": "sequence", "shape": )") +
+            one.shape + R"(}, "layers": [)" + sequences::neuron("spike", one.map) + "]}");
+        sfit_plan_options options = passes::options_for(SFIT_STEP_GRADIENTS);
+        options.input_gradient = options.firing_rates = true;
+        options.batch = one.batch;
+        options.threads = 1;
+        const parity::Plan alone = choices::searched_plan(model, options);
+        std::mt19937 random(static_cast<uint32_t>(one.batch));
+        passes::Problem problem(alone->target, one.batch, random);
+        problem.weights = passes::weights_of(model);
+        problem.samples.lengths.resize(one.batch);
+        for (int32_t &length : problem.samples.lengths) {
+            length = static_cast<int32_t>(1 + random() % 4);
+        }
+        const parity::Weights expected = passes::run(alone, problem);
+        ASSERT_GT(expected.at("rates")[0], 0.1F);
+        for (const int32_t threads : {2, 3, 7}) {
+            options.threads = threads;
+            const parity::Weights found =
+                passes::run(choices::searched_plan(model, options), problem);
+            EXPECT_EQ(found.at("output 0"), expected.at("output 0")) << threads;
+            EXPECT_TRUE(choices::same_updates(problem.weights, expected, found)) << threads;
+        }
+    }
+}
+
 TEST(Sequences, StreamAsTheyRunWhole) {
     const parity::Model model = sequences::model();
     sfit_plan_options options = SFIT_INIT(sfit_plan_options);

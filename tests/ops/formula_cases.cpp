@@ -244,6 +244,27 @@ void crowded_cases(Maker &make) {
     }
 }
 
+// One step of a wide layer without positions, as in a scan. A CPU runs it a sample at a time.
+void step_cases(Maker &make, int turn, const Specimen &specimen) {
+    const int32_t widths[] = {128, 192, 203, 576, 645};
+    Layer l;
+    l.specimen = specimen;
+    l.neurons = {turn % 4 == 0 ? 35 : 3, 2, 1, 1, widths[turn % (turn % 4 == 0 ? 3 : 5)]};
+    l.first = make.between(0, 1);
+    l.end = l.first + 1;
+    l.first_step = make.between(0, 3);
+    l.truncate = make.between(0, 1) * make.between(1, 3);
+    for (int32_t at = 0; at < specimen.inputs; at++) {
+        Shape shape = with_steps(l.neurons, make.between(1, 2));
+        shape.channels = make.coin() ? shape.channels : some_divisor(make, shape.channels);
+        l.shapes.push_back(make.any(shape, make.between(0, 1) * turn));
+    }
+    for (int32_t at = 0; at < specimen.parameters; at++) {
+        l.extents.push_back(some_extents(make, l.neurons, l.neurons.steps + 4));
+    }
+    layer_cases(make, l);
+}
+
 // ---- Single functions ----
 
 struct Function {
@@ -415,6 +436,9 @@ void formula_cases(Maker &make) {
         table_cases(make);
     }
     all_function_cases(make);
+    for (int turn = 0; turn < 16; turn++) {
+        step_cases(make, turn, specimens[(turn + turn / 5) % std::size(specimens)]);
+    }
 }
 
 } // namespace op_cases

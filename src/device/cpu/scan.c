@@ -2,11 +2,17 @@
 
 #include "base/error.h"
 #include "device/cpu/products.h"
+#include "kernels/cpu/formula_sizes.h"
 #include "kernels/cpu/products/resident.h"
+#include "kernels/equations/formula_ops.h"
+
+#include <string.h>
 
 enum {
     SCRATCH_ALIGNMENT = 256,
-    WORKER_MULTIPLY_ADDS = 1 << 17 /* the threads are awake already */
+    WORKER_MULTIPLY_ADDS = 1 << 17, /* the threads are awake already */
+    BAND_ROWS = 16,                 /* the fewest that pay for fetching all the weights */
+    CACHED_WEIGHTS = 1 << 16        /* so few stay in the second-level cache */
 };
 
 /* In multiply-adds, for each weight: to pack it, and to fetch it for a step. */
@@ -33,6 +39,98 @@ static int64_t packed_offset(const sfit_cpu *cpu, const sfit_op *scan, int32_t m
     return sfit_ceil_to(bytes, SCRATCH_ALIGNMENT);
 }
 
+/* ---- Bands --------------------------------------------------------------------------------- */
+
+/* The most bands that this scan, or one of fewer samples or steps, is cut into. It is 0 if a map is
+ * a convolution, or if a copy of the parameters' gradients for each band would be large. */
+static int32_t most_bands(const sfit_cpu *cpu, const sfit_op *scan) {
+    const sfit_op formula = sfit_scan_formula(scan, 0);
+    int32_t bands = sfit_cpu_parts(sfit_elements(&scan->scan.cell.y), cpu->threads);
+    for (int32_t map = 0; map < scan->scan.maps; map++) {
+        const sfit_op op = sfit_scan_product(scan, map, 0);
+        if (!sfit_is_linear(op.kind)) {
+            return 0;
+        }
+        const sfit_product p = sfit_cpu_product(cpu, &op);
+        bands = (int32_t)sfit_max(bands, workers_for(cpu, &p));
+    }
+    return sfit_formula_divides_frames(&formula) ? 0 : bands;
+}
+
+/* 0 if the threads should share out each op instead. */
+static int32_t bands_of(const sfit_cpu *cpu, const sfit_op *scan) {
+    const sfit_tensor *y = &scan->scan.cell.y;
+    const int32_t bands = most_bands(cpu, scan);
+    const bool pays =
+        bands == 1 || y->samples * sfit_pixels(y) >= (int64_t)bands * BAND_ROWS ||
+        packed_offset(cpu, scan, scan->scan.maps) <= CACHED_WEIGHTS * (int64_t)sizeof(float);
+    return pays && y->samples >= bands ? bands : 0;
+}
+
+/* A band's scratch starts with its own sums for the parameters' gradients. */
+static int64_t band_sums(const sfit_op *scan) {
+    const sfit_op formula = sfit_scan_formula(scan, 0);
+    return sfit_formula_learns(&formula) ? formula.cell.formula.code->gradient_sums : 0;
+}
+
+static int64_t band_sums_bytes(const sfit_op *scan) {
+    return sfit_ceil_to(band_sums(scan) * (int64_t)sizeof(double), SCRATCH_ALIGNMENT);
+}
+
+static int64_t band_bytes(const sfit_cpu *cpu, const sfit_op *scan) {
+    const sfit_op formula = sfit_scan_formula(scan, 0);
+    int64_t bytes = sfit_cpu_scratch_bytes(&formula, 1);
+    for (int32_t map = 0; map < scan->scan.maps; map++) {
+        const sfit_op op = sfit_scan_product(scan, map, 0);
+        const sfit_product p = sfit_cpu_product(cpu, &op);
+        bytes = sfit_max(bytes, sfit_resident_own_floats(&p) * (int64_t)sizeof(float));
+    }
+    return band_sums_bytes(scan) + sfit_ceil_to(bytes, SCRATCH_ALIGNMENT);
+}
+
+static void narrow(sfit_tensor *t, sfit_range samples) {
+    if (t->data) {
+        t->data = (char *)t->data + samples.begin * t->steps * sfit_frame_bytes(t);
+    }
+    t->samples = t->samples ? (int32_t)(samples.end - samples.begin) : 0;
+}
+
+static void narrow_cell(sfit_cell_args *cell, sfit_range samples) {
+    sfit_tensor *const all[] = {&cell->z,        &cell->y,         &cell->dz,
+                                &cell->state_in, &cell->state_out, &cell->carry};
+    for (size_t at = 0; at < sizeof all / sizeof all[0]; at++) {
+        narrow(all[at], samples);
+    }
+    for (int32_t at = 0; at < SFIT_FORMULA_INPUTS - 1; at++) {
+        narrow(&cell->formula.x[at], samples);
+        narrow(&cell->formula.dx[at], samples);
+    }
+    if (cell->lengths.data) {
+        cell->lengths.data = (int32_t *)cell->lengths.data + samples.begin;
+    }
+}
+
+/* One of a step's ops, for some of its samples. */
+static sfit_op narrowed(const sfit_op *whole, sfit_range samples) {
+    sfit_op op = *whole;
+    if (sfit_runs_formula(op.kind)) {
+        narrow_cell(&op.cell, samples);
+    } else if (sfit_is_linear(op.kind)) {
+        narrow(&op.conv.x, samples);
+        narrow(&op.conv.y, samples);
+    } else if (op.kind == SFIT_OP_ZERO) {
+        narrow(&op.zero.map.y, samples);
+        op.zero.bytes = sfit_tensor_bytes(&op.zero.map.y);
+    } else {
+        narrow(&op.recall.map.x, samples);
+        narrow(&op.recall.map.x2, samples);
+        narrow(&op.recall.map.y, samples);
+    }
+    return op;
+}
+
+/* ---- Costs --------------------------------------------------------------------------------- */
+
 static sfit_status cost_within(void *model, const sfit_op *op, sfit_op_cost *cost,
                                sfit_error *error) {
     const sfit_cpu *cpu = model;
@@ -52,11 +150,15 @@ sfit_status sfit_cpu_scan_cost(sfit_cpu *cpu, const sfit_op *op, sfit_op_cost *c
                                sfit_error *error) {
     SFIT_TRY(sfit_scan_cost(op, cost_within, cpu, cost, error));
     const int64_t packed = packed_offset(cpu, op, op->scan.maps);
-    cost->scratch_bytes += packed;
+    const int32_t bands = most_bands(cpu, op);
+    cost->scratch_bytes =
+        packed + sfit_max(cost->scratch_bytes, bands > 0 ? bands * band_bytes(cpu, op) : 0);
     cost->seconds +=
         WEIGHT_PACKING * (double)packed / sizeof(float) / (cpu->isa->multiply_adds * cpu->threads);
     return SFIT_OK;
 }
+
+/* ---- Running ------------------------------------------------------------------------------- */
 
 typedef struct scanning {
     sfit_cpu *cpu;
@@ -64,6 +166,10 @@ typedef struct scanning {
     sfit_op_visitor *others;
     float *packed[SFIT_MOST_FEEDBACKS];
     sfit_resident resident; /* the product at hand */
+    bool has_restored;      /* it has done the work of the RESTORE that comes next */
+    sfit_range samples;     /* of a band; otherwise only its start, 0, is used */
+    int32_t next_step;      /* of the formula */
+    sfit_wanted wanted[SFIT_FORMULA_STATES + 2 * SFIT_FORMULA_INPUTS + 1];
 } scanning;
 
 /* The scan with the scratch that its steps may use. */
@@ -97,31 +203,135 @@ static void multiply_share(void *context, sfit_cpu_part part) {
     s->cpu->isa->products->resident(&s->resident, part);
 }
 
-static sfit_status launch_within(void *context, const sfit_op *op, sfit_error *error) {
-    scanning *s = context;
-    if (!sfit_is_linear(op->kind)) {
-        return s->others(s->cpu, op, error);
-    }
+/* A flat map's input gradient is added straight to the carry, whose states it takes for the
+ * channels of one row. */
+static void take_product(scanning *s, const sfit_op *op) {
+    const sfit_scan_args *scan = &s->scan->scan;
     int32_t map = 0;
-    while (s->scan->scan.feedback[map].weight.data != op->conv.weight.data) {
+    while (scan->feedback[map].weight.data != op->conv.weight.data) {
         map++;
     }
-    s->resident = (sfit_resident){sfit_cpu_product(s->cpu, op), s->packed[map], op->scratch.data};
+    s->resident = (sfit_resident){sfit_cpu_product(s->cpu, op), s->packed[map], op->scratch.data,
+                                  s->wanted, 0};
+    s->has_restored = op->kind == SFIT_OP_LINEAR_INPUT_GRADIENT &&
+                      !scan->feedback[map].form.with_input && sfit_pixels(&scan->cell.y) == 1;
+    if (s->has_restored) {
+        const sfit_tensor *carry = &scan->cell.carry;
+        sfit_product *p = &s->resident.product;
+        p->x.storage = SFIT_F32;
+        p->x.channels = carry->steps * carry->channels;
+        p->x.data = (float *)carry->data + s->samples.begin * p->x.channels +
+                    (int64_t)scan->feedback[map].form.state * carry->channels;
+        p->accumulate = true;
+    }
+}
+
+static void want(scanning *s, const sfit_tensor *t, int64_t step) {
+    if (t->data && !sfit_is_packed(t->storage) && t->channels == s->scan->scan.cell.y.channels) {
+        const int64_t row = sfit_row_serving(t, (sfit_spot){s->samples.begin, step, 0, 0});
+        s->wanted[s->resident.wanted_count++] = (sfit_wanted){
+            (const char *)t->data + row * sfit_row_bytes(t), t->steps * sfit_row_bytes(t)};
+    }
+}
+
+/* What the formula's next step will touch, and no earlier op has brought into the caches. */
+static void want_next_step(scanning *s) {
+    const sfit_tensor *y = &s->scan->scan.cell.y;
+    if (s->next_step < 0 || sfit_pixels(y) > 1) {
+        return;
+    }
+    const sfit_op op = sfit_scan_formula(s->scan, s->next_step);
+    const bool forward = op.kind == SFIT_OP_FORMULA;
+    const sfit_formula *f = op.cell.formula.code;
+    for (int32_t at = 0; at < f->states; at++) {
+        want(s, forward ? &op.cell.state_out : &op.cell.state_in, at);
+    }
+    for (int32_t at = 0; at < f->inputs - (forward ? s->scan->scan.maps : 0); at++) {
+        want(s, sfit_formula_input(&op.cell, at), s->next_step);
+        want(s, sfit_formula_input_gradient(&op.cell, at), s->next_step);
+    }
+    want(s, y, s->next_step);
+}
+
+static bool is_done_already(const scanning *s, const sfit_op *op) {
+    return op->kind == SFIT_OP_RESTORE && s->has_restored;
+}
+
+static sfit_status launch_on_all(void *context, const sfit_op *op, sfit_error *error) {
+    scanning *s = context;
+    if (!sfit_is_linear(op->kind)) {
+        s->has_restored &= op->kind == SFIT_OP_RESTORE; /* another map may be a convolution */
+        return is_done_already(s, op) ? SFIT_OK : s->others(s->cpu, op, error);
+    }
+    take_product(s, op);
     sfit_team_run(s->cpu->team, workers_for(s->cpu, &s->resident.product), multiply_share, s);
     return SFIT_OK;
 }
 
+static sfit_status launch_in_band(void *context, const sfit_op *whole, sfit_error *error) {
+    (void)error;
+    scanning *s = context;
+    const sfit_cpu_part alone = {0, 1};
+    const sfit_op op = narrowed(whole, s->samples);
+    if (sfit_is_linear(op.kind)) {
+        take_product(s, &op);
+        want_next_step(s);
+        multiply_share(s, alone);
+    } else if (!is_done_already(s, &op)) {
+        if (sfit_runs_formula(op.kind)) {
+            s->next_step = op.cell.formula.first_step + (op.kind == SFIT_OP_FORMULA ? 1 : -1);
+        }
+        s->cpu->isa->kernels->run[op.kind](&op, alone); /* one part leaves nothing to join */
+    }
+    return SFIT_OK;
+}
+
+static char *band_scratch(const scanning *s, int32_t band) {
+    return (char *)s->scan->scratch.data + band * band_bytes(s->cpu, s->scan);
+}
+
+static void run_band(void *context, sfit_cpu_part part) {
+    scanning s = *(const scanning *)context;
+    sfit_op scan = *s.scan;
+    char *own = band_scratch(&s, part.index);
+    memset(own, 0, (size_t)band_sums_bytes(&scan));
+    if (band_sums(&scan) > 0) {
+        scan.scan.cell.formula.gradients.data = own;
+    }
+    scan.scratch.data = own + band_sums_bytes(&scan);
+    s.samples = sfit_share(scan.scan.cell.y.samples, 1, part);
+    (void)sfit_scan_run(&scan, launch_in_band, &s, NULL); /* which only its visitor could fail */
+}
+
+static void join_bands(const scanning *s, int32_t bands) {
+    double *sums = s->scan->scan.cell.formula.gradients.data;
+    const int64_t count = band_sums(s->scan);
+    for (int32_t band = 0; band < bands; band++) {
+        const double *own = (const double *)band_scratch(s, band);
+        for (int64_t at = 0; at < count; at++) {
+            sums[at] += own[at];
+        }
+    }
+}
+
 sfit_status sfit_cpu_scan_run(sfit_cpu *cpu, const sfit_op *op, sfit_op_visitor *launch,
                               sfit_error *error) {
-    scanning s = {.cpu = cpu, .scan = op, .others = launch};
+    const sfit_op steps = past_packed(cpu, op);
+    scanning s = {.cpu = cpu, .scan = &steps, .others = launch};
     for (int32_t map = 0; map < op->scan.maps; map++) {
         const sfit_op product = sfit_scan_product(op, map, 0);
         if (sfit_is_linear(product.kind)) {
             s.packed[map] = (float *)((char *)op->scratch.data + packed_offset(cpu, op, map));
-            s.resident = (sfit_resident){sfit_cpu_product(cpu, &product), s.packed[map], NULL};
+            s.resident = (sfit_resident){.product = sfit_cpu_product(cpu, &product),
+                                         .packed = s.packed[map]};
             sfit_team_run(cpu->team, workers_for(cpu, &s.resident.product), pack_share, &s);
         }
     }
-    const sfit_op steps = past_packed(cpu, op);
-    return sfit_scan_run(&steps, launch_within, &s, error);
+    const int32_t bands = bands_of(cpu, op);
+    if (bands == 0) {
+        return sfit_scan_run(&steps, launch_on_all, &s, error);
+    }
+    sfit_team_run(cpu->team, bands, run_band, &s);
+    join_bands(&s, bands);
+    return SFIT_OK;
 }

@@ -1,5 +1,9 @@
-/* Scans on the CPU. A linear map's weights are packed once, at the start of the scratch, and every
- * other op of a step goes back to the back end. */
+/* Scans on the CPU. A linear map's weights are packed once, at the start of the scratch.
+ *
+ * Samples do not depend on each other, so where there are enough of them, each thread takes a band
+ * through all the steps and waits for nobody. Otherwise the threads share out each op of a step,
+ * and all but the linear products go back to the back end. A sample gets the same bits either way.
+ */
 #ifndef SFIT_DEVICE_CPU_SCAN_H
 #define SFIT_DEVICE_CPU_SCAN_H
 

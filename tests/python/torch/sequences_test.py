@@ -94,8 +94,8 @@ class Recurrence(Judged):
         self.judge(shape, [neuron], lambda w, x: leaky(w, x, lambda *now: feed(w, *now))[0])
 
     def test_widths_whose_tiles_are_read_in_place(self):
-        """A CPU copies no tile of whole chunks. At 288 a row has one such tile and one other."""
-        for width in (64, 288):
+        """A CPU copies no run of whole chunks. At 531 a row has one such run and one other."""
+        for width in (64, 531):
             self.judge_map([width], {"name": "loop"}, lambda w, _, v, s: linear(w, "loop", s))
 
     def test_a_linear_map_after_a_linear_layer(self):
@@ -171,6 +171,21 @@ class Recurrence(Judged):
 
         outputs = [{"layer": "n"}, {"layer": "n", "on": "membrane"}]
         self.judge([7], [neuron], reference, outputs=outputs)
+
+    def test_a_wide_map_of_counts(self):
+        fire = "s = spike(v - 0.5) + spike(v - 1.5)"
+        neuron = LEAKY | {"step": ["v = beta * v + x + 0.1 * r - s", fire]}
+
+        def reference(w, x):
+            v, s, fired = torch.full_like(x[:, 0], 0.25), torch.zeros_like(x[:, 0]), []
+            for current in x.unbind(1):
+                v = w["n.beta"] * v + current + 0.1 * linear(w, "n.r", s) - s
+                s = Spike.apply(v - 0.5) + Spike.apply(v - 1.5)
+                fired.append(s)
+            assert fired[-2].max() == 2
+            return torch.stack(fired, 1)
+
+        self.judge([275], [neuron | {"recurrent": {"r": {"of": "s"}}}], reference)
 
     def test_bad_maps_are_refused(self):
         for keys, words in (
