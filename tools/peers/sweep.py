@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from contenders import peer_environment
 from model_file import ROOT, Spec, batch_shape, is_sequence, read_model, static_layers
 from network import Network
 from plain import plain_neuron
@@ -135,6 +136,13 @@ def rows(names: list[str], options: argparse.Namespace) -> Iterator[list[str]]:
             yield row(name, kind, time_layer(LAYERS[name], kind, options), LAYER_TARGET)
 
 
+def restart_with_jemalloc() -> None:
+    """An allocator has to be there when the process starts."""
+    wanted = peer_environment(argparse.Namespace(device="cpu"))
+    if "LD_PRELOAD" in wanted and os.environ.get("MALLOC_CONF") != wanted["MALLOC_CONF"]:
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | wanted)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the cases with one of these in their name")
@@ -149,6 +157,7 @@ def main() -> None:
         parser.error("--turns must be at least 1")
     if not (options.build / "tools" / "layer_timer").is_file():
         parser.error(f"{options.build} is not a build folder; run tools/build, or give --build")
+    restart_with_jemalloc()
     os.environ["SPIKEFIT_BUILD"] = str(options.build)
     sys.path.insert(0, str(ROOT / "tools" / "python"))
     torch.manual_seed(0)
