@@ -1,32 +1,27 @@
 /* What a model takes of the host's memory outside the arena, whichever plan is chosen. The figures
  * are a little above those measured on models of hundreds of such layers. */
+#include "device/cpu/onednn_rule.h"
 #include "graph/graph.h"
 
 #include <string.h>
 
 #define LAYER_BYTES (UINT64_C(20) << 10)        /* its ops, in a plan and in the planner */
 #define ONEDNN_PASS_BYTES (UINT64_C(160) << 10) /* generated code, for every size of slab */
-#define THIN_CHANNELS 8                         /* as in sfit_cpu_is_own_product */
 
 static sfit_frame input_of(const sfit_model *model, const sfit_layer *layer) {
     return sfit_frame_of(model, layer->inputs[0]);
 }
 
-/* oneDNN runs one pass, and only of an ungrouped window over a few channels: a convolution's input
- * gradient, which is a transposed one's forward pass. */
 static bool uses_onednn(const sfit_model *model, const sfit_layer *layer) {
     if (layer->kind != SFIT_LAYER_CONV && layer->kind != SFIT_LAYER_TRANSPOSED) {
         return false;
     }
     const sfit_frame inner =
         layer->kind == SFIT_LAYER_CONV ? input_of(model, layer) : layer->output;
-    if (inner.channels >= THIN_CHANNELS ||
-        model->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].shape.dims[1] != inner.channels) {
-        return false;
-    }
-    const sfit_window *w = &layer->conv.window;
-    return w->size[0] > 1 || w->size[1] > 1 || w->stride[0] > 1 || w->stride[1] > 1 ||
-           w->padding[0] > 0 || w->padding[1] > 0;
+    const bool grouped =
+        model->tensors[layer->tensors[SFIT_ROLE_WEIGHT]].shape.dims[1] != inner.channels;
+    return sfit_onednn_takes_gradient(inner.channels, grouped, &layer->conv.window,
+                                      layer->conv.gaps);
 }
 
 /* Layers that are alike share their kernels. */

@@ -109,7 +109,7 @@ TEST_P(Products, MatchTheReferencesByEveryMethod) {
 TEST_P(Products, GiveAFrameTheSameBitsWhicheverFramesShareItsCall) {
     op_cases::Maker make(config.precision);
     constexpr int32_t FRAMES = 9;
-    for (const int32_t size : {3, 1}) {
+    for (const int32_t size : {5, 3, 1}) {
         sfit_op op = op_cases::Trial(SFIT_OP_CONV, 0).op;
         sfit_conv_args &a = op.conv;
         a.x = tensor_of({FRAMES, 1, 9, 10, 64}, SFIT_BITS);
@@ -167,14 +167,16 @@ TEST(Products, NeedNoMoreScratchForFewerFrames) {
         ASSERT_EQ(sfit_cpu_choose_isa(&cpu.isa, nullptr), SFIT_OK);
         cpu.threads = make.between(1, 40);
         const int32_t side = make.between(1, 1 << make.between(1, 8));
-        const int32_t size = 1 + 2 * make.between(0, 1);
+        const int32_t size = 1 + 2 * make.between(0, 3);
+        const int32_t stride = make.between(1, 2);
+        const int32_t cells = (side - 1) / stride + 1;
         const int32_t in = make.between(1, 1 << make.between(3, 10));
         const int32_t out = make.between(1, 1 << make.between(3, 10));
         sfit_op op = op_cases::Trial(static_cast<sfit_op_kind>(SFIT_OP_CONV + turn % 3), 0).op;
         op.conv.x = make.any({1, 1, side, side, in}, turn / 3);
-        op.conv.y = tensor_of({1, 1, side, side, out});
+        op.conv.y = tensor_of({1, 1, cells, cells, out});
         op.conv.weight = tensor_of({out, 1, size, size, in});
-        op.conv.window = {{size, size}, {1, 1}, {size / 2, size / 2}};
+        op.conv.window = {{size, size}, {stride, stride}, {size / 2, size / 2}};
         int64_t fewer = 0;
         for (int32_t frames = 1; frames < 200 && sfit_cpu_is_own_product(&op); frames++) {
             op.conv.x.samples = op.conv.y.samples = frames;

@@ -363,6 +363,25 @@ void layer_cases(Maker &make, const Geometry &g, bool linear, int turn) {
     }
 }
 
+// Windows that a fast convolution cuts into pieces, and phases that are folded into one product.
+void piece_cases(Maker &make) {
+    const Geometry layers[] = {{{1, 2, 7, 8, 19}, 17, square(5, 1, 2)},
+                               {{1, 1, 8, 7, 20}, 16, square(7, 1, 3)},
+                               {{1, 2, 15, 14, 37}, 18, square(3, 2, 1)},
+                               {{1, 1, 16, 13, 16}, 21, square(7, 2, 3)},
+                               {{1, 1, 12, 11, 18}, 16, {{4, 1}, {3, 1}, {1, 0}}},
+                               {{1, 1, 15, 13, 32}, 34, square(4, 2, 1), 2},
+                               {{1, 1, 13, 9, 16}, 16, {{2, 6}, {3, 1}, {0, 4}}},
+                               {{1, 2, 13, 12, 3}, 110, square(4, 2, 1)},
+                               {{1, 1, 7, 6, 70}, 9, square(2, 2, 0)},
+                               {{2, 1, 11, 14, 2}, 5, {{5, 7}, {3, 4}, {4, 2}}},
+                               {{1, 2, 20, 19, 5}, 60, square(1, 1, 0)}};
+    int turn = 0;
+    for (const Geometry &g : layers) {
+        layer_cases(make, g, false, turn++);
+    }
+}
+
 } // namespace
 
 void pool_cases(Maker &make) {
@@ -465,6 +484,7 @@ void block_cases(Maker &make) {
     layer_cases(make, {{1, 2, 11, 10, 9}, 5, square(3, 4, 2), 1, {1, 2}}, false, 0);
     layer_cases(make, {{1, 7, 1, 1, 1100}, 130, square(1, 1, 0)}, true, 1);
     layer_cases(make, {{3, 101, 1, 1, 9}, 270, square(1, 1, 0)}, true, 2);
+    piece_cases(make);
 }
 
 // More rows of bits than a back end would unpack at once.

@@ -12,17 +12,10 @@ enum {
     WINOGRAD_FEWEST_CHANNELS = 16
 };
 
-static bool has_window(const sfit_product *p, int32_t size, int32_t most_padding) {
-    bool has = true;
-    for (int axis = 0; axis < 2; axis++) {
-        has = has && p->window.size[axis] == size && p->window.stride[axis] == 1 &&
-              p->dilation[axis] == 1 && p->window.padding[axis] <= most_padding;
-    }
-    return has;
-}
-
 bool sfit_is_pointwise(const sfit_product *p) {
-    return has_window(p, 1, 0);
+    const sfit_window *w = &p->window;
+    return p->taps == 1 && w->stride[0] == 1 && w->stride[1] == 1 && w->padding[0] == 0 &&
+           w->padding[1] == 0;
 }
 
 static void *from_channel(const sfit_tensor *t, int64_t channel) {
@@ -71,6 +64,10 @@ sfit_product sfit_group_of(const sfit_product *p, int32_t group) {
     return one;
 }
 
+static int64_t phase_count(const sfit_product *p) {
+    return (int64_t)sfit_phases(p, 0) * sfit_phases(p, 1);
+}
+
 static int64_t common_divisor(int64_t a, int64_t b) {
     return b == 0 ? a : common_divisor(b, a % b);
 }
@@ -101,9 +98,71 @@ static int32_t gutter_of(const sfit_product *p, int axis) {
     return sfit_tap_shift(p, axis, p->window.size[axis] - 1) - sfit_tap_shift(p, axis, 0);
 }
 
+/* Covers `taps` pixels from `first` on. Spare slots go to both ends, where each saves a point. */
+static void add_pieces(sfit_pieces *pieces, int32_t first, int32_t taps) {
+    const int32_t count = (taps + 2) / 3;
+    const int32_t lead = 3 * count > taps;
+    for (int32_t i = 0; i < count && pieces->count + i < SFIT_WINOGRAD_MOST_PIECES; i++) {
+        pieces->origin[pieces->count + i] = first + (3 * i - lead) * pieces->step;
+    }
+    pieces->count += count;
+}
+
+/* The phases of an input gradient share their pieces, and so the transforms of y. */
+sfit_pieces sfit_pieces_of(const sfit_product *p, int axis) {
+    const int32_t size = p->window.size[axis];
+    const int32_t stride = p->window.stride[axis];
+    const int32_t padding = p->window.padding[axis];
+    sfit_pieces pieces = {.step = p->pass == SFIT_INPUT_GRADIENT ? 1 : stride};
+    if (p->pass == SFIT_INPUT_GRADIENT) {
+        const int32_t first = -sfit_tap_shift(p, axis, size - 1);
+        add_pieces(&pieces, first, (int32_t)sfit_ceil_div(padding, stride) - first + 1);
+        return pieces;
+    }
+    for (int32_t tap = 0; tap < sfit_min(size, stride); tap++) {
+        add_pieces(&pieces, tap - padding, (int32_t)sfit_ceil_div(size - tap, stride));
+    }
+    return pieces;
+}
+
+uint32_t sfit_live_points(const sfit_product *p, int axis, int32_t origin, int32_t phase) {
+    static const uint32_t OF_SLOT[] = {0x1F, 0x1E, 0x3E};
+    uint32_t points = 0;
+    for (int32_t slot = 0; slot < 3; slot++) {
+        points |= sfit_piece_tap(p, axis, origin, phase, slot) >= 0 ? OF_SLOT[slot] : 0;
+    }
+    return points;
+}
+
+int64_t sfit_winograd_products(const sfit_product *p) {
+    int64_t along[2] = {0, 0};
+    for (int axis = 0; axis < 2; axis++) {
+        const sfit_pieces pieces = sfit_pieces_of(p, axis);
+        for (int32_t i = 0; i < pieces.count * sfit_phases(p, axis); i++) {
+            along[axis] += __builtin_popcount(
+                sfit_live_points(p, axis, pieces.origin[i % pieces.count], i / pieces.count));
+        }
+    }
+    return along[0] * along[1];
+}
+
+static int64_t winograd_depth(const sfit_product *p) {
+    const int64_t pieces = (int64_t)sfit_pieces_of(p, 0).count * sfit_pieces_of(p, 1).count;
+    return (pieces - 1) * sfit_piece_depth(p) + sfit_source_channels(p);
+}
+
 /* A tile that is mostly padding takes more multiplications than the plain sum, and rounds worse. */
-static bool winograd_saves_work(const sfit_product *p) {
-    return SFIT_WINOGRAD_POINTS * sfit_winograd_tiles(p) <= p->taps * sfit_pixels(&p->y);
+static bool winograd_serves(const sfit_product *p) {
+    bool fits = p->taps > 1 && sfit_min(p->in, p->out) >= WINOGRAD_FEWEST_CHANNELS &&
+                (p->groups == 1 || p->x.storage != SFIT_BITS || p->in % p->lanes == 0);
+    for (int axis = 0; axis < 2; axis++) {
+        fits = fits && p->dilation[axis] == 1 &&
+               p->window.stride[axis] <= SFIT_WINOGRAD_MOST_PIECES &&
+               sfit_pieces_of(p, axis).count <= SFIT_WINOGRAD_MOST_PIECES;
+    }
+    return fits &&
+           sfit_max(winograd_depth(p), sfit_result_channels(p)) <= SFIT_WINOGRAD_MOST_CHANNELS &&
+           sfit_winograd_products(p) * sfit_winograd_tiles(p) <= p->taps * sfit_pixels(&p->y);
 }
 
 bool sfit_method_serves(sfit_method method, const sfit_product *p) {
@@ -118,10 +177,7 @@ bool sfit_method_serves(sfit_method method, const sfit_product *p) {
     case SFIT_BY_LANES:
         return p->groups > 1 && sfit_max(p->in, p->out) <= p->lanes;
     case SFIT_BY_WINOGRAD:
-        return has_window(p, 3, 2) && winograd_saves_work(p) &&
-               sfit_min(p->in, p->out) >= WINOGRAD_FEWEST_CHANNELS &&
-               sfit_max(p->in, p->out) <= SFIT_WINOGRAD_MOST_CHANNELS &&
-               (p->groups == 1 || p->x.storage != SFIT_BITS || p->in % p->lanes == 0);
+        return winograd_serves(p);
     default:
         return true;
     }
@@ -173,6 +229,8 @@ static void divide_spikes(const sfit_product *p, sfit_division *d) {
  * gradients, and each tile's share of the bias's. */
 static void divide_winograd(const sfit_product *p, sfit_division *d) {
     d->units = p->frames * sfit_winograd_tiles(p);
+    d->depth = winograd_depth(p);
+    d->columns += (phase_count(p) - 1) * sfit_phase_columns(p);
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
         d->column_panel = even_part(d->columns, 128, SFIT_LINE_FLOATS);
         d->depth_panel = even_part(d->depth, 128, SFIT_LINE_FLOATS);
@@ -196,25 +254,57 @@ static void divide_winograd(const sfit_product *p, sfit_division *d) {
         SFIT_WINOGRAD_POINTS * (d->depth + 2) * d->column_panel; /* any strip, padded */
 }
 
+sfit_patch_shape sfit_patch_shape_of(const sfit_product *p, bool folded) {
+    if (folded) {
+        return (sfit_patch_shape){sfit_folded_cells(p, 0) * sfit_folded_cells(p, 1),
+                                  (int64_t)sfit_folded_taps(p, 0) * sfit_folded_taps(p, 1) * p->out,
+                                  phase_count(p) * p->in};
+    }
+    return (sfit_patch_shape){sfit_cells(p, 0) * sfit_cells(p, 1),
+                              p->taps * sfit_source_channels(p), sfit_result_channels(p)};
+}
+
+static double patch_work(const sfit_product *p, bool folded) {
+    const sfit_patch_shape shape = sfit_patch_shape_of(p, folded);
+    return (double)shape.cells * (double)shape.depth *
+           (double)(sfit_ceil_to(shape.columns, p->lanes) + SFIT_ELEMENT_COPY);
+}
+
+bool sfit_folds_phases(const sfit_product *p) {
+    return phase_count(p) > 1 && p->in == p->x.channels && p->dilation[0] == 1 &&
+           p->dilation[1] == 1 && patch_work(p, true) < patch_work(p, false);
+}
+
+/* Each band reads the weights again, so it is long unless its sums have to wait in the scratch. */
+static void divide_patch_bands(const sfit_product *p, sfit_division *d) {
+    const int64_t depth = sfit_min(sfit_whole_lines(d->depth), SFIT_PATCH_DEPTH);
+    const bool in_place = sfit_result_of(p)->storage == SFIT_F32 && phase_count(p) == 1 &&
+                          !sfit_is_packed(sfit_source_of(p)->storage);
+    const bool sums_wait = p->bf16_pairs || (d->depth > SFIT_PATCH_DEPTH && !in_place);
+    const int64_t waiting_rows = p->bf16_pairs ? 576 : 1152;
+    d->column_panel = even_part(d->columns, 192, SFIT_GEMM_COLUMNS);
+    d->grain = SFIT_GEMM_ROWS;
+    d->block = sfit_min(sfit_ceil_to(d->units, d->grain), sums_wait ? waiting_rows : 2304);
+    d->own_floats[0] = (p->bf16_pairs ? d->block : SFIT_PATCH_RUN) * sfit_patch_pitch(depth);
+    d->own_floats[1] = depth * d->column_panel;
+    d->own_floats[2] = (sums_wait ? d->block : SFIT_PATCH_RUN) *
+                       sfit_min(d->column_panel, sfit_whole_lines(d->columns));
+}
+
 /* Its buffers: the two factors, their product, and the factors as pairs of bf16. */
 static void divide_patches(const sfit_product *p, sfit_division *d) {
-    d->depth *= p->taps;
-    d->units = p->frames * sfit_cells(p, 0) * sfit_cells(p, 1);
-    d->column_panel = even_part(d->columns, 192, SFIT_GEMM_COLUMNS);
-    const int64_t width = sfit_min(d->column_panel, sfit_whole_lines(d->columns));
+    const sfit_patch_shape shape = sfit_patch_shape_of(p, sfit_folds_phases(p));
+    d->units = p->frames * shape.cells;
+    d->depth = shape.depth;
+    d->columns = shape.columns;
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
+        d->column_panel = even_part(d->columns, 4 * SFIT_GRADIENT_RUN, SFIT_LINE_FLOATS);
         d->depth_panel = even_part(d->depth, 192, SFIT_LINE_FLOATS);
         d->block = sfit_min(d->units, 144);
-        d->own_floats[0] = d->block * sfit_patch_pitch(width);
+        d->own_floats[0] = d->block * SFIT_GRADIENT_RUN;
         d->own_floats[1] = d->block * sfit_patch_pitch(d->depth_panel);
-        d->own_floats[2] = width * sfit_odd_lines(d->depth_panel);
     } else {
-        const int64_t depth = sfit_min(sfit_whole_lines(d->depth), SFIT_PATCH_DEPTH);
-        d->grain = SFIT_GEMM_ROWS;
-        d->block = sfit_min(sfit_ceil_to(d->units, d->grain), 576);
-        d->own_floats[0] = (p->bf16_pairs ? d->block : SFIT_PATCH_RUN) * sfit_patch_pitch(depth);
-        d->own_floats[1] = depth * d->column_panel;
-        d->own_floats[2] = d->block * width;
+        divide_patch_bands(p, d);
     }
     if (p->bf16_pairs) {
         d->own_floats[3] =
@@ -306,9 +396,8 @@ static void cut_bands(sfit_method method, const sfit_product *p, int32_t workers
 sfit_division sfit_divide(sfit_method method, const sfit_product *p, int32_t workers) {
     static void (*const DIVIDE[SFIT_METHODS])(const sfit_product *, sfit_division *) = {
         divide_spikes, divide_lists, divide_lanes, divide_winograd, divide_patches};
-    const bool backward = p->pass == SFIT_INPUT_GRADIENT;
     sfit_division d = {
-        .columns = backward ? p->in : p->out, .depth = backward ? p->out : p->in, .grain = 1};
+        .columns = sfit_result_channels(p), .depth = sfit_source_channels(p), .grain = 1};
     DIVIDE[method](p, &d);
     d.depth_panel = d.depth_panel ? d.depth_panel : d.depth;
     d.column_panels = sfit_ceil_div(d.columns, d.column_panel);

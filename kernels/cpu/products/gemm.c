@@ -3,8 +3,64 @@
 #include "kernels/cpu/products/vectors.h"
 
 enum {
-    RUN = 8 /* steps of depth between fetches */
+    RUN = 8, /* steps of depth between fetches */
+    LINE_BYTES = 4 * SFIT_LINE_FLOATS
 };
+
+/* ---- Fetching ahead ------------------------------------------------------------------------ */
+
+/* Gives out the lines of a product's `ahead`, a few between runs. The processor does that while it
+ * waits for the multiplications, whereas a burst would stop them. */
+typedef struct trickle {
+    const sfit_ahead *from, *last;
+    uintptr_t line, end; /* in the row at hand */
+    int64_t row, share;
+} trickle;
+
+LANEWISE void begin_row(trickle *t) {
+    while (t->row >= t->from->rows && t->from < t->last) {
+        t->from++;
+        t->row = 0;
+    }
+    const uintptr_t first = (uintptr_t)t->from->at + (uintptr_t)(t->row * t->from->pitch);
+    t->line = first / LINE_BYTES * LINE_BYTES;
+    t->end = first + (uintptr_t)t->from->bytes;
+    t->share = t->row++ < t->from->rows ? t->share : 0;
+}
+
+LANEWISE void fetch_lines(trickle *t) {
+    for (int64_t i = 0; i < t->share; i++) {
+        fetch(NULL, (int64_t)t->line);
+        t->line += LINE_BYTES;
+        if (t->line >= t->end) {
+            begin_row(t);
+        }
+    }
+}
+
+/* Rows that touch are one row, which shares the lines between them. */
+static sfit_ahead joined(sfit_ahead a) {
+    return a.rows > 0 && a.bytes == a.pitch ? (sfit_ahead){a.at, 1, a.rows * a.bytes, 0} : a;
+}
+
+static trickle trickle_for(const sfit_gemm *g, sfit_ahead *from) {
+    const int64_t runs = sfit_ceil_div(g->rows, SFIT_GEMM_ROWS) * sfit_ceil_div(g->columns, STRIP) *
+                         sfit_ceil_div(g->depth, RUN);
+    int64_t lines = 0;
+    for (int i = 0; i < SFIT_GEMM_AHEAD; i++) {
+        from[i] = joined(g->ahead[i]);
+        const sfit_ahead *a = &from[i];
+        const bool aligned = ((uintptr_t)a->at | (uintptr_t)a->pitch) % LINE_BYTES == 0;
+        lines += a->rows * (sfit_ceil_div(a->bytes, LINE_BYTES) + !aligned);
+    }
+    trickle t = {.from = from,
+                 .last = from + SFIT_GEMM_AHEAD - 1,
+                 .share = lines > 0 && runs > 0 ? sfit_ceil_div(lines, runs) : 0};
+    begin_row(&t);
+    return t;
+}
+
+/* ---- Multiplying --------------------------------------------------------------------------- */
 
 typedef sfit_value product_step(const float *a, sfit_value b, sfit_value sum);
 
@@ -12,7 +68,8 @@ typedef sfit_value product_step(const float *a, sfit_value b, sfit_value sum);
 typedef struct corner {
     const float *a, *b;
     float *c;
-    const float *next;
+    const float *next, *next_rows; /* to fetch, or NULL */
+    int last_lanes;                /* that are written of the last vector */
 } corner;
 
 typedef sfit_value corner_sums[SFIT_GEMM_ROWS][STRIP_VECTORS];
@@ -26,58 +83,150 @@ LANEWISE void add_step(const float *a, int64_t a_pitch, const float *b, int rows
     }
 }
 
-/* Where both factors are dense along the depth, the fetches come between runs of steps, which then
- * hold little but multiplications. Returns the depth that is done. */
-LANEWISE int64_t add_runs(const sfit_gemm *g, corner at, int rows, product_step *step,
-                          corner_sums sums) {
-    const int64_t a_pitch = g->a_pitch;
-    const int64_t depth = g->depth / RUN * RUN;
-    const float *next = at.next == g->b ? NULL : at.next; /* b itself is being read anyway */
-    for (int64_t k = 0; k < depth; k += RUN) {
-        if (at.next) {
-            UNROLLED for (int i = 0; i < RUN * rows; i += SFIT_LINE_FLOATS) {
-                fetch(at.a, (rows * (a_pitch + k) - k + i) * 4);
-            }
-        }
-        if (next) {
-            UNROLLED for (int i = 0; i < RUN * LANES; i += SFIT_LINE_FLOATS) {
-                fetch(next, (k * LANES + i) * 4);
-            }
-        }
-        ROLLED for (const float *end = at.a + RUN; at.a < end; at.a++, at.b += STRIP) {
-            add_step(at.a, a_pitch, at.b, rows, STRIP_VECTORS, step, sums);
-        }
+/* With `next`, a's next rows are taken to be one stretch of memory. */
+LANEWISE void fetch_for_run(corner *at, int rows, trickle *ahead) {
+    if (!at->next_rows) {
+        fetch_lines(ahead);
+        return;
     }
-    return depth;
+    UNROLLED for (int i = 0; i < RUN * rows; i += SFIT_LINE_FLOATS) {
+        fetch(at->next_rows, i * 4);
+    }
+    at->next_rows += RUN * rows;
+    if (at->next) {
+        UNROLLED for (int i = 0; i < RUN * LANES; i += SFIT_LINE_FLOATS) {
+            fetch(at->next, i * 4);
+        }
+        at->next += RUN * LANES;
+    }
 }
 
-LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vectors,
+#if LANES == 8
+
+/* AVX2's steps are so short that a core which runs two threads is held up by the count of their
+ * instructions, so a whole corner's runs are unrolled. GCC would then spill the sums. */
+_Static_assert(SFIT_GEMM_ROWS == 6 && STRIP == 16 && RUN == 8, "the assembly below assumes these");
+
+// clang-format off
+#define ROW(a, left, right)                                                                        \
+    "vbroadcastss " a ", %%ymm15\n"                                                                \
+    "vfmadd231ps %%ymm15, %%ymm13, %" #left "\n"                                                   \
+    "vfmadd231ps %%ymm15, %%ymm14, %" #right "\n"
+#define STEP(b, a0, a1, a2, a3, a4, a5)                                                            \
+    "vmovups 0+0" b ", %%ymm13\n"                                                                  \
+    "vmovups 32+0" b ", %%ymm14\n"                                                                 \
+    ROW(a0, 0, 1) ROW(a1, 2, 3) ROW(a2, 4, 5) ROW(a3, 6, 7) ROW(a4, 8, 9) ROW(a5, 10, 11)
+#define STEP_DOWN(b, a) STEP(b, a, "4" a, "8" a, "12" a, "16" a, "20" a)
+#define SUMS(s)                                                                                    \
+    "+x"((s)[0][0]), "+x"((s)[0][1]), "+x"((s)[1][0]), "+x"((s)[1][1]), "+x"((s)[2][0]),           \
+    "+x"((s)[2][1]), "+x"((s)[3][0]), "+x"((s)[3][1]), "+x"((s)[4][0]), "+x"((s)[4][1]),           \
+    "+x"((s)[5][0]), "+x"((s)[5][1])
+
+/* Where a's rows run along the depth, and b is a strip. */
+LANEWISE void add_run_along(const float *a, int64_t a_pitch, const float *b, corner_sums sums) {
+    __asm__(".irp k, 0, 1, 2, 3, 4, 5, 6, 7\n"
+            STEP("+64*\\k(%[b])",
+                 "4*\\k(%[upper])", "4*\\k(%[upper],%[pitch])", "4*\\k(%[upper],%[pitch],2)",
+                 "4*\\k(%[lower])", "4*\\k(%[lower],%[pitch])", "4*\\k(%[lower],%[pitch],2)")
+            ".endr"
+            : SUMS(sums)
+            : [upper] "r"(a), [lower] "r"(a + 3 * a_pitch), [pitch] "r"(4 * a_pitch), [b] "r"(b)
+            : "xmm13", "xmm14", "xmm15", "memory");
+}
+
+/* Where a is transposed. It moves both pointers on. */
+LANEWISE void add_run_down(const float **a, int64_t a_step, const float **b, int64_t b_pitch,
+                           corner_sums sums) {
+    __asm__(".rept 4\n"
+            STEP_DOWN("(%[b])", "(%[a])")
+            STEP_DOWN("(%[b],%[pitch])", "(%[a],%[step])")
+            "lea (%[a],%[step],2), %[a]\n"
+            "lea (%[b],%[pitch],2), %[b]\n"
+            ".endr"
+            : SUMS(sums), [a] "+&r"(*a), [b] "+&r"(*b)
+            : [step] "r"(4 * a_step), [pitch] "r"(4 * b_pitch)
+            : "xmm13", "xmm14", "xmm15", "memory");
+}
+// clang-format on
+
+/* Moves `at` on by as many whole runs as the factors' layout allows, and returns their depth. */
+LANEWISE int64_t add_runs(const sfit_gemm *g, corner *at, trickle *ahead, corner_sums sums) {
+    const int64_t a_pitch = g->a_pitch;
+    const int64_t a_step = g->a_step;
+    const int64_t b_pitch = g->b_pitch;
+    const int64_t depth = g->depth / RUN * RUN;
+    if (a_step == 1 && b_pitch == STRIP) {
+        for (const float *end = at->a + depth; at->a != end; at->a += RUN, at->b += RUN * STRIP) {
+            fetch_for_run(at, SFIT_GEMM_ROWS, ahead);
+            add_run_along(at->a, a_pitch, at->b, sums);
+        }
+        return depth;
+    }
+    if (a_pitch == 1) {
+        for (const float *end = at->b + depth * b_pitch; at->b != end;) {
+            fetch_for_run(at, SFIT_GEMM_ROWS, ahead);
+            add_run_down(&at->a, a_step, &at->b, b_pitch, sums);
+        }
+        return depth;
+    }
+    return 0;
+}
+
+#endif
+
+LANEWISE void add_depth(const sfit_gemm *g, corner at, int rows, int vectors, trickle *ahead,
+                        product_step *step, corner_sums sums) {
+    int64_t left = g->depth;
+#if LANES == 8
+    if (rows == SFIT_GEMM_ROWS && vectors == STRIP_VECTORS) {
+        left -= add_runs(g, &at, ahead, sums);
+    }
+#endif
+    const int64_t a_pitch = g->a_pitch;
+    const int64_t a_step = g->a_step;
+    const int64_t b_pitch = g->b_pitch;
+    for (; left > 0; left -= RUN) {
+        fetch_for_run(&at, rows, ahead);
+        const float *end = at.b + sfit_min(RUN, left) * b_pitch;
+        ROLLED for (; at.b != end; at.a += a_step, at.b += b_pitch) {
+            add_step(at.a, a_pitch, at.b, rows, vectors, step, sums);
+        }
+    }
+}
+
+/* By way of memory, so that there is one copy of the slow stores. */
+LANEWISE void put_clipped(corner at, int64_t c_pitch, int rows, int vectors, bool add,
+                          corner_sums sums) {
+    sfit_value last[SFIT_GEMM_ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < vectors - 1; j++) {
+            put_lanes(at.c, SFIT_F32, i * c_pitch + j * LANES, LANES, sums[i][j], add);
+        }
+        last[i] = sums[i][vectors - 1];
+    }
+    ROLLED for (int i = 0; i < rows; i++) {
+        put_lanes(at.c, SFIT_F32, i * c_pitch + (vectors - 1) * LANES, at.last_lanes, last[i], add);
+    }
+}
+
+LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vectors, trickle *ahead,
                               product_step *step) {
     corner_sums sums;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < vectors; j++) {
             sums[i][j] = sfit_all(0.0F);
-            fetch(at.c, (i * g->c_pitch + j * LANES) * 4);
+        }
+        UNROLLED for (int j = 0; j < vectors * LANES; j += SFIT_LINE_FLOATS) {
+            fetch(at.c, (i * g->c_pitch + j) * 4);
         }
     }
-    const int64_t a_pitch = g->a_pitch;
-    const float *next_rows = at.a + rows * a_pitch;
-    int64_t k = 0;
-    if (rows == SFIT_GEMM_ROWS && vectors == STRIP_VECTORS && g->a_step == 1 &&
-        g->b_pitch == STRIP) {
-        k = add_runs(g, at, rows, step, sums);
-        at.a += k;
-        at.b += k * STRIP;
-    }
-    for (; k < g->depth; k++, at.a += g->a_step, at.b += g->b_pitch) {
-        if (at.next) {
-            fetch(at.next, k * LANES * 4);
-            fetch(next_rows, k * rows * 4);
-        }
-        add_step(at.a, a_pitch, at.b, rows, vectors, step, sums);
-    }
+    add_depth(g, at, rows, vectors, ahead, step, sums);
     const int64_t c_pitch = g->c_pitch;
     const bool add = g->add;
+    if (at.last_lanes < LANES) {
+        put_clipped(at, c_pitch, rows, vectors, add, sums);
+        return;
+    }
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < vectors; j++) {
             put_lanes(at.c, SFIT_F32, i * c_pitch + j * LANES, LANES, sums[i][j], add);
@@ -85,46 +234,49 @@ LANEWISE void multiply_corner(const sfit_gemm *g, corner at, int rows, int vecto
     }
 }
 
-LANEWISE void multiply_strip(const sfit_gemm *g, int64_t column, int vectors, fetcher *ahead,
+LANEWISE void multiply_strip(const sfit_gemm *g, int64_t column, int vectors, trickle *ahead,
                              product_step *step) {
     const float *b = g->b + column + column / STRIP * g->b_gap;
+    const int lanes = g->clipped ? lanes_left(column + (vectors - 1) * LANES, g->columns) : LANES;
     for (int64_t row = 0, turn = 0; row < g->rows; turn++) {
-        corner at = {g->a + row * g->a_pitch, b, g->c + row * g->c_pitch + column, NULL};
+        corner at = {.a = g->a + row * g->a_pitch,
+                     .b = b,
+                     .c = g->c + row * g->c_pitch + column,
+                     .last_lanes = lanes};
         if (g->next) {
-            at.next = turn < vectors ? g->next + (column + turn * LANES) * g->depth : g->b;
+            at.next = turn < vectors ? g->next + (column + turn * LANES) * g->depth : NULL;
+            at.next_rows = at.a + SFIT_GEMM_ROWS * g->a_pitch;
         }
-        fetch_share(&ahead[0]);
-        fetch_share(&ahead[1]);
-        if (g->rows - row >= SFIT_GEMM_ROWS) {
-            multiply_corner(g, at, SFIT_GEMM_ROWS, vectors, step);
+        const int64_t left = g->rows - row;
+        if (left >= SFIT_GEMM_ROWS && left != 8) { /* two rows take as long as four */
+            multiply_corner(g, at, SFIT_GEMM_ROWS, vectors, ahead, step);
             row += SFIT_GEMM_ROWS;
-        } else if (g->rows - row >= 4) {
-            multiply_corner(g, at, 4, vectors, step);
+        } else if (left >= 4) {
+            multiply_corner(g, at, 4, vectors, ahead, step);
             row += 4;
-        } else if (g->rows - row >= 2) {
-            multiply_corner(g, at, 2, vectors, step);
+        } else if (left >= 2) {
+            multiply_corner(g, at, 2, vectors, ahead, step);
             row += 2;
         } else {
-            multiply_corner(g, at, 1, vectors, step);
+            multiply_corner(g, at, 1, vectors, ahead, step);
             row++;
         }
     }
 }
 
 LANEWISE void multiply(const sfit_gemm *g, product_step *step) {
-    const int64_t corners =
-        sfit_ceil_div(g->rows, SFIT_GEMM_ROWS) * sfit_ceil_div(g->columns, STRIP);
-    fetcher ahead[2] = {{g->ahead[0], corners, 0, 0}, {g->ahead[1], corners, 0, 0}};
+    sfit_ahead from[SFIT_GEMM_AHEAD];
+    trickle ahead = g->next ? (trickle){0} : trickle_for(g, from);
     for (int64_t column = 0; column < g->columns;) {
         const int64_t left = sfit_ceil_div(g->columns - column, LANES);
         if (left >= STRIP_VECTORS) {
-            multiply_strip(g, column, STRIP_VECTORS, ahead, step);
+            multiply_strip(g, column, STRIP_VECTORS, &ahead, step);
             column += STRIP;
         } else if (left >= 2) {
-            multiply_strip(g, column, 2, ahead, step);
+            multiply_strip(g, column, 2, &ahead, step);
             column += 2 * LANES;
         } else {
-            multiply_strip(g, column, 1, ahead, step);
+            multiply_strip(g, column, 1, &ahead, step);
             column += LANES;
         }
     }

@@ -20,7 +20,7 @@ typedef enum sfit_method {
     SFIT_BY_SPIKES,   /* adds a row for each set bit of x */
     SFIT_BY_LISTS,    /* likewise for a window of one pixel, from lists of the spikes */
     SFIT_BY_LANES,    /* for groups that fit a vector, several side by side */
-    SFIT_BY_WINOGRAD, /* F(4x4, 3x3) */
+    SFIT_BY_WINOGRAD, /* F(4x4, 3x3), on pieces of the window */
     SFIT_BY_PATCHES,  /* a matrix product with the windows of x as rows */
     SFIT_METHODS
 } sfit_method;
@@ -100,11 +100,15 @@ void sfit_join_bands(const sfit_product *p, const sfit_division *d, const void *
 #define SFIT_WINOGRAD_TILE 4
 #define SFIT_WINOGRAD_POINTS 36
 #define SFIT_WINOGRAD_MOST_CHANNELS 4096
+#define SFIT_WINOGRAD_MOST_PIECES 4 /* along an axis */
 #define SFIT_GEMM_ROWS 6
 #define SFIT_GEMM_COLUMNS 64 /* a multiple of every instruction set's strip */
-#define SFIT_PATCH_DEPTH 256
-#define SFIT_PATCH_RUN 24   /* rows that are gathered and multiplied together */
-#define SFIT_LIST_DEPTH 192 /* rows of a table, which fills most of the first-level cache */
+#define SFIT_PATCH_DEPTH 384
+#define SFIT_PATCH_RUN 24 /* rows that are gathered and multiplied together */
+#define SFIT_GRADIENT_RUN                                                                          \
+    144 /* likewise channels of y, for a weight gradient: an odd number of lines */
+#define SFIT_ELEMENT_COPY 10 /* multiply-adds in the time of one copy to or from the scratch */
+#define SFIT_LIST_DEPTH 192  /* rows of a table, which fills most of the first-level cache */
 #define SFIT_LIST_COLUMNS 32
 #define SFIT_LIST_ROOM (SFIT_LIST_DEPTH + 8) /* the most entries that making a list writes */
 #define SFIT_SPIKE_CHUNK 64                  /* bits in a mask */
@@ -143,6 +147,32 @@ typedef struct sfit_phase_taps {
 
 sfit_phase_taps sfit_phase_taps_of(const sfit_product *p, int axis, int32_t phase);
 
+/* An input gradient by patches may fold its phases into the columns of one product, whose row is
+ * then a whole cell of pixels. The cells are shifted by the padding, so that all of a cell's pixels
+ * lie under the same pixels of y. That suits a few channels, and a window of whole strides. */
+bool sfit_folds_phases(const sfit_product *p);
+
+static inline int32_t sfit_folded_taps(const sfit_product *p, int axis) {
+    return (int32_t)sfit_ceil_div(p->window.size[axis], p->window.stride[axis]);
+}
+
+/* The pixels of the first cell that lie before the result. */
+static inline int32_t sfit_folded_lead(const sfit_product *p, int axis) {
+    return p->window.padding[axis] % p->window.stride[axis];
+}
+
+static inline int64_t sfit_folded_cells(const sfit_product *p, int axis) {
+    const int64_t pixels = axis ? p->x.width : p->x.height;
+    return sfit_ceil_div(sfit_folded_lead(p, axis) + pixels, p->window.stride[axis]);
+}
+
+/* The multiply-adds of a frame by patches are the product of these. */
+typedef struct sfit_patch_shape {
+    int64_t cells, depth, columns; /* the depth is that of all phases together */
+} sfit_patch_shape;
+
+sfit_patch_shape sfit_patch_shape_of(const sfit_product *p, bool folded);
+
 /* Between rows that are read down a column. An odd number of lines uses every set of a cache. */
 static inline int64_t sfit_odd_lines(int64_t floats) {
     return sfit_whole_lines(floats) | SFIT_LINE_FLOATS;
@@ -165,11 +195,58 @@ typedef struct sfit_ring {
 
 sfit_ring sfit_ring_of(const sfit_product *p);
 
-/* In one frame of the result. */
+/* Winograd's method cuts a window into pieces of three taps by three, whose products add up. The
+ * taps of a piece lie a stride apart, so each piece is a convolution with stride 1 of some of the
+ * source's pixels. This is one axis of that. */
+typedef struct sfit_pieces {
+    int32_t count;
+    int32_t step; /* between the pixels under a piece */
+    /* A piece's first pixel is this far from pixel `step` * cell. */
+    int32_t origin[SFIT_WINOGRAD_MOST_PIECES];
+} sfit_pieces;
+
+/* The count may be too large, and only the first origins are then given. */
+sfit_pieces sfit_pieces_of(const sfit_product *p, int axis);
+
+/* The filter's tap in one of the three slots of the piece at `origin`, or -1 if it has none. */
+static inline int32_t sfit_piece_tap(const sfit_product *p, int axis, int32_t origin, int32_t phase,
+                                     int32_t slot) {
+    const int64_t stride = p->window.stride[axis];
+    const int64_t tap =
+        p->window.padding[axis] + (p->pass == SFIT_INPUT_GRADIENT ? phase - (origin + slot) * stride
+                                                                  : origin + slot * stride);
+    return tap >= 0 && tap < p->window.size[axis] ? (int32_t)tap : -1;
+}
+
+/* A bit for each of the six points at which a piece is not 0. The first point is its first slot
+ * alone, and the last its last, so a shorter piece needs fewer products. */
+uint32_t sfit_live_points(const sfit_product *p, int axis, int32_t origin, int32_t phase);
+
+/* For one tile of cells and one pair of channels, over all pieces and phases. */
+int64_t sfit_winograd_products(const sfit_product *p);
+
+/* In one phase of one frame of the result. */
 static inline int64_t sfit_winograd_tiles(const sfit_product *p) {
-    const sfit_tensor *result = sfit_result_of(p);
-    return sfit_ceil_div(result->height, SFIT_WINOGRAD_TILE) *
-           sfit_ceil_div(result->width, SFIT_WINOGRAD_TILE);
+    return sfit_ceil_div(sfit_cells(p, 0), SFIT_WINOGRAD_TILE) *
+           sfit_ceil_div(sfit_cells(p, 1), SFIT_WINOGRAD_TILE);
+}
+
+static inline int64_t sfit_source_channels(const sfit_product *p) {
+    return p->pass == SFIT_INPUT_GRADIENT ? p->out : p->in;
+}
+
+static inline int64_t sfit_result_channels(const sfit_product *p) {
+    return p->pass == SFIT_INPUT_GRADIENT ? p->in : p->out;
+}
+
+/* Winograd's depth has the source's channels for each piece, and its columns the result's for each
+ * phase. These are the distances from one to the next. */
+static inline int64_t sfit_piece_depth(const sfit_product *p) {
+    return sfit_ceil_to(sfit_source_channels(p), p->lanes);
+}
+
+static inline int64_t sfit_phase_columns(const sfit_product *p) {
+    return sfit_ceil_to(sfit_result_channels(p), SFIT_GEMM_COLUMNS);
 }
 
 /* Between Winograd's matrices. The odd line keeps a tile's 36 values out of one cache set. */

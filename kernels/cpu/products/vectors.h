@@ -22,7 +22,10 @@ typedef struct sfit_ahead {
     int64_t rows, bytes, pitch;
 } sfit_ahead;
 
-/* c = or += a b, for `rows` rows of c. Rows of b and c are padded to whole vectors. */
+#define SFIT_GEMM_AHEAD 3
+
+/* c = or += a b, for `rows` rows of c. Rows of b are padded to whole vectors, and so are c's unless
+ * they are `clipped`. */
 typedef struct sfit_gemm {
     const float *a, *b;
     float *c;
@@ -30,11 +33,11 @@ typedef struct sfit_gemm {
     int64_t a_pitch, a_step; /* along a's rows and along the depth */
     int64_t b_pitch, c_pitch;
     int64_t b_gap; /* from the end of one strip's first row to the next's; 0 in a plain matrix */
-    bool add;
-    /* Memory to fetch meanwhile, all optional. `next` is as much as b has, and comes a line at each
-     * step along with a's next rows, which suits short products. */
+    bool add, clipped;
+    /* Memory to fetch meanwhile: one of these, or neither. `next` is as much as b has, and comes
+     * along with a's next rows, which suits short products. */
     const float *next;
-    sfit_ahead ahead[2];
+    sfit_ahead ahead[SFIT_GEMM_AHEAD];
 } sfit_gemm;
 
 void VARIANT(gemm)(const sfit_gemm *g);
@@ -196,16 +199,18 @@ LANEWISE sfit_value load_channels(const void *row, sfit_storage storage, float s
     return load_real_lanes(row, storage, at, count);
 }
 
-/* A pixel of the result, or a cell of its phases, among the chosen frames. */
+/* A cell of the result, or a tile of cells, among the chosen frames. */
 typedef struct cursor {
     int64_t index, row, column;
     int64_t height, width;
 } cursor;
 
-static inline cursor cursor_at(const sfit_product *p, int64_t unit) {
-    const int64_t height = sfit_cells(p, 0);
-    const int64_t width = sfit_cells(p, 1);
+static inline cursor cursor_in(int64_t unit, int64_t height, int64_t width) {
     return (cursor){unit / width / height, unit / width % height, unit % width, height, width};
+}
+
+static inline cursor cursor_at(const sfit_product *p, int64_t unit) {
+    return cursor_in(unit, sfit_cells(p, 0), sfit_cells(p, 1));
 }
 
 /* Moves `pixels` on, but not past the end of the row. */

@@ -1,121 +1,87 @@
-/* 3x3 convolutions by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs in place of 144.
+/* Convolutions by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs in place of 144, which
+ * over the channels are 36 matrix products.
  *
- * Filters and tiles are taken as polynomials and evaluated at 0, +-NEAR, +-FAR and infinity, where
- * a convolution is a product at each point: over the channels, 36 matrix products. These points
- * round several times less than the usual 1 and 2. An input gradient is a convolution with the
- * filters turned around, and a weight gradient runs the transforms of y and of the filters
- * transposed. */
-#include "kernels/cpu/products/vectors.h"
+ * Another window is cut into pieces of 3x3, which lie one after another along the products' depth.
+ * An input gradient is a convolution for each phase, and those lie side by side in the columns. */
+#include "kernels/cpu/products/transforms.h"
 
-#define NEAR 0.625F
-#define FAR 1.5F
-#define NEAR2 (NEAR * NEAR)
-#define FAR2 (FAR * FAR)
-/* Lagrange's denominators, which the filters carry. */
-#define AT_ZERO (1.0F / (NEAR2 * FAR2))
-#define AT_NEAR (1.0F / (2 * NEAR2 * (NEAR2 - FAR2)))
-#define AT_FAR (1.0F / (2 * FAR2 * (FAR2 - NEAR2)))
+/* ---- Pieces -------------------------------------------------------------------------------- */
 
 enum {
-    TILE = SFIT_WINOGRAD_TILE,
-    SIDE = 6,
-    POINTS = SFIT_WINOGRAD_POINTS,
-    TAPS = 9
+    MOST_PIECES = SFIT_WINOGRAD_MOST_PIECES * SFIT_WINOGRAD_MOST_PIECES
 };
 
-/* ---- The transforms along one axis --------------------------------------------------------- */
+/* The pixels of a tensor that tiles are made of: `origin` + `step` * cell. */
+typedef struct lattice {
+    const sfit_tensor *tensor;
+    int32_t origin[2], step[2];
+} lattice;
 
-typedef void transform(const sfit_value *from, sfit_value *to);
+typedef struct piece {
+    lattice source;
+    sfit_range depth;   /* its part of the task's, which may be empty */
+    int64_t first;      /* where in the depth its first channel is */
+    int32_t taps[TAPS]; /* -1 where it has none */
+    uint32_t live[2];   /* as from sfit_live_points */
+} piece;
 
-LANEWISE sfit_value plus(sfit_value a, float factor, sfit_value b) {
-    return multiply_add(sfit_all(factor), b, a);
-}
+/* One phase of a pass. */
+typedef struct cut {
+    lattice result;
+    int count;
+    piece pieces[MOST_PIECES];
+} cut;
 
-LANEWISE void input_to_points(const sfit_value *d, sfit_value *to) {
-    const sfit_value even[2] = {plus(d[4], -FAR2, d[2]), plus(d[4], -NEAR2, d[2])};
-    const sfit_value odd[2] = {plus(d[3], -FAR2, d[1]), plus(d[3], -NEAR2, d[1])};
-    to[0] = plus(plus(d[4], -(NEAR2 + FAR2), d[2]), NEAR2 * FAR2, d[0]);
-    to[1] = plus(even[0], NEAR, odd[0]);
-    to[2] = plus(even[0], -NEAR, odd[0]);
-    to[3] = plus(even[1], FAR, odd[1]);
-    to[4] = plus(even[1], -FAR, odd[1]);
-    to[5] = plus(plus(d[5], -(NEAR2 + FAR2), d[3]), NEAR2 * FAR2, d[1]);
-}
-
-LANEWISE void points_to_output(const sfit_value *m, sfit_value *to) {
-    const sfit_value sum[2] = {m[1] + m[2], m[3] + m[4]};
-    const sfit_value difference[2] = {m[1] - m[2], m[3] - m[4]};
-    to[0] = m[0] + sum[0] + sum[1];
-    to[1] = plus(NEAR * difference[0], FAR, difference[1]);
-    to[2] = plus(NEAR2 * sum[0], FAR2, sum[1]);
-    to[3] = plus(plus(m[5], NEAR2 * NEAR, difference[0]), FAR2 * FAR, difference[1]);
-}
-
-LANEWISE void output_to_points(const sfit_value *y, sfit_value *to) {
-    const sfit_value even[2] = {plus(y[0], NEAR2, y[2]), plus(y[0], FAR2, y[2])};
-    const sfit_value odd[2] = {plus(y[1], NEAR2, y[3]), plus(y[1], FAR2, y[3])};
-    to[0] = y[0];
-    to[1] = plus(even[0], NEAR, odd[0]);
-    to[2] = plus(even[0], -NEAR, odd[0]);
-    to[3] = plus(even[1], FAR, odd[1]);
-    to[4] = plus(even[1], -FAR, odd[1]);
-    to[5] = y[3];
-}
-
-LANEWISE void filter_to_points(const sfit_value *g, sfit_value *to) {
-    const sfit_value even[2] = {plus(g[0], NEAR2, g[2]), plus(g[0], FAR2, g[2])};
-    to[0] = AT_ZERO * g[0];
-    to[1] = AT_NEAR * plus(even[0], NEAR, g[1]);
-    to[2] = AT_NEAR * plus(even[0], -NEAR, g[1]);
-    to[3] = AT_FAR * plus(even[1], FAR, g[1]);
-    to[4] = AT_FAR * plus(even[1], -FAR, g[1]);
-    to[5] = g[2];
-}
-
-LANEWISE void points_to_filter(const sfit_value *u, sfit_value *to) {
-    const sfit_value sum[2] = {AT_NEAR * (u[1] + u[2]), AT_FAR * (u[3] + u[4])};
-    to[0] = plus(sum[0] + sum[1], AT_ZERO, u[0]);
-    to[1] = plus(AT_NEAR * NEAR * (u[1] - u[2]), AT_FAR * FAR, u[3] - u[4]);
-    to[2] = plus(plus(u[5], NEAR2, sum[0]), FAR2, sum[1]);
-}
-
-/* A square of vectors in memory. */
-typedef struct square {
-    float *at;
-    int64_t down, across;
-} square;
-
-LANEWISE square square_at(float *at, int side, int64_t spacing) {
-    return (square){at, side * spacing, spacing};
-}
-
-/* Ends a transform whose rows have been done. */
-LANEWISE void transform_columns(transform *along, sfit_value half[SIDE][SIDE], int from_side,
-                                square to, int to_side) {
-    sfit_value line[SIDE];
-    sfit_value result[SIDE];
-    ROLLED for (int j = 0; j < to_side; j++) {
-        UNROLLED for (int i = 0; i < from_side; i++) {
-            line[i] = half[i][j];
-        }
-        along(line, result);
-        UNROLLED for (int i = 0; i < to_side; i++) {
-            store_vector(to.at + i * to.down + j * to.across, result[i]);
-        }
+static void find_taps(const sfit_product *p, const int32_t *phase, piece *of) {
+    const int32_t *origin = of->source.origin;
+    for (int32_t slot = 0; slot < TAPS; slot++) {
+        const int32_t down = sfit_piece_tap(p, 0, origin[0], phase[0], slot / 3);
+        const int32_t across = sfit_piece_tap(p, 1, origin[1], phase[1], slot % 3);
+        of->taps[slot] = down < 0 || across < 0 ? -1 : down * p->window.size[1] + across;
+    }
+    for (int axis = 0; axis < 2; axis++) {
+        of->live[axis] = sfit_live_points(p, axis, origin[axis], phase[axis]);
     }
 }
 
-LANEWISE void transform_square(transform *along, square from, int from_side, square to,
-                               int to_side) {
-    sfit_value half[SIDE][SIDE];
-    sfit_value line[SIDE];
-    ROLLED for (int i = 0; i < from_side; i++) {
-        UNROLLED for (int j = 0; j < from_side; j++) {
-            line[j] = load_vector(from.at + i * from.down + j * from.across);
-        }
-        along(line, half[i]);
+/* For the phase that has `column`. */
+static void cut_window(const sfit_task *task, int64_t column, cut *to) {
+    const sfit_product *p = task->product;
+    const sfit_pieces down = sfit_pieces_of(p, 0);
+    const sfit_pieces across = sfit_pieces_of(p, 1);
+    const int32_t phase = (int32_t)(column / sfit_phase_columns(p));
+    to->result = (lattice){sfit_result_of(p),
+                           {phase / sfit_phases(p, 1), phase % sfit_phases(p, 1)},
+                           {sfit_phases(p, 0), sfit_phases(p, 1)}};
+    to->count = down.count * across.count;
+    for (int i = 0; i < to->count; i++) {
+        const int64_t first = i * sfit_piece_depth(p);
+        to->pieces[i] =
+            (piece){.source = {sfit_source_of(p),
+                               {down.origin[i / across.count], across.origin[i % across.count]},
+                               {down.step, across.step}},
+                    .depth = {sfit_max(first, task->depth.begin),
+                              sfit_min(first + sfit_source_channels(p), task->depth.end)},
+                    .first = first};
+        find_taps(p, to->result.origin, &to->pieces[i]);
     }
-    transform_columns(along, half, from_side, to, to_side);
+}
+
+static inline bool is_live(const piece *of, int point) {
+    return (of->live[0] >> point / SIDE & of->live[1] >> point % SIDE & 1U) != 0 &&
+           length_of(of->depth) > 0;
+}
+
+/* The depth of the next neighbouring pieces that are not 0 at a point, from piece `*at` on. */
+static sfit_range next_live(const cut *c, int point, int *at) {
+    while (*at < c->count && !is_live(&c->pieces[*at], point)) {
+        ++*at;
+    }
+    sfit_range depth = {0, 0};
+    for (const int first = *at; *at < c->count && is_live(&c->pieces[*at], point); ++*at) {
+        depth = (sfit_range){c->pieces[first].depth.begin, c->pieces[*at].depth.end};
+    }
+    return depth;
 }
 
 /* ---- Tiles --------------------------------------------------------------------------------- */
@@ -123,73 +89,52 @@ LANEWISE void transform_square(transform *along, square from, int from_side, squ
 /* Stands for a pixel outside its frame, in any storage, so that reading a tile takes no branch. */
 static const float NO_PIXEL[SFIT_WINOGRAD_MOST_CHANNELS];
 
-/* The top left pixel of a tile of the result, which moves on without dividing. */
-typedef struct place {
-    int64_t index, row, column;
-} place;
-
-static place place_of(const sfit_product *p, int64_t unit) {
-    const int64_t across = sfit_ceil_div(sfit_result_of(p)->width, TILE);
-    const int64_t in_frame = sfit_winograd_tiles(p);
-    return (place){unit / in_frame, unit % in_frame / across * TILE,
-                   unit % in_frame % across * TILE};
-}
-
-LANEWISE void next_place(const sfit_product *p, place *at) {
-    at->column += TILE;
-    if (at->column >= sfit_result_of(p)->width) {
-        at->column = 0;
-        at->row = at->row + TILE < sfit_result_of(p)->height ? at->row + TILE : 0;
-        at->index += at->row == 0;
-    }
-}
-
 typedef struct tile {
     const char *pixel[SIDE][SIDE];
 } tile;
 
-/* The pixels of `t` for the tile at `*at`, which then moves on. A SIDE has those around it too. */
-static void take_tile(const sfit_product *p, place *at, const sfit_tensor *t, int side, tile *to) {
-    int64_t corner[2] = {at->row, at->column};
-    for (int axis = 0; side == SIDE && axis < 2; axis++) {
-        const int32_t padding = p->window.padding[axis];
-        corner[axis] -= p->pass == SFIT_INPUT_GRADIENT ? 2 - padding : padding;
-    }
+/* The pixels for the tile at `*at`, which then moves on. A SIDE has those around it too. */
+static void take_tile(const sfit_product *p, cursor *at, const lattice *l, int side, tile *to) {
+    const sfit_tensor *t = l->tensor;
     const int64_t bytes = sfit_row_bytes(t);
-    const int64_t first_row = sfit_chosen_frame(p, at->index) * t->height + corner[0];
+    const int64_t first_row = sfit_chosen_frame(p, at->index) * t->height;
+    const int64_t left = l->origin[1] + at->column * TILE * l->step[1];
+    const int64_t step = l->step[1];
     const uint64_t width = (uint64_t)t->width;
     ROLLED for (int i = 0; i < side; i++) {
-        const uint64_t columns = (uint64_t)(corner[0] + i) < (uint64_t)t->height ? width : 0;
-        const int64_t first = ((first_row + i) * t->width + corner[1]) * bytes;
+        const int64_t row = l->origin[0] + (at->row * TILE + i) * l->step[0];
+        const uint64_t columns = (uint64_t)row < (uint64_t)t->height ? width : 0;
+        const int64_t first = ((first_row + row) * t->width + left) * bytes;
         UNROLLED for (int j = 0; j < SIDE; j++) {
-            to->pixel[i][j] = (uint64_t)(corner[1] + j) < columns
-                                  ? (const char *)t->data + (first + j * bytes)
+            to->pixel[i][j] = (uint64_t)(left + j * step) < columns
+                                  ? (const char *)t->data + (first + j * step * bytes)
                                   : (const char *)NO_PIXEL;
         }
     }
-    next_place(p, at);
+    advance(at, 1);
 }
 
 /* Gives the tiles of a range in turn, each with the next one, for fetching ahead. */
 typedef struct tile_walk {
-    place at;
+    cursor at;
     int64_t left;
     tile tiles[2], *now, *next;
 } tile_walk;
 
-LANEWISE void begin_tiles(tile_walk *w, const sfit_product *p, sfit_range units,
-                          const sfit_tensor *t, int side) {
-    w->at = place_of(p, units.begin);
+LANEWISE void begin_tiles(tile_walk *w, const sfit_product *p, sfit_range units, const lattice *l,
+                          int side) {
+    w->at = cursor_in(units.begin, sfit_ceil_div(sfit_cells(p, 0), TILE),
+                      sfit_ceil_div(sfit_cells(p, 1), TILE));
     w->left = length_of(units);
     w->next = &w->tiles[0];
-    take_tile(p, &w->at, t, side, w->next);
+    take_tile(p, &w->at, l, side, w->next);
 }
 
-LANEWISE void next_tile(tile_walk *w, const sfit_product *p, const sfit_tensor *t, int side) {
+LANEWISE void next_tile(tile_walk *w, const sfit_product *p, const lattice *l, int side) {
     w->now = w->next;
     if (--w->left > 0) {
         w->next = &w->tiles[w->now == &w->tiles[0]];
-        take_tile(p, &w->at, t, side, w->next);
+        take_tile(p, &w->at, l, side, w->next);
     }
 }
 
@@ -236,57 +181,64 @@ LANEWISE square points_at(points m, int64_t row, int64_t column) {
     return square_at(m.at + row * m.pitch + column, SIDE, m.spacing);
 }
 
-LANEWISE void transform_stored(const sfit_task *task, const sfit_tensor *from, sfit_storage storage,
+LANEWISE void transform_stored(const sfit_task *task, const piece *of, sfit_storage storage,
                                sfit_range units, points to) {
-    const sfit_range depth = task->depth;
-    const float scale = from->scale;
+    const sfit_range channels = {of->depth.begin - of->first, of->depth.end - of->first};
+    const float scale = of->source.tensor->scale;
     const int64_t first = storage == SFIT_BITS ? task->product->first_bit : 0;
+    to.at += of->depth.begin - task->depth.begin;
     tile_walk walk;
-    begin_tiles(&walk, task->product, units, from, SIDE);
+    begin_tiles(&walk, task->product, units, &of->source, SIDE);
     for (int64_t row = 0; row < length_of(units); row++) {
-        next_tile(&walk, task->product, from, SIDE);
-        for (int64_t c = depth.begin; c < depth.end; c += LANES) {
+        next_tile(&walk, task->product, &of->source, SIDE);
+        for (int64_t c = channels.begin; c < channels.end; c += LANES) {
             /* Rounding tells the compiler that a vector of bits lies within one word. */
             const int64_t channel = (int64_t)((uint64_t)(first + c) / LANES * LANES);
             fetch_tile(walk.next, storage, c, SIDE);
             transform_tile(input_to_points, walk.now, SIDE, storage, scale, channel,
-                           storage == SFIT_BITS ? LANES : lanes_left(c, depth.end),
-                           points_at(to, row, c - depth.begin));
+                           storage == SFIT_BITS ? LANES : lanes_left(c, channels.end),
+                           points_at(to, row, c - channels.begin));
         }
     }
 }
 
-static void transform_inputs(const sfit_task *task, sfit_range units, points to) {
-    const sfit_product *p = task->product;
-    const sfit_tensor *from = p->pass == SFIT_INPUT_GRADIENT ? &p->y : &p->x;
-    switch (from->storage) {
+static void transform_piece(const sfit_task *task, const piece *of, sfit_range units, points to) {
+    switch (of->source.tensor->storage) {
     case SFIT_BITS:
-        transform_stored(task, from, SFIT_BITS, units, to);
+        transform_stored(task, of, SFIT_BITS, units, to);
         break;
     case SFIT_COUNTS:
-        transform_stored(task, from, SFIT_COUNTS, units, to);
+        transform_stored(task, of, SFIT_COUNTS, units, to);
         break;
     case SFIT_F32:
-        transform_stored(task, from, SFIT_F32, units, to);
+        transform_stored(task, of, SFIT_F32, units, to);
         break;
     default:
-        transform_stored(task, from, SFIT_BF16, units, to);
+        transform_stored(task, of, SFIT_BF16, units, to);
     }
 }
 
-LANEWISE void write_outputs(const sfit_task *task, sfit_storage real, sfit_range columns,
-                            points from) {
+static void transform_inputs(const sfit_task *task, const cut *c, sfit_range units, points to) {
+    for (const piece *of = c->pieces; of < c->pieces + c->count; of++) {
+        if (length_of(of->depth) > 0) {
+            transform_piece(task, of, units, to);
+        }
+    }
+}
+
+LANEWISE void write_outputs(const sfit_task *task, const lattice *to, sfit_storage real,
+                            sfit_range channels, points from) {
     const sfit_product *p = task->product;
     const bool add = p->accumulate;
     _Alignas(64) float result[TILE * TILE * LANES];
     tile_walk walk;
-    begin_tiles(&walk, p, task->units, sfit_result_of(p), TILE);
+    begin_tiles(&walk, p, task->units, to, TILE);
     for (int64_t row = 0; row < length_of(task->units); row++) {
-        next_tile(&walk, p, sfit_result_of(p), TILE);
-        for (int64_t c = columns.begin; c < columns.end; c += LANES) {
-            const int count = lanes_left(c, columns.end);
+        next_tile(&walk, p, to, TILE);
+        for (int64_t c = channels.begin; c < channels.end; c += LANES) {
+            const int count = lanes_left(c, channels.end);
             fetch_tile(walk.next, real, c, TILE);
-            transform_square(points_to_output, points_at(from, row, c - columns.begin), SIDE,
+            transform_square(points_to_output, points_at(from, row, c - channels.begin), SIDE,
                              square_at(result, TILE, LANES), TILE);
             const sfit_value bias = load_bias(p, c, count);
             _Pragma("GCC unroll 4") for (int i = 0; i < TILE * TILE; i++) {
@@ -300,15 +252,22 @@ LANEWISE void write_outputs(const sfit_task *task, sfit_storage real, sfit_range
     }
 }
 
-static void transform_outputs(const sfit_task *task, sfit_range columns, points from) {
-    if (sfit_result_of(task->product)->storage == SFIT_F32) {
-        write_outputs(task, SFIT_F32, columns, from);
+static void transform_outputs(const sfit_task *task, const lattice *to, sfit_range channels,
+                              points from) {
+    if (to->tensor->storage == SFIT_F32) {
+        write_outputs(task, to, SFIT_F32, channels, from);
     } else {
-        write_outputs(task, SFIT_BF16, columns, from);
+        write_outputs(task, to, SFIT_BF16, channels, from);
     }
 }
 
 /* ---- Forward, and the input gradient ------------------------------------------------------- */
+
+/* The result's channels in `most` columns from `column` on. There are none between two phases. */
+static sfit_range channels_at(const sfit_product *p, int64_t column, int64_t most) {
+    const int64_t first = column % sfit_phase_columns(p);
+    return (sfit_range){first, sfit_min(first + most, sfit_result_channels(p))};
+}
 
 /* The transformed filters of the strip of columns that holds `column`. */
 static points filters_of(const sfit_task *task, int64_t column) {
@@ -318,61 +277,107 @@ static points filters_of(const sfit_task *task, int64_t column) {
     return (points){task->shared + strip * POINTS * spacing, STRIP, spacing};
 }
 
-/* A square of filters as [depth][tap] vectors of columns. */
-static void read_filters(const sfit_task *task, int64_t depth, int64_t column, float *to) {
-    const sfit_product *p = task->product;
-    const int rows = lanes_left(depth, task->depth.end);
-    const int columns = lanes_left(column, task->columns.end);
-    for (int64_t tap = 0; p->pass == SFIT_FORWARD && tap < TAPS; tap++) {
-        copy_transposed(p->weight + (column * TAPS + tap) * p->in + depth, (int64_t)TAPS * p->in,
-                        columns, rows, to + tap * LANES, TAPS * LANES);
+/* A square of a piece's filters, as [source's channel][slot] vectors of the result's channels.
+ * What the piece lacks is 0. */
+static void read_filters(const sfit_product *p, const piece *of, int64_t source, sfit_range results,
+                         float *to) {
+    const int rows = lanes_left(source, sfit_source_channels(p));
+    const int columns = (int)length_of(results);
+    const int64_t pitch = (int64_t)p->taps * p->in;
+    for (int slot = 0; slot < TAPS; slot++, to += LANES) {
+        const bool has = of->taps[slot] >= 0;
+        const float *from = p->weight + (has ? (int64_t)of->taps[slot] * p->in : 0);
+        if (has && p->pass == SFIT_FORWARD) {
+            copy_transposed(from + results.begin * pitch + source, pitch, columns, rows, to,
+                            TAPS * LANES);
+            continue;
+        }
+        for (int64_t i = 0; i < LANES; i++) {
+            store_vector(to + i * TAPS * LANES,
+                         has && i < rows
+                             ? load_lanes(from + (source + i) * pitch + results.begin, columns)
+                             : sfit_all(0.0F));
+        }
     }
-    for (int64_t i = 0; p->pass != SFIT_FORWARD && i < rows; i++) {
-        for (int64_t tap = 0; tap < TAPS; tap++) {
-            const float *from = p->weight + ((depth + i) * TAPS + TAPS - 1 - tap) * p->in + column;
-            store_vector(to + (i * TAPS + tap) * LANES, load_lanes(from, columns));
+}
+
+/* One vector of the depth, for the task's columns from `column` to the end of their phase. */
+static void transform_phase(const sfit_task *task, const cut *c, int64_t k, int64_t column) {
+    const sfit_product *p = task->product;
+    const piece *of = &c->pieces[k / sfit_piece_depth(p)];
+    const sfit_range channels = channels_at(p, column, task->columns.end - column);
+    _Alignas(64) float filters[LANES * TAPS * LANES];
+    for (int64_t at = channels.begin; at < channels.end; at += LANES, column += LANES) {
+        const points to = filters_of(task, column);
+        read_filters(p, of, k - of->first, (sfit_range){at, sfit_min(at + LANES, channels.end)},
+                     filters);
+        for (int i = 0; i < lanes_left(k, task->depth.end); i++) {
+            transform_square(filter_to_points, square_at(filters + i * TAPS * LANES, 3, LANES), 3,
+                             points_at(to, k + i, column % STRIP), SIDE);
         }
     }
 }
 
 void VARIANT(transform_filters)(const sfit_task *task, sfit_cpu_part part) {
-    _Alignas(64) float filters[LANES * TAPS * LANES];
     const sfit_range depth = sfit_share(task->depth.end, LANES, part);
-    for (int64_t k = depth.begin; k < depth.end; k += LANES) {
-        for (int64_t c = task->columns.begin; c < task->columns.end; c += LANES) {
-            const points to = filters_of(task, c);
-            read_filters(task, k, c, filters);
-            for (int i = 0; i < lanes_left(k, depth.end); i++) {
-                transform_square(filter_to_points, square_at(filters + i * TAPS * LANES, 3, LANES),
-                                 3, points_at(to, k + i, c % STRIP), SIDE);
-            }
+    const int64_t apart = sfit_phase_columns(task->product);
+    cut c;
+    for (int64_t column = task->columns.begin; column < task->columns.end;
+         column += apart - column % apart) {
+        cut_window(task, column, &c);
+        for (int64_t k = depth.begin; k < depth.end; k += LANES) {
+            transform_phase(task, &c, k, column);
         }
     }
+}
+
+/* `g` has the whole depth. A point at which every piece is 0 makes one product all the same, which
+ * writes its zeros. */
+static void multiply_live(const cut *c, int point, const sfit_gemm *g) {
+    sfit_gemm part = *g;
+    int at = 0;
+    sfit_range depth = next_live(c, point, &at);
+    do {
+        part.a = g->a + depth.begin;
+        part.b = g->b + depth.begin * STRIP;
+        part.next = g->next + depth.begin * STRIP;
+        part.depth = length_of(depth);
+        VARIANT(gemm)(&part);
+        part.add = true;
+        depth = next_live(c, point, &at);
+    } while (length_of(depth) > 0);
 }
 
 void VARIANT(winograd)(const sfit_task *task) {
     const int64_t tiles = length_of(task->units);
     const points inputs = points_in(task->own[0], tiles, task->depth.end);
     const points outputs = points_in(task->own[1], tiles, STRIP);
-    transform_inputs(task, task->units, inputs);
-    for (int64_t c = task->columns.begin; c < task->columns.end; c += STRIP) {
-        const sfit_range columns = {c, sfit_min(c + STRIP, task->columns.end)};
-        const points filters = filters_of(task, c);
-        for (int64_t i = 0; i < POINTS; i++) {
-            const sfit_gemm g = {.a = inputs.at + i * inputs.spacing,
-                                 .b = filters.at + i * filters.spacing,
-                                 .c = outputs.at + i * outputs.spacing,
-                                 .rows = tiles,
-                                 .columns = length_of(columns),
-                                 .depth = task->depth.end,
-                                 .a_pitch = inputs.pitch,
-                                 .a_step = 1,
-                                 .b_pitch = filters.pitch,
-                                 .c_pitch = outputs.pitch,
-                                 .next = filters.at + (i + 1) * filters.spacing};
-            VARIANT(gemm)(&g);
+    cut c;
+    cut_window(task, task->columns.begin, &c);
+    transform_inputs(task, &c, task->units, inputs);
+    for (int64_t column = task->columns.begin; column < task->columns.end; column += STRIP) {
+        const sfit_range channels = channels_at(task->product, column, STRIP);
+        const points filters = filters_of(task, column);
+        if (length_of(channels) <= 0) {
+            continue;
         }
-        transform_outputs(task, columns, outputs);
+        if (channels.begin == 0 && column > task->columns.begin) {
+            cut_window(task, column, &c);
+        }
+        for (int i = 0; i < POINTS; i++) {
+            multiply_live(&c, i,
+                          &(sfit_gemm){.a = inputs.at + i * inputs.spacing,
+                                       .b = filters.at + i * filters.spacing,
+                                       .c = outputs.at + i * outputs.spacing,
+                                       .rows = tiles,
+                                       .columns = length_of(channels),
+                                       .a_pitch = inputs.pitch,
+                                       .a_step = 1,
+                                       .b_pitch = filters.pitch,
+                                       .c_pitch = outputs.pitch,
+                                       .next = filters.at + (i + 1) * filters.spacing});
+        }
+        transform_outputs(task, &c.result, channels, outputs);
     }
 }
 
@@ -383,10 +388,11 @@ LANEWISE void read_gradients(const sfit_task *task, sfit_storage real, sfit_rang
                              points to) {
     const sfit_product *p = task->product;
     const sfit_range columns = task->columns;
+    const lattice y = {&p->y, {0, 0}, {1, 1}};
     tile_walk walk;
-    begin_tiles(&walk, p, units, &p->y, TILE);
+    begin_tiles(&walk, p, units, &y, TILE);
     for (int64_t row = 0; row < length_of(units); row++) {
-        next_tile(&walk, p, &p->y, TILE);
+        next_tile(&walk, p, &y, TILE);
         for (int64_t c = columns.begin; c < columns.end; c += LANES) {
             fetch_tile(walk.next, real, c, TILE);
             store_vector(task->own[3] + row * to.pitch + c - columns.begin,
@@ -409,20 +415,38 @@ static void transform_gradients(const sfit_task *task, sfit_range units, points 
     }
 }
 
-static void write_filter_gradients(const sfit_task *task, points from) {
-    const int64_t in = task->product->in;
+/* The points that were left out hold anything, but they reach only the slots that have no tap. */
+static void write_filter_gradients(const sfit_task *task, const piece *of, points from) {
+    const sfit_product *p = task->product;
     _Alignas(64) float filter[TAPS * LANES];
     for (int64_t c = task->columns.begin; c < task->columns.end; c++) {
-        for (int64_t k = task->depth.begin; k < task->depth.end; k += LANES) {
+        for (int64_t k = of->depth.begin; k < of->depth.end; k += LANES) {
             transform_square(points_to_filter,
                              points_at(from, c - task->columns.begin, k - task->depth.begin), SIDE,
                              square_at(filter, 3, LANES), 3);
-            for (int64_t tap = 0; tap < TAPS; tap++) {
-                put_lanes(task->weight, SFIT_F32, (c * TAPS + tap) * in + k,
-                          lanes_left(k, task->depth.end), load_vector(filter + tap * LANES),
-                          task->accumulate);
+            for (int slot = 0; slot < TAPS; slot++) {
+                if (of->taps[slot] >= 0) {
+                    put_lanes(task->weight, SFIT_F32,
+                              (c * p->taps + of->taps[slot]) * p->in + k - of->first,
+                              lanes_left(k, of->depth.end), load_vector(filter + slot * LANES),
+                              task->accumulate);
+                }
             }
         }
+    }
+}
+
+/* `g` starts at the task's first depth, which is its columns. */
+static void collect_live(const sfit_task *task, const cut *c, int point, const sfit_gemm *g) {
+    sfit_gemm part = *g;
+    int at = 0;
+    for (sfit_range depth = next_live(c, point, &at); length_of(depth) > 0;
+         depth = next_live(c, point, &at)) {
+        part.b = g->b + (depth.begin - task->depth.begin);
+        part.c = g->c + (depth.begin - task->depth.begin);
+        part.next = g->next + (depth.begin - task->depth.begin) * g->depth;
+        part.columns = length_of(depth);
+        VARIANT(gemm)(&part);
     }
 }
 
@@ -431,26 +455,29 @@ void VARIANT(winograd_weight_gradient)(const sfit_task *task) {
     const points inputs = points_in(task->own[0], block, length_of(task->depth));
     const points gradients = points_in(task->own[1], block, length_of(task->columns));
     const points sums = points_in(task->own[2], length_of(task->columns), length_of(task->depth));
+    cut c;
+    cut_window(task, 0, &c);
     begin_bias_gradient(task);
     for (int64_t first = task->units.begin; first < task->units.end; first += block) {
         const sfit_range units = {first, sfit_min(first + block, task->units.end)};
-        transform_inputs(task, units, inputs);
+        transform_inputs(task, &c, units, inputs);
         transform_gradients(task, units, gradients);
-        for (int64_t i = 0; i < POINTS; i++) {
-            const sfit_gemm g = {.a = gradients.at + i * gradients.spacing,
-                                 .b = inputs.at + i * inputs.spacing,
-                                 .c = sums.at + i * sums.spacing,
-                                 .rows = length_of(task->columns),
-                                 .columns = length_of(task->depth),
-                                 .depth = length_of(units),
-                                 .a_pitch = 1,
-                                 .a_step = gradients.pitch,
-                                 .b_pitch = inputs.pitch,
-                                 .c_pitch = sums.pitch,
-                                 .add = first > task->units.begin,
-                                 .next = inputs.at + (i + 1) * inputs.spacing};
-            VARIANT(gemm)(&g);
+        for (int i = 0; i < POINTS; i++) {
+            collect_live(task, &c, i,
+                         &(sfit_gemm){.a = gradients.at + i * gradients.spacing,
+                                      .b = inputs.at + i * inputs.spacing,
+                                      .c = sums.at + i * sums.spacing,
+                                      .rows = length_of(task->columns),
+                                      .depth = length_of(units),
+                                      .a_pitch = 1,
+                                      .a_step = gradients.pitch,
+                                      .b_pitch = inputs.pitch,
+                                      .c_pitch = sums.pitch,
+                                      .add = first > task->units.begin,
+                                      .next = inputs.at + (i + 1) * inputs.spacing});
         }
     }
-    write_filter_gradients(task, sums);
+    for (int i = 0; i < c.count; i++) {
+        write_filter_gradients(task, &c.pieces[i], sums);
+    }
 }

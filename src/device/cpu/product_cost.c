@@ -13,32 +13,39 @@ static const double LIST_VISIT = 12.0;    /* one column, for each list */
 static const double LANE_PRODUCT = 1.5;   /* one lane, which loads both of its factors */
 static const double LANE_COPY = 6.0;      /* one lane, into the ring */
 static const double TILE_TRANSFORM = 300; /* one channel of one tile, in or out */
-static const double ELEMENT_COPY = 10;    /* between a tensor and the scratch */
-static const double WEIGHT_COPY = 25;     /* likewise, with a transposition */
+static const double ELEMENT_COPY = SFIT_ELEMENT_COPY;
+static const double WEIGHT_COPY = 25; /* to the scratch, with a transposition */
 static const double BF16_GAIN = 1.8;
 
 /* Plans are made before any data is seen, so they assume these many set bits for each element. */
 static const double USUAL_SPIKES = 0.18;
 static const double USUAL_COUNT_BITS = 0.45;
 
+/* The choice of a method may not depend on the frames at hand, so it assumes this many. */
+static const double USUAL_FRAMES = 32;
+
 static const double CALL_SECONDS = 5e-6;
 
-static sfit_product_time winograd_work(const sfit_product *p, double in, double out) {
-    const double tiles = (double)sfit_winograd_tiles(p);
-    const double products = SFIT_WINOGRAD_POINTS * in * out;
-    return (sfit_product_time){WEIGHT_COPY * products,
-                               tiles * (1.1 * products + TILE_TRANSFORM * (in + out)), 0};
+static sfit_product_time winograd_work(const sfit_product *p) {
+    const double sources = (double)sfit_whole_lines(sfit_source_channels(p));
+    const double results = (double)sfit_whole_lines(sfit_result_channels(p));
+    const double pieces = (double)sfit_pieces_of(p, 0).count * sfit_pieces_of(p, 1).count;
+    const double phases = (double)sfit_phases(p, 0) * sfit_phases(p, 1);
+    const double products = (double)sfit_winograd_products(p) * sources * results;
+    const double transforms = TILE_TRANSFORM * (pieces * sources + phases * results);
+    return (sfit_product_time){WEIGHT_COPY * SFIT_WINOGRAD_POINTS * pieces * phases * sources *
+                                   results,
+                               (double)sfit_winograd_tiles(p) * (1.1 * products + transforms), 0};
 }
 
-static sfit_product_time patches_work(const sfit_product *p, double depth, double out) {
-    if (p->pass == SFIT_INPUT_GRADIENT) {
-        depth = (double)p->taps * p->out;
-        out = (double)sfit_whole_lines(p->in);
-    }
-    const double products = depth * out / (p->bf16_pairs ? BF16_GAIN : 1.0);
-    return (sfit_product_time){
-        WEIGHT_COPY * depth * out,
-        (double)sfit_pixels(&p->y) * (products + ELEMENT_COPY * (depth + out)), 0};
+static sfit_product_time patches_work(const sfit_product *p) {
+    const sfit_patch_shape shape = sfit_patch_shape_of(p, sfit_folds_phases(p));
+    const double depth = (double)shape.depth;
+    const double columns = (double)sfit_whole_lines(shape.columns);
+    const double products = depth * columns / (p->bf16_pairs ? BF16_GAIN : 1.0);
+    return (sfit_product_time){WEIGHT_COPY * depth * columns,
+                               (double)shape.cells * (products + ELEMENT_COPY * (depth + columns)),
+                               0};
 }
 
 /* For one group. A set bit reaches that group's outputs alone. */
@@ -70,9 +77,9 @@ static sfit_product_time work_of(sfit_method method, const sfit_product *p) {
                                    pixels * lanes * LANE_PRODUCT * depth + LANE_COPY * staged, 0};
     }
     case SFIT_BY_WINOGRAD:
-        return winograd_work(p, (double)sfit_whole_lines(p->in), out);
+        return winograd_work(p);
     default:
-        return patches_work(p, depth, out);
+        return patches_work(p);
     }
 }
 
@@ -85,12 +92,16 @@ sfit_product_time sfit_method_time(const sfit_cpu *cpu, sfit_method method, cons
 
 sfit_method_choice sfit_choose_method(const sfit_cpu *cpu, const sfit_product *p) {
     sfit_method_choice choice = {SFIT_BY_PATCHES, SFIT_BY_SPIKES, 0};
+    double least = INFINITY;
     double dense = INFINITY;
     for (sfit_method method = SFIT_BY_LANES; method < SFIT_METHODS; method++) {
-        const double seconds =
-            sfit_method_serves(method, p) ? sfit_method_time(cpu, method, p).frame : INFINITY;
-        if (seconds < dense) {
-            dense = seconds;
+        if (!sfit_method_serves(method, p)) {
+            continue;
+        }
+        const sfit_product_time time = sfit_method_time(cpu, method, p);
+        if (time.call + USUAL_FRAMES * time.frame < least) {
+            least = time.call + USUAL_FRAMES * time.frame;
+            dense = time.frame;
             choice.dense = method;
         }
     }

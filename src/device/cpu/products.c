@@ -1,12 +1,13 @@
 /* Running a product by the method that suits its data. */
 #include "device/cpu/products.h"
 
+#include "device/cpu/onednn_rule.h"
+
 #include <stdatomic.h>
 
 enum {
     WORKER_MULTIPLY_ADDS = 1 << 20, /* the least that pay for waking a thread */
     COUNTED_ALONE_BYTES = 1 << 17,
-    THIN_CHANNELS = 8,            /* fewer would leave most of a vector idle */
     GROUPED_SLAB_BYTES = 2 << 20, /* for each thread */
     MOST_QUEUES = 64
 };
@@ -21,9 +22,9 @@ bool sfit_cpu_is_own_product(const sfit_op *op) {
     if (!sfit_is_conv(op->kind)) {
         return sfit_is_linear(op->kind);
     }
-    const sfit_product p = sfit_product_of(op, 0);
-    return p.pass != SFIT_INPUT_GRADIENT || p.groups > 1 || p.in >= THIN_CHANNELS ||
-           sfit_is_pointwise(&p);
+    const sfit_conv_args *a = &op->conv;
+    return op->kind != SFIT_OP_CONV_INPUT_GRADIENT ||
+           !sfit_onednn_takes_gradient(a->x.channels, sfit_conv_groups(a) > 1, &a->window, a->gaps);
 }
 
 /* What a method takes at one time: all groups, or one. */
