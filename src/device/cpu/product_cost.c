@@ -23,6 +23,8 @@ static const double USUAL_COUNT_BITS = 0.45;
 
 /* The choice of a method may not depend on the frames at hand, so it assumes this many. */
 static const double USUAL_FRAMES = 32;
+/* Winograd's method takes megabytes of scratch, which a smaller gain is not worth. */
+static const double WINOGRAD_MARGIN = 1.2;
 
 static const double CALL_SECONDS = 5e-6;
 
@@ -99,8 +101,10 @@ sfit_method_choice sfit_choose_method(const sfit_cpu *cpu, const sfit_product *p
             continue;
         }
         const sfit_product_time time = sfit_method_time(cpu, method, p);
-        if (time.call + USUAL_FRAMES * time.frame < least) {
-            least = time.call + USUAL_FRAMES * time.frame;
+        const double price = (time.call + USUAL_FRAMES * time.frame) *
+                             (method == SFIT_BY_WINOGRAD ? WINOGRAD_MARGIN : 1.0);
+        if (price < least) {
+            least = price;
             dense = time.frame;
             choice.dense = method;
         }
