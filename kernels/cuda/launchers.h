@@ -43,8 +43,9 @@ sfit_cuda_launcher sfit_cuda_cell_backward;
  * keep their bits, and gradients differ by rounding. */
 sfit_cuda_launcher sfit_cuda_general_cell;
 sfit_cuda_launcher sfit_cuda_general_cell_backward;
-sfit_cuda_launcher sfit_cuda_formula;       /* and its SUMS and BACKWARD */
-sfit_cuda_launcher sfit_cuda_formula_logic; /* which that calls where it can */
+sfit_cuda_launcher sfit_cuda_formula;          /* and its SUMS and BACKWARD */
+sfit_cuda_launcher sfit_cuda_formula_backward; /* which that calls for those two, */
+sfit_cuda_launcher sfit_cuda_formula_logic;    /* and this where it can */
 sfit_cuda_launcher sfit_cuda_formula_table;
 sfit_cuda_launcher sfit_cuda_formula_gradients;
 sfit_cuda_launcher sfit_cuda_formula_gather;

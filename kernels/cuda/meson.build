@@ -14,6 +14,7 @@ cuda_kernel_names = [
   'cell_forward',
   'convolution',
   'formula',
+  'formula_backward',
   'formula_tables',
   'frame_norm',
   'layers',

@@ -30,9 +30,15 @@
 
 template <typename Args>
 static cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
-                                 cudaStream_t stream, const Args &args) {
+                                 cudaStream_t stream, const Args &args, size_t shared_bytes = 0) {
     void *arguments[] = {const_cast<Args *>(&args)};
-    return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, 0, stream);
+    return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, stream);
+}
+
+/* The block's `shared_bytes`, which are 48 KiB at most. */
+static __device__ __forceinline__ void *shared_memory_of_launch() {
+    extern __shared__ uint4 of_launch[];
+    return of_launch;
 }
 
 /* One access of sizeof(T) bytes, at most 16. The address must be a multiple of that. */

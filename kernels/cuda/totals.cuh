@@ -1,4 +1,4 @@
-/* The second stage of every reduction. Blocks leave their partial sums in scratch, and this adds
+/* The second half of every reduction. Blocks leave their partial sums in scratch, and this adds
  * them up in a fixed order, so results never depend on which block ran first. */
 #ifndef SFIT_KERNELS_CUDA_TOTALS_CUH
 #define SFIT_KERNELS_CUDA_TOTALS_CUH
@@ -31,13 +31,19 @@ static SFIT_DEVICE_FUNCTION double sum_in_block(double value, int columns) {
     return sum;
 }
 
-/* Counts need no order, so each block makes one atomic addition. The whole block must call this. */
-static SFIT_DEVICE_FUNCTION void add_count(void *total, unsigned mine) {
-    __shared__ unsigned of_warp[THREADS / SFIT_CUDA_WARP];
+/* The whole warp must call this. */
+static SFIT_DEVICE_FUNCTION unsigned sum_in_warp(unsigned mine) {
 #pragma unroll
     for (int distance = 1; distance < SFIT_CUDA_WARP; distance *= 2) {
         mine += __shfl_xor_sync(0xFFFFFFFFU, mine, distance);
     }
+    return mine;
+}
+
+/* Counts need no order, so each block makes one atomic addition. The whole block must call this. */
+static SFIT_DEVICE_FUNCTION void add_count(void *total, unsigned mine) {
+    __shared__ unsigned of_warp[THREADS / SFIT_CUDA_WARP];
+    mine = sum_in_warp(mine);
     if (thread_in_block() % SFIT_CUDA_WARP == 0) {
         of_warp[thread_in_block() / SFIT_CUDA_WARP] = mine;
     }

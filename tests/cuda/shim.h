@@ -129,20 +129,39 @@ inline void store_if(bool wanted, void *address, unsigned value,
     }
 }
 
+constexpr size_t most_shared_bytes = 48 << 10;
+
+// What a launch has not asked for stays poisoned, which is checked as each thread ends.
+inline void *shared_memory_of_launch() {
+    alignas(16) __shared__ unsigned char of_launch[most_shared_bytes + 512];
+    return of_launch;
+}
+
+inline void check_shared_memory_beyond(size_t bytes) {
+    const auto *beyond = static_cast<const unsigned char *>(shared_memory_of_launch()) + bytes;
+    if (beyond[16 * (threadIdx.x % emulator::warp_size)] != emulator::poison) {
+        emulator::check_access(nullptr, 16, emulator::Site::here());
+    }
+}
+
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
-                          cudaStream_t stream, const Args &args) {
+                          cudaStream_t stream, const Args &args, size_t shared_bytes = 0) {
     static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
     struct Call {
         void (*kernel)(Args);
         Args args;
+        size_t shared_bytes;
     };
-    const Call call{kernel, args};
+    const Call call{kernel, args, shared_bytes};
     const auto thread = [](const void *context) {
         const auto *copy = static_cast<const Call *>(context);
         copy->kernel(copy->args);
+        check_shared_memory_beyond(copy->shared_bytes);
     };
-    return emulator::launch(blocks, threads, stream, thread, &call, sizeof call);
+    return shared_bytes > most_shared_bytes
+               ? cudaErrorInvalidValue
+               : emulator::launch(blocks, threads, stream, thread, &call, sizeof call);
 }
 
 #endif

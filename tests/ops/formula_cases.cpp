@@ -439,6 +439,12 @@ void formula_cases(Maker &make) {
     for (int turn = 0; turn < 16; turn++) {
         step_cases(make, turn, specimens[(turn + turn / 5) % std::size(specimens)]);
     }
+    for (int turn = 0; turn < 2; turn++) {
+        Layer l;
+        l.specimen = many_registers();
+        draw_form(make, turn, l);
+        layer_cases(make, l);
+    }
 }
 
 } // namespace op_cases

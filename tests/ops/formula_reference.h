@@ -96,6 +96,24 @@ inline Specimen integrator() {
             }};
 }
 
+// Each constant takes a register, so a GPU cannot keep these in shared memory.
+inline Specimen many_registers() {
+    constexpr int terms = 45;
+    Specimen made = {{"p = a * v"}, 1, 1, {0.5}, 0, 0, [](Step &s) {
+                         Var p = s.parameter[0] * s.state[0];
+                         for (int k = 1; k <= terms; k++) {
+                             p = p * (1 - k / 512.0) + s.x[0] * (k / 1024.0);
+                         }
+                         s.output = s.state[0] = p;
+                     }};
+    for (int k = 1; k <= terms; k++) {
+        const std::string number = std::to_string(k);
+        made.lines.push_back("p = p * (1 - " + number + " / 512) + x * (" + number + " / 1024)");
+    }
+    made.lines.insert(made.lines.end(), {"v = p", "out = v"});
+    return made;
+}
+
 // ---- Compiling ----
 
 inline void must(sfit_status status, const sfit_error &error) {
