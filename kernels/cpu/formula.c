@@ -170,7 +170,7 @@ static void forward(job *j) {
         }
         prefetch_step(j, step);
         load_step(j, step, j->f->step_reads, step == j->first);
-        VARIANT(interpret)(j->f, j->f->step, j->planes, tile_floats(j->tile));
+        VARIANT(interpret)(j->f->code, j->f->step, j->planes, tile_floats(j->tile));
         if (cell->fired.data && !j->op->at.replay) {
             count_spikes(j, step);
         }
@@ -205,7 +205,7 @@ static void replay(job *j) {
     for (int64_t step = j->first; step < end; step++) {
         point_at_history(j, step);
         load_step(j, step, j->f->step_reads, step == j->first);
-        VARIANT(interpret)(j->f, j->f->step, j->planes, tile_floats(j->tile));
+        VARIANT(interpret)(j->f->code, j->f->step, j->planes, tile_floats(j->tile));
     }
 }
 
@@ -351,7 +351,7 @@ static void backward(job *j) {
         load_step(j, step, j->f->back_reads, step == j->end - 1);
         load_output_gradient(j, step);
         load_rate_gradient(j, step);
-        VARIANT(interpret)(j->f, j->f->back, j->planes, tile_floats(j->tile));
+        VARIANT(interpret)(j->f->code, j->f->back, j->planes, tile_floats(j->tile));
         (op->kind == SFIT_OP_FORMULA_SUMS ? add_norm_sums : store_input_gradients)(j, step);
         for (int32_t at = 0; sfit_formula_learns(op) && at < j->f->parameters; at++) {
             if (j->f->parameter[at].learns) {

@@ -31,8 +31,10 @@ typedef struct stepper {
     job job;
     tile run; /* with one row */
     sfit_code code;
+    uint32_t summing; /* bit i: the code itself adds to parameter i's total */
     int32_t streams;
     stream stream[MOST_STREAMS];
+    sfit_instruction instructions[SFIT_FORMULA_INSTRUCTIONS]; /* a copy of the code's */
 } stepper;
 
 /* ---- Streams ------------------------------------------------------------------------------- */
@@ -41,7 +43,7 @@ typedef struct stepper {
 static bool may_share(const stepper *s, int32_t source, int32_t result) {
     bool is_written = false;
     for (int32_t at = s->code.begin; at < s->code.end; at++) {
-        const sfit_instruction i = s->job.f->code[at];
+        const sfit_instruction i = s->instructions[at];
         if (is_written && (i.a == source || i.b == source || i.c == source)) {
             return false;
         }
@@ -164,12 +166,44 @@ static bool counts_spikes(const job *j) {
     return j->op->kind == SFIT_OP_FORMULA && j->cell->fired.data && !j->op->at.replay;
 }
 
-static void add_to_totals(const job *j) {
+/* A parameter's gradient is mostly a product that nothing else reads. It then becomes a product
+ * that is added to the total, which saves a pass. */
+static void sum_in_code(stepper *s, int32_t parameter) {
+    const uint8_t which = (uint8_t)(s->job.f->bank[SFIT_BANK_D_PARAMETER] + parameter);
+    for (int32_t at = s->code.end - 1; at >= s->code.begin; at--) {
+        sfit_instruction *i = &s->instructions[at];
+        if (i->to == which && i->operation == SFIT_MULTIPLY_OF) {
+            *i = (sfit_instruction){SFIT_PRODUCT_PLUS_OF, which, i->a, i->b, which};
+            s->job.planes[which].at = total_of(&s->job, parameter);
+            s->summing |= 1U << parameter;
+            return;
+        }
+        if (i->to == which || i->a == which || i->b == which || i->c == which) {
+            return;
+        }
+    }
+}
+
+static void take_code(stepper *s) {
+    const sfit_formula *f = s->job.f;
+    const sfit_code code = s->job.op->kind == SFIT_OP_FORMULA ? f->step : f->back;
+    s->code = (sfit_code){0, code.end - code.begin};
+    memcpy(s->instructions, f->code + code.begin, (size_t)s->code.end * sizeof *f->code);
+    s->summing = 0;
+    for (int32_t at = 0; at < f->parameters; at++) {
+        if (learns(&s->job, at)) {
+            sum_in_code(s, at);
+        }
+    }
+}
+
+static void add_to_totals(const stepper *s) {
+    const job *j = &s->job;
     if (counts_spikes(j) && is_alive(j, 0, j->first)) {
         add_floats(spare(j, SFIT_PLANE_TOTALS), bank(j, SFIT_BANK_FIRED, 0), j->tile->width);
     }
     for (int32_t at = 0; at < j->f->parameters; at++) {
-        if (learns(j, at)) {
+        if (learns(j, at) && !(s->summing >> at & 1U)) {
             add_floats(total_of(j, at), bank(j, SFIT_BANK_D_PARAMETER, at), j->tile->width);
         }
     }
@@ -183,7 +217,7 @@ static void empty_totals(job *j) {
     for (int32_t at = 0; at < j->f->parameters; at++) {
         if (learns(j, at)) {
             add_to_parameter_sums(j, at, j->first, total_of(j, at));
-            fill_floats(total_of(j, at), 0.0F, j->tile->width);
+            fill_floats(total_of(j, at), 0.0F, j->room.floats);
         }
     }
 }
@@ -193,7 +227,6 @@ static void run_samples(stepper *s, sfit_range samples) {
     const bool forward = j->op->kind == SFIT_OP_FORMULA;
     s->run.rows.at[0] = (sfit_spot){0};
     s->streams = 0;
-    s->code = forward ? j->f->step : j->f->back;
     (forward ? add_forward_streams : add_backward_streams)(s);
     load_steady_coefficients(j);
     load_time(j, j->first);
@@ -202,9 +235,9 @@ static void run_samples(stepper *s, sfit_range samples) {
         if (!forward) {
             load_rate_gradient(j, j->first);
         }
-        VARIANT(interpret)(j->f, s->code, j->planes, s->run.width);
+        VARIANT(interpret)(s->instructions, s->code, j->planes, s->run.width);
         store_sample(s);
-        add_to_totals(j);
+        add_to_totals(s);
         if (sample + 1 == samples.end || (sample + 1) % SUMMED_SAMPLES == 0) {
             empty_totals(j);
         }
@@ -215,6 +248,7 @@ void VARIANT(formula_step)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_territory mine = sfit_territory_of(&op->cell.y, part);
     stepper s;
     begin_job(&s.job, op, part);
+    take_code(&s);
     s.job.tile = &s.run;
     s.run.channels = op->cell.y.channels;
     s.run.rows.count = 1;

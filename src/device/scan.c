@@ -153,20 +153,25 @@ static sfit_status step_backward(const scanner *s, int32_t t) {
     return SFIT_OK;
 }
 
-sfit_status sfit_scan_run(const sfit_op *scan, sfit_op_visitor *visit, void *context,
-                          sfit_error *error) {
+sfit_status sfit_scan_run_some(const sfit_op *scan, int32_t done, int32_t count,
+                               sfit_op_visitor *visit, void *context, sfit_error *error) {
     const scanner s = {scan, &scan->scan, visit, context, error, false};
     const int32_t steps = s.a->cell.y.steps;
-    if (scan->kind == SFIT_OP_SCAN_BACKWARD && !s.a->carries) {
+    if (done == 0 && scan->kind == SFIT_OP_SCAN_BACKWARD && !s.a->carries) {
         sfit_op op = op_like(scan, SFIT_OP_ZERO);
         op.zero = (sfit_zero_args){{.y = s.a->cell.carry}, sfit_tensor_bytes(&s.a->cell.carry)};
         SFIT_TRY(send(&s, &op));
     }
-    for (int32_t done = 0; done < steps; done++) {
-        SFIT_TRY(scan->kind == SFIT_OP_SCAN ? step_forward(&s, done)
-                                            : step_backward(&s, steps - 1 - done));
+    for (int32_t at = done; at < done + count; at++) {
+        SFIT_TRY(scan->kind == SFIT_OP_SCAN ? step_forward(&s, at)
+                                            : step_backward(&s, steps - 1 - at));
     }
     return SFIT_OK;
+}
+
+sfit_status sfit_scan_run(const sfit_op *scan, sfit_op_visitor *visit, void *context,
+                          sfit_error *error) {
+    return sfit_scan_run_some(scan, 0, scan->scan.cell.y.steps, visit, context, error);
 }
 
 sfit_status sfit_scan_prepare(const sfit_op *scan, sfit_op_visitor *visit, void *context,

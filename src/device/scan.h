@@ -20,6 +20,9 @@ typedef sfit_status sfit_op_coster(void *context, const sfit_op *op, sfit_op_cos
 /* Visits them all, in the order in which they must run. */
 sfit_status sfit_scan_run(const sfit_op *scan, sfit_op_visitor *visit, void *context,
                           sfit_error *error);
+/* Likewise those of the next `count` steps, when so many are `done`. */
+sfit_status sfit_scan_run_some(const sfit_op *scan, int32_t done, int32_t count,
+                               sfit_op_visitor *visit, void *context, sfit_error *error);
 
 /* These two take a scan without data, and look at one step that has every op. */
 sfit_status sfit_scan_prepare(const sfit_op *scan, sfit_op_visitor *visit, void *context,

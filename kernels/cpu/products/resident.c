@@ -6,6 +6,7 @@
 enum {
     LINE_BYTES = 4 * SFIT_LINE_FLOATS,
     WANTED_LINES = 4,       /* fetched with each list */
+    SHARED_ROWS = 32, /* fewer lists leave part of the next table unfetched */
     RUN = SFIT_LINE_FLOATS, /* of the depth, in a product of reals */
     TABLE_DEPTH = 256,      /* a table of weights is about the first-level cache */
     TABLE_COLUMNS = 32,
@@ -175,7 +176,7 @@ LANEWISE const entry *add_listed(const entry *list, const float *table, bool cou
 /* Each list fetches its share of the next table, of the strip's results and of what is wanted. */
 LANEWISE void add_tables(band *b, int64_t column, bool counts) {
     const int64_t table_bytes = sfit_min(b->p->in, TABLE_DEPTH) * TABLE_COLUMNS * 4;
-    const int64_t share = sfit_ceil_div(table_bytes, SFIT_RESIDENT_ROWS * LINE_BYTES) * LINE_BYTES;
+    const int64_t share = sfit_ceil_div(table_bytes, sfit_max(b->rows, SHARED_ROWS) * LINE_BYTES) * LINE_BYTES;
     const int64_t size = real_bytes(b->p->y.storage);
     const int64_t pitch = sfit_row_bytes(&b->p->y);
     const char *results = result_row(b, 0) + column * size;

@@ -6,12 +6,15 @@
 #include "kernels/cpu/products/resident.h"
 #include "kernels/equations/formula_ops.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 enum {
     SCRATCH_ALIGNMENT = 256,
     WORKER_MULTIPLY_ADDS = 1 << 17, /* the threads are awake already */
     BAND_ROWS = 16,                 /* the fewest that pay for fetching all the weights */
+    ROOMY_BAND_ROWS = 32, /* so many are hardly slower than more */
+    TURNS = 32, /* in which a band goes through the steps */
     CACHED_WEIGHTS = 1 << 16        /* so few stay in the second-level cache */
 };
 
@@ -41,43 +44,57 @@ static int64_t packed_offset(const sfit_cpu *cpu, const sfit_op *scan, int32_t m
 
 /* ---- Bands --------------------------------------------------------------------------------- */
 
-/* The most bands that this scan, or one of fewer samples or steps, is cut into. It is 0 if a map is
- * a convolution, or if a copy of the parameters' gradients for each band would be large. */
-static int32_t most_bands(const sfit_cpu *cpu, const sfit_op *scan) {
+/* A band's place in the scratch. Its own sums for the parameters' gradients follow. */
+typedef struct band {
+    atomic_int done; /* steps */
+    atomic_bool is_taken;
+    double sums[];
+} band;
+
+/* The threads that would take bands, which is no more for a scan of fewer samples or steps. It is 0
+ * if a map is a convolution, or if a copy of the parameters' gradients for each band is too much. */
+static int32_t band_workers(const sfit_cpu *cpu, const sfit_op *scan) {
     const sfit_op formula = sfit_scan_formula(scan, 0);
-    int32_t bands = sfit_cpu_parts(sfit_elements(&scan->scan.cell.y), cpu->threads);
+    int32_t workers = sfit_cpu_parts(sfit_elements(&scan->scan.cell.y), cpu->threads);
     for (int32_t map = 0; map < scan->scan.maps; map++) {
         const sfit_op op = sfit_scan_product(scan, map, 0);
         if (!sfit_is_linear(op.kind)) {
             return 0;
         }
         const sfit_product p = sfit_cpu_product(cpu, &op);
-        bands = (int32_t)sfit_max(bands, workers_for(cpu, &p));
+        workers = (int32_t)sfit_max(workers, workers_for(cpu, &p));
     }
-    return sfit_formula_divides_frames(&formula) ? 0 : bands;
+    return sfit_formula_divides_frames(&formula) ? 0 : workers;
+}
+
+/* With a band to spare, a fast core takes over work from a slow one. */
+static int32_t most_bands(const sfit_op *scan, int32_t workers) {
+    const sfit_tensor *y = &scan->scan.cell.y;
+    return workers + (workers > 1 && y->samples > workers &&
+                      y->samples * sfit_pixels(y) >= (workers + INT64_C(1)) * ROOMY_BAND_ROWS);
 }
 
 /* 0 if the threads should share out each op instead. */
-static int32_t bands_of(const sfit_cpu *cpu, const sfit_op *scan) {
+static int32_t bands_of(const sfit_cpu *cpu, const sfit_op *scan, int32_t workers) {
     const sfit_tensor *y = &scan->scan.cell.y;
-    const int32_t bands = most_bands(cpu, scan);
     const bool pays =
-        bands == 1 || y->samples * sfit_pixels(y) >= (int64_t)bands * BAND_ROWS ||
+        workers == 1 || y->samples * sfit_pixels(y) >= (int64_t)workers * BAND_ROWS ||
         packed_offset(cpu, scan, scan->scan.maps) <= CACHED_WEIGHTS * (int64_t)sizeof(float);
-    return pays && y->samples >= bands ? bands : 0;
+    return pays && y->samples >= workers ? most_bands(scan, workers) : 0;
 }
 
-/* A band's scratch starts with its own sums for the parameters' gradients. */
 static int64_t band_sums(const sfit_op *scan) {
     const sfit_op formula = sfit_scan_formula(scan, 0);
     return sfit_formula_learns(&formula) ? formula.cell.formula.code->gradient_sums : 0;
 }
 
-static int64_t band_sums_bytes(const sfit_op *scan) {
-    return sfit_ceil_to(band_sums(scan) * (int64_t)sizeof(double), SCRATCH_ALIGNMENT);
+static int64_t band_bytes(const sfit_op *scan) {
+    return sfit_ceil_to((int64_t)sizeof(band) + band_sums(scan) * (int64_t)sizeof(double),
+                        SCRATCH_ALIGNMENT);
 }
 
-static int64_t band_bytes(const sfit_cpu *cpu, const sfit_op *scan) {
+/* The workers' own scratch comes after the bands. */
+static int64_t worker_bytes(const sfit_cpu *cpu, const sfit_op *scan) {
     const sfit_op formula = sfit_scan_formula(scan, 0);
     int64_t bytes = sfit_cpu_scratch_bytes(&formula, 1);
     for (int32_t map = 0; map < scan->scan.maps; map++) {
@@ -85,7 +102,7 @@ static int64_t band_bytes(const sfit_cpu *cpu, const sfit_op *scan) {
         const sfit_product p = sfit_cpu_product(cpu, &op);
         bytes = sfit_max(bytes, sfit_resident_own_floats(&p) * (int64_t)sizeof(float));
     }
-    return band_sums_bytes(scan) + sfit_ceil_to(bytes, SCRATCH_ALIGNMENT);
+    return sfit_ceil_to(bytes, SCRATCH_ALIGNMENT);
 }
 
 static void narrow(sfit_tensor *t, sfit_range samples) {
@@ -150,9 +167,10 @@ sfit_status sfit_cpu_scan_cost(sfit_cpu *cpu, const sfit_op *op, sfit_op_cost *c
                                sfit_error *error) {
     SFIT_TRY(sfit_scan_cost(op, cost_within, cpu, cost, error));
     const int64_t packed = packed_offset(cpu, op, op->scan.maps);
-    const int32_t bands = most_bands(cpu, op);
-    cost->scratch_bytes =
-        packed + sfit_max(cost->scratch_bytes, bands > 0 ? bands * band_bytes(cpu, op) : 0);
+    const int32_t workers = band_workers(cpu, op);
+    const int64_t in_bands =
+        workers > 0 ? most_bands(op, workers) * band_bytes(op) + workers * worker_bytes(cpu, op) : 0;
+    cost->scratch_bytes = packed + sfit_max(cost->scratch_bytes, in_bands);
     cost->seconds +=
         WEIGHT_PACKING * (double)packed / sizeof(float) / (cpu->isa->multiply_adds * cpu->threads);
     return SFIT_OK;
@@ -167,7 +185,9 @@ typedef struct scanning {
     float *packed[SFIT_MOST_FEEDBACKS];
     sfit_resident resident; /* the product at hand */
     bool has_restored;      /* it has done the work of the RESTORE that comes next */
-    sfit_range samples;     /* of a band; otherwise only its start, 0, is used */
+    int32_t bands;
+    int64_t band_bytes;
+    sfit_range samples; /* of the band at hand; without bands only its start, 0, is used */
     int32_t next_step;      /* of the formula */
     sfit_wanted wanted[SFIT_FORMULA_STATES + 2 * SFIT_FORMULA_INPUTS + 1];
 } scanning;
@@ -286,28 +306,60 @@ static sfit_status launch_in_band(void *context, const sfit_op *whole, sfit_erro
     return SFIT_OK;
 }
 
-static char *band_scratch(const scanning *s, int32_t band) {
-    return (char *)s->scan->scratch.data + band * band_bytes(s->cpu, s->scan);
+static band *band_at(const scanning *s, int32_t index) {
+    return (band *)((char *)s->scan->scratch.data + index * s->band_bytes);
 }
 
-static void run_band(void *context, sfit_cpu_part part) {
+/* Takes the free band that is furthest behind, and of equals the first from `first` on. Returns -1
+ * if there is none, and then the threads that hold the others will finish them. */
+static int32_t take_band(const scanning *s, int32_t first) {
+    for (;;) {
+        int32_t found = -1;
+        int32_t least = s->scan->scan.cell.y.steps;
+        for (int32_t i = 0; i < s->bands; i++) {
+            const int32_t index = (first + i) % s->bands;
+            const int32_t done = atomic_load(&band_at(s, index)->done);
+            if (done < least && !atomic_load(&band_at(s, index)->is_taken)) {
+                found = index;
+                least = done;
+            }
+        }
+        if (found < 0 || !atomic_exchange(&band_at(s, found)->is_taken, true)) {
+            return found;
+        }
+    }
+}
+
+/* The products take rows in pairs. Which thread takes which turn changes no bit. */
+static void take_turns(void *context, sfit_cpu_part worker) {
     scanning s = *(const scanning *)context;
     sfit_op scan = *s.scan;
-    char *own = band_scratch(&s, part.index);
-    memset(own, 0, (size_t)band_sums_bytes(&scan));
-    if (band_sums(&scan) > 0) {
-        scan.scan.cell.formula.gradients.data = own;
+    const sfit_tensor *y = &scan.scan.cell.y;
+    const int64_t unit = y->samples >= (int64_t)s.bands * BAND_ROWS ? 2 : 1;
+    const int64_t turn = s.bands > worker.count ? sfit_ceil_div(y->steps, TURNS) : y->steps;
+    scan.scratch.data = (char *)band_at(&s, s.bands) + worker.index * worker_bytes(s.cpu, &scan);
+    for (int32_t at = take_band(&s, worker.index); at >= 0; at = take_band(&s, at)) {
+        band *b = band_at(&s, at);
+        const int32_t done = atomic_load(&b->done);
+        const int32_t count = (int32_t)sfit_min(turn, y->steps - done);
+        scan.scan.cell.formula.gradients.data = b->sums;
+        s.samples = sfit_share(y->samples, unit, (sfit_cpu_part){at, s.bands});
+        s.next_step = done;
+        /* Only the visitor could fail. */
+        (void)sfit_scan_run_some(&scan, done, count, launch_in_band, &s, NULL);
+        atomic_store(&b->done, done + count);
+        atomic_store(&b->is_taken, false);
     }
-    scan.scratch.data = own + band_sums_bytes(&scan);
-    s.samples = sfit_share(scan.scan.cell.y.samples, 1, part);
-    (void)sfit_scan_run(&scan, launch_in_band, &s, NULL); /* which only its visitor could fail */
 }
 
-static void join_bands(const scanning *s, int32_t bands) {
+static void run_in_bands(scanning *s, int32_t workers) {
     double *sums = s->scan->scan.cell.formula.gradients.data;
     const int64_t count = band_sums(s->scan);
-    for (int32_t band = 0; band < bands; band++) {
-        const double *own = (const double *)band_scratch(s, band);
+    s->band_bytes = band_bytes(s->scan);
+    memset(band_at(s, 0), 0, (size_t)(s->bands * s->band_bytes));
+    sfit_team_run(s->cpu->team, workers, take_turns, s);
+    for (int32_t index = 0; index < s->bands; index++) {
+        const double *own = band_at(s, index)->sums;
         for (int64_t at = 0; at < count; at++) {
             sums[at] += own[at];
         }
@@ -327,11 +379,11 @@ sfit_status sfit_cpu_scan_run(sfit_cpu *cpu, const sfit_op *op, sfit_op_visitor 
             sfit_team_run(cpu->team, workers_for(cpu, &s.resident.product), pack_share, &s);
         }
     }
-    const int32_t bands = bands_of(cpu, op);
-    if (bands == 0) {
+    const int32_t workers = band_workers(cpu, op);
+    s.bands = bands_of(cpu, op, workers);
+    if (s.bands == 0) {
         return sfit_scan_run(&steps, launch_on_all, &s, error);
     }
-    sfit_team_run(cpu->team, bands, run_band, &s);
-    join_bands(&s, bands);
+    run_in_bands(&s, workers);
     return SFIT_OK;
 }
