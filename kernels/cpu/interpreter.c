@@ -30,8 +30,8 @@ SFIT_OPERATIONS(DEFINE_OPERATION)
 
 #define LIST_OPERATION(name, operands, value) run_##name,
 
-void VARIANT(interpret)(const sfit_instruction *instructions, sfit_code code, const sfit_plane *planes,
-                        int64_t floats) {
+void VARIANT(interpret)(const sfit_instruction *instructions, sfit_code code,
+                        const sfit_plane *planes, int64_t floats) {
     static plane_operation *const OPERATIONS[] = {SFIT_OPERATIONS(LIST_OPERATION)};
     for (int32_t at = code.begin; at < code.end; at++) {
         OPERATIONS[instructions[at].operation](instructions[at], planes, floats);

@@ -14,7 +14,7 @@ typedef struct sfit_plane {
 } sfit_plane;
 
 /* There is a plane for each register. `floats` is rounded up to whole chunks. */
-void VARIANT(interpret)(const sfit_instruction *instructions, sfit_code code, const sfit_plane *planes,
-                        int64_t floats);
+void VARIANT(interpret)(const sfit_instruction *instructions, sfit_code code,
+                        const sfit_plane *planes, int64_t floats);
 
 #endif

@@ -19,6 +19,14 @@ void VARIANT(recall)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_tensor *x2 = &a->map.x2;
     float values[PATCH_FLOATS];
     for (sfit_walk w = walk_begin(&a->map.y, a->map.y.samples, part); walk_next(&w);) {
+        if (x->data && x->storage == SFIT_F32 && x2->channels == 0 &&
+            (w.patch.pixels == 1 ||
+             w.patch.width == x->channels)) { /* the patch lies in x as it is */
+            const int64_t row = frame_at(x, w.frame, a->step) * w.pixels + w.patch.pixel;
+            const float *within = (const float *)x->data + row * x->channels + w.patch.channel;
+            VARIANT(store)(&a->map.y, w.frame, &w.patch, within, false);
+            continue;
+        }
         if (!x->data) {
             fill_floats(values, a->start, (int64_t)w.patch.pixels * w.patch.width);
         }

@@ -33,7 +33,7 @@ TEST(Sequences, GiveTheSameOnAnyNumberOfThreads) {
         const char *shape, *map;
         int64_t batch;
     };
-    for (const Case &one : {Case{"[320]", R"({"of": "s"})", 71}, Case{"[299]", R"({"of": "s"})", 5},
+    for (const Case &one : {Case{"[320]", R"({"of": "s"})", 99}, Case{"[299]", R"({"of": "s"})", 5},
                             Case{"[131]", R"({"of": "v", "with_input": true})", 37},
                             Case{"[24, 7]", R"({"of": "s"})", 23}}) {
         SCOPED_TRACE(one.shape);

@@ -483,6 +483,7 @@ void block_cases(Maker &make) {
     layer_cases(make, {{1, 2, 9, 8, 20}, 70, square(4, 2, 1)}, false, 0); // phases, in blocks
     layer_cases(make, {{1, 2, 11, 10, 9}, 5, square(3, 4, 2), 1, {1, 2}}, false, 0);
     layer_cases(make, {{1, 7, 1, 1, 1100}, 130, square(1, 1, 0)}, true, 1);
+    layer_cases(make, {{1, 3, 19, 18, 196}, 33, square(1, 1, 0)}, false, 1); // all tables listed
     layer_cases(make, {{3, 101, 1, 1, 9}, 270, square(1, 1, 0)}, true, 2);
     piece_cases(make);
 }

@@ -316,13 +316,15 @@ static void divide_patches(const sfit_product *p, sfit_division *d) {
 static void divide_lists(const sfit_product *p, sfit_division *d) {
     d->units = p->frames * sfit_pixels(&p->y);
     d->column_panel = even_part(d->columns, 384, SFIT_LIST_COLUMNS);
-    d->block = sfit_min(d->units, 512);
-    int64_t lists = d->block;
+    const int64_t tables = sfit_listed_tables(p);
+    d->block = sfit_min(d->units, tables > 1 ? 1024 : 512);
+    int64_t lists = d->block * tables;
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
         lists = d->depth_panel = even_part(p->in, 384, SFIT_SPIKE_CHUNK);
+        d->own_floats[0] = lists * d->column_panel;
+    } else if (p->in > SFIT_LIST_DEPTH) {
+        d->own_floats[0] = d->block * (tables > 1 ? SFIT_LIST_COLUMNS : d->column_panel);
     }
-    const bool sums_in_steps = p->pass == SFIT_WEIGHT_GRADIENT || p->in > SFIT_LIST_DEPTH;
-    d->own_floats[0] = sums_in_steps ? lists * d->column_panel : 0;
     d->own_floats[1] = lists * (SFIT_LIST_ROOM / 4 + 1);
     d->own_floats[2] = p->x.storage == SFIT_COUNTS ? lists * SFIT_LIST_ROOM : 0;
     d->own_floats[3] = (SFIT_LIST_DEPTH + 1) * SFIT_LIST_COLUMNS;

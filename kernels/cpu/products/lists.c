@@ -75,10 +75,11 @@ LANEWISE const char *take_pixel(const sfit_product *p, cursor *at) {
     return pixel;
 }
 
+/* After the lists that there are. */
 static void list_channels(const sfit_task *task, sfit_range depth, lists *l) {
     const sfit_product *p = task->product;
     cursor at = cursor_at(p, task->units.begin);
-    for (l->made = 0; l->made < length_of(task->units);) {
+    for (int64_t left = length_of(task->units); left > 0; left--) {
         const char *pixel = take_pixel(p, &at);
         mask masks[MASKS];
         for (int64_t i = 0; i * CHUNK < length_of(depth); i++) {
@@ -120,16 +121,16 @@ static void list_pixels(const sfit_task *task, sfit_range units, lists *l) {
 
 /* ---- Using them ---------------------------------------------------------------------------- */
 
-typedef struct row {
-    sfit_value at[VECTORS];
-} row;
-
-LANEWISE row sum_list(const uint8_t *entries, const float *counts, bool has_counts, int64_t begin,
-                      int64_t end, const float *table) {
+/* to = or += the sum of one list. */
+LANEWISE void sum_list(const uint8_t *entries, const uint8_t *end, const float *counts,
+                       bool has_counts, const float *table, float *to, bool add) {
     sfit_value sums[SETS][VECTORS] = {0};
-    for (int64_t at = begin; at < end; at += STRIDE) {
+    UNROLLED for (int j = 0; j < VECTORS; j++) {
+        sums[0][j] = add ? load_vector(to + j * LANES) : sfit_all(0.0F);
+    }
+    for (int64_t at = 0; entries < end; entries += STRIDE, at += STRIDE) {
         UNROLLED for (int i = 0; i < STRIDE; i++) {
-            const float *from = table + (size_t)entries[at + i] * COLUMNS;
+            const float *from = table + (size_t)entries[i] * COLUMNS;
             sfit_value *sum = sums[i % SETS];
             UNROLLED for (int j = 0; j < VECTORS; j++) {
                 const sfit_value term = load_vector(from + j * LANES);
@@ -138,34 +139,34 @@ LANEWISE row sum_list(const uint8_t *entries, const float *counts, bool has_coun
             }
         }
     }
-    row total;
     UNROLLED for (int j = 0; j < VECTORS; j++) {
-        total.at[j] = sums[0][j];
         UNROLLED for (int i = 1; i < SETS; i++) {
-            total.at[j] += sums[i][j];
+            sums[0][j] += sums[i][j];
         }
+        store_vector(to + j * LANES, sums[0][j]);
     }
-    return total;
 }
 
-/* to = or += the sum of each of the lists in `which`. `ahead` is fetched meanwhile. */
+/* to = or += the sum of each of the lists in `which`. Each fetches one row of `ahead`. */
 LANEWISE void sum_lists_as(const lists *l, bool has_counts, sfit_range which, const float *table,
                            float *to, bool add, sfit_ahead ahead) {
     const uint8_t *entries = l->entries;
     const float *counts = l->counts;
     const int32_t *ends = l->ends;
-    const int64_t share = sfit_ceil_div(ahead.rows, sfit_max(length_of(which), 1));
+    const int64_t last = ahead.rows * ahead.pitch;
     int64_t begin = which.begin ? ends[which.begin - 1] : 0;
     int64_t fetched = 0;
     for (int64_t i = which.begin; i < which.end; begin = ends[i++], to += COLUMNS) {
-        for (const int64_t end = sfit_min(fetched + share, ahead.rows); fetched < end; fetched++) {
-            fetch(ahead.at, fetched * ahead.pitch);
-            fetch(ahead.at, fetched * ahead.pitch + ahead.bytes - 1);
+        if (fetched < last) {
+            fetch(ahead.at, fetched);
+            fetch(ahead.at, fetched + ahead.bytes - 1);
+            fetched += ahead.pitch;
         }
-        const row sum = sum_list(entries, counts, has_counts, begin, ends[i], table);
-        UNROLLED for (int j = 0; j < VECTORS; j++) {
-            put_lanes(to, SFIT_F32, j * LANES, LANES, sum.at[j], add);
-        }
+        sum_list(entries + begin, entries + ends[i], has_counts ? counts + begin : NULL, has_counts,
+                 table, to, add);
+    }
+    for (; fetched < last; fetched += ahead.pitch) {
+        fetch_bytes(ahead.at, fetched, ahead.bytes);
     }
 }
 
@@ -173,8 +174,10 @@ static void sum_lists(const lists *l, sfit_range which, const float *table, floa
                       sfit_ahead ahead) {
     if (l->counts) {
         sum_lists_as(l, true, which, table, to, add, ahead);
+    } else if (add) {
+        sum_lists_as(l, false, which, table, to, true, ahead);
     } else {
-        sum_lists_as(l, false, which, table, to, add, ahead);
+        sum_lists_as(l, false, which, table, to, false, ahead);
     }
 }
 
@@ -209,47 +212,70 @@ LANEWISE void write_pixels(const sfit_product *p, sfit_storage real, char *to, i
     }
 }
 
-/* The last table's sums go to y a few pixels at a time, each fetched while it is summed. `earlier`
- * has those of the other tables, or is NULL. */
+/* The last table's sums go to y a few pixels at a time, each fetched while the ones before are
+ * summed. Its lists are the last ones. `earlier` has the other tables' sums, or is NULL. */
 static void finish_columns(const sfit_task *task, const lists *l, int64_t column, float *earlier) {
     const sfit_product *p = task->product;
     const int64_t size = real_bytes(p->y.storage);
     const int64_t step = sfit_row_bytes(&p->y);
+    const int64_t units = length_of(task->units);
+    const bool is_one_run = !p->chosen;
     _Alignas(64) float fresh[PIXELS_AHEAD * COLUMNS];
     cursor at = cursor_at(p, task->units.begin);
-    for (int64_t first = 0; first < l->made;) {
-        const int64_t pixels =
-            sfit_min(sfit_min(l->made - first, PIXELS_AHEAD), at.width - at.column);
-        char *to = pixel_in(p, &p->y, at.index, at.row, at.column);
+    for (int64_t first = 0; first < units;) {
+        const int64_t run = is_one_run ? units : at.width - at.column;
+        const int64_t pixels = sfit_min(sfit_min(units - first, PIXELS_AHEAD), run);
+        char *to = is_one_run ? (char *)p->y.data + (task->units.begin + first) * step
+                              : pixel_in(p, &p->y, at.index, at.row, at.column);
         float *sums = earlier ? earlier + first * COLUMNS : fresh;
         const sfit_ahead next = {to + pixels * step + column * size, pixels, COLUMNS * size, step};
-        sum_lists(l, (sfit_range){first, first + pixels}, task->own[3], sums, earlier, next);
+        const int64_t list = l->made - units + first;
+        sum_lists(l, (sfit_range){list, list + pixels}, task->own[3], sums, earlier, next);
         if (p->y.storage == SFIT_F32) {
             write_pixels(p, SFIT_F32, to, pixels, column, sums);
         } else {
             write_pixels(p, SFIT_BF16, to, pixels, column, sums);
         }
-        advance(&at, pixels);
+        if (!is_one_run) {
+            advance(&at, pixels);
+        }
         first += pixels;
     }
 }
 
+/* Takes some columns through the tables of `depth`, which have `most` rows each. */
+static void sum_tables(const sfit_task *task, const lists *l, sfit_range depth, int64_t most,
+                       int64_t column, float *sums) {
+    const int64_t units = length_of(task->units);
+    for (int64_t k = depth.begin, first = 0; k < depth.end; k += most, first += units) {
+        read_weights(task, (sfit_range){k, sfit_min(k + most, depth.end)}, column);
+        if (k + most >= task->depth.end) {
+            finish_columns(task, l, column, k > 0 ? sums : NULL);
+        } else {
+            sum_lists(l, (sfit_range){first, first + units}, task->own[3], sums, k > 0,
+                      (sfit_ahead){0});
+        }
+    }
+}
+
+/* If there is room for the lists of all the tables, only one table's columns have sums at a time,
+ * and those stay in the cache. */
 void VARIANT(lists_forward)(const sfit_task *task) {
     const int64_t total = task->depth.end;
+    const int64_t units = length_of(task->units);
     const int64_t most = sfit_ceil_to(sfit_ceil_div(total, sfit_ceil_div(total, DEPTH)), 32);
+    const int64_t tables = sfit_listed_tables(task->product);
     lists l;
-    begin_lists(task, length_of(task->units), &l);
-    for (int64_t k = 0; k < total; k += most) {
-        const sfit_range depth = {k, sfit_min(k + most, total)};
-        list_channels(task, depth, &l);
+    begin_lists(task, units * tables, &l);
+    for (int64_t first = 0; first < total; first += tables * most) {
+        const sfit_range depth = {first, sfit_min(first + tables * most, total)};
+        l.made = 0;
+        for (int64_t k = depth.begin; k < depth.end; k += most) {
+            list_channels(task, (sfit_range){k, sfit_min(k + most, total)}, &l);
+        }
         for (int64_t c = task->columns.begin; c < task->columns.end; c += COLUMNS) {
-            float *sums = task->own[0] + (total > DEPTH ? (c - task->columns.begin) * l.made : 0);
-            read_weights(task, depth, c);
-            if (depth.end == total) {
-                finish_columns(task, &l, c, k > 0 ? sums : NULL);
-            } else {
-                sum_lists(&l, (sfit_range){0, l.made}, task->own[3], sums, k > 0, (sfit_ahead){0});
-            }
+            const int64_t before = length_of(depth) < total ? c - task->columns.begin : 0;
+            sum_tables(task, &l, depth, most, c, task->own[0] + before * units);
         }
     }
 }

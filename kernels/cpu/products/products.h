@@ -116,6 +116,12 @@ void sfit_join_bands(const sfit_product *p, const sfit_division *d, const void *
 #define SFIT_SPIKE_PLANES 8                  /* bits in a count */
 #define SFIT_SPIKE_MOST_TAPS 49
 
+/* The tables whose lists SFIT_BY_LISTS holds at once, going forward: all, if they are small. */
+static inline int64_t sfit_listed_tables(const sfit_product *p) {
+    const int64_t tables = sfit_ceil_div(p->in, SFIT_LIST_DEPTH);
+    return tables <= 4 && p->x.storage == SFIT_BITS ? tables : 1;
+}
+
 /* What a forward pass or an input gradient writes. */
 static inline const sfit_tensor *sfit_result_of(const sfit_product *p) {
     return p->pass == SFIT_INPUT_GRADIENT ? &p->x : &p->y;

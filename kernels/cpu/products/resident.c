@@ -6,7 +6,7 @@
 enum {
     LINE_BYTES = 4 * SFIT_LINE_FLOATS,
     WANTED_LINES = 4,       /* fetched with each list */
-    SHARED_ROWS = 32, /* fewer lists leave part of the next table unfetched */
+    SHARED_ROWS = 32,       /* fewer lists leave part of the next table unfetched */
     RUN = SFIT_LINE_FLOATS, /* of the depth, in a product of reals */
     TABLE_DEPTH = 256,      /* a table of weights is about the first-level cache */
     TABLE_COLUMNS = 32,
@@ -92,19 +92,33 @@ static const void *next_wanted(band *b, const void *otherwise) {
     return wanted->first + (b->first + b->fetched_rows++) * wanted->pitch;
 }
 
-static void put_strip(const band *b, int64_t column, int64_t width, float scale) {
-    const sfit_tensor *t = sfit_result_of(b->p);
-    const sfit_storage real = t->storage;
-    const int64_t pitch = sfit_row_bytes(t);
+/* Row by row, since rows that lie a power of two apart push each other out of the cache. */
+LANEWISE void put_rows(const band *b, int64_t column, int width, float scale, sfit_storage real,
+                       bool is_full) {
+    const int64_t pitch = sfit_row_bytes(sfit_result_of(b->p));
+    const int64_t end = b->columns.end;
     const bool adds = b->p->accumulate;
-    for (int64_t c = column; c < sfit_min(column + width, b->columns.end); c += LANES) {
-        const int count = lanes_left(c, b->columns.end);
-        const sfit_value bias = load_bias(b->p, c, count);
-        const float *from = strip_sums(b) + (c - column);
-        char *to = result_row(b, 0);
-        for (int64_t left = b->rows; left > 0; left--, from += width, to += pitch) {
-            put_lanes(to, real, c, count, load_vector(from) * scale + bias, adds);
+    const float *from = strip_sums(b);
+    char *to = result_row(b, 0);
+    _Alignas(64) float bias[SFIT_GEMM_COLUMNS];
+    for (int c = 0; c < width; c += LANES) {
+        const int count = lanes_left(column + c, end);
+        store_vector(bias + c, count > 0 ? load_bias(b->p, column + c, count) : sfit_all(0.0F));
+    }
+    for (int64_t left = b->rows; left > 0; left--, from += width, to += pitch) {
+        for (int c = 0; c < width && (is_full || column + c < end); c += LANES) {
+            put_lanes(to, real, column + c, is_full ? LANES : lanes_left(column + c, end),
+                      load_vector(from + c) * scale + load_vector(bias + c), adds);
         }
+    }
+}
+
+LANEWISE void put_strip(const band *b, int64_t column, int width, float scale) {
+    const sfit_storage real = sfit_result_of(b->p)->storage;
+    if (real == SFIT_F32 && column + width <= b->columns.end) {
+        put_rows(b, column, width, scale, SFIT_F32, true);
+    } else {
+        put_rows(b, column, width, scale, real, false);
     }
 }
 
@@ -145,14 +159,15 @@ LANEWISE const float *row_of(const float *table, entry spike, bool counts) {
     return table + (size_t)(counts ? (uint8_t)spike : spike) * TABLE_COLUMNS;
 }
 
-/* Adds a list's rows of the table to `to`, and returns the list's end. Its last round is filled up
+/* to = or += a list's rows of the table. Returns the list's end. Its last round is filled up
  * with zeros, which costs less than a branch that is missed. */
-LANEWISE const entry *add_listed(const entry *list, const float *table, bool counts, float *to) {
+LANEWISE const entry *add_listed(const entry *list, const float *table, bool counts, bool adds,
+                                 float *to) {
     static const float ZEROS[TABLE_COLUMNS] = {0};
     int64_t length = *list++;
     sfit_value sums[SETS][TABLE_VECTORS] = {0};
     UNROLLED for (int j = 0; j < TABLE_VECTORS; j++) {
-        sums[0][j] = load_vector(to + j * LANES);
+        sums[0][j] = adds ? load_vector(to + j * LANES) : sfit_all(0.0F);
     }
     for (; length >= SETS; length -= SETS, list += SETS) {
         UNROLLED for (int i = 0; i < SETS; i++) {
@@ -176,7 +191,8 @@ LANEWISE const entry *add_listed(const entry *list, const float *table, bool cou
 /* Each list fetches its share of the next table, of the strip's results and of what is wanted. */
 LANEWISE void add_tables(band *b, int64_t column, bool counts) {
     const int64_t table_bytes = sfit_min(b->p->in, TABLE_DEPTH) * TABLE_COLUMNS * 4;
-    const int64_t share = sfit_ceil_div(table_bytes, sfit_max(b->rows, SHARED_ROWS) * LINE_BYTES) * LINE_BYTES;
+    const int64_t share =
+        sfit_ceil_div(table_bytes, sfit_max(b->rows, SHARED_ROWS) * LINE_BYTES) * LINE_BYTES;
     const int64_t size = real_bytes(b->p->y.storage);
     const int64_t pitch = sfit_row_bytes(&b->p->y);
     const char *results = result_row(b, 0) + column * size;
@@ -201,7 +217,7 @@ LANEWISE void add_tables(band *b, int64_t column, bool counts) {
                 fetch(wanted, fetched);
             }
             fetch(results, row * pitch + (k > 0 ? TABLE_COLUMNS * size - 1 : 0));
-            list = add_listed(list, table, counts, sums + row * TABLE_COLUMNS);
+            list = add_listed(list, table, counts, k > 0, sums + row * TABLE_COLUMNS);
         }
     }
 }
@@ -214,7 +230,6 @@ static void multiply_spikes(band *b) {
         }
     }
     for (int64_t column = b->columns.begin; column < b->columns.end; column += TABLE_COLUMNS) {
-        memset(strip_sums(b), 0, (size_t)b->rows * TABLE_COLUMNS * sizeof(float));
         if (b->p->x.storage == SFIT_COUNTS) {
             add_tables(b, column, true);
         } else {
@@ -226,23 +241,40 @@ static void multiply_spikes(band *b) {
 
 /* ---- Reals --------------------------------------------------------------------------------- */
 
-/* Into [corner][run of the depth][SFIT_GEMM_ROWS][RUN], with zeros around, so that a corner finds
- * all its values at constant distances from one pointer. */
-static void pack_rows(const band *b) {
+/* Two rows take as long as four, so the last eight go as four and four. */
+static int64_t corner_rows(int64_t left) {
+    return left == 7 || left == 8 ? 4 : sfit_min(left, SFIT_GEMM_ROWS);
+}
+
+/* Zeros follow the `depth` values. */
+static void pack_row(const band *b, const char *from, int64_t depth, float *to) {
     const sfit_storage real = sfit_source_of(b->p)->storage;
-    const int64_t depth = sfit_resident_depth(b->p);
+    const int64_t whole = depth / RUN * RUN;
     const int64_t pitch = b->pitch;
-    for (int64_t row = 0; row < sfit_ceil_to(b->rows, 2); row++) {
-        const int64_t place = row % SFIT_GEMM_ROWS;
-        const int64_t known = row < b->rows ? depth : 0;
-        const char *from = source_row(b, row < b->rows ? row : 0);
-        float *to = b->own + (row - place) * pitch + place * RUN;
-        for (int64_t k = 0; k < pitch; k += RUN, to += SFIT_GEMM_ROWS * RUN) {
-            UNROLLED for (int at = 0; at < RUN; at += LANES) {
-                store_vector(to + at, k + at < known ? load_real_lanes(from, real, k + at,
-                                                                       lanes_left(k + at, known))
-                                                     : sfit_all(0.0F));
-            }
+    int64_t k = 0;
+    for (; real == SFIT_F32 && k < whole; k += RUN, to += SFIT_GEMM_ROWS * RUN) {
+        memcpy(to, (const float *)from + k, RUN * sizeof *to);
+    }
+    for (; k < pitch; k += RUN, to += SFIT_GEMM_ROWS * RUN) {
+        for (int at = 0; at < RUN; at += LANES) {
+            const int count = lanes_left(k + at, depth);
+            store_vector(to + at,
+                         count > 0 ? load_real_lanes(from, real, k + at, count) : sfit_all(0.0F));
+        }
+    }
+}
+
+/* Into [corner][run of the depth][SFIT_GEMM_ROWS][RUN], so that a corner finds all its values at
+ * constant distances from one pointer. A row of zeros makes their number even. */
+static void pack_rows(const band *b) {
+    float *corner = b->own;
+    for (int64_t row = 0; row < b->rows; corner += SFIT_GEMM_ROWS * b->pitch) {
+        const int64_t rows = corner_rows(b->rows - row);
+        for (int64_t place = 0; place < rows; place++, row++) {
+            pack_row(b, source_row(b, row), sfit_resident_depth(b->p), corner + place * RUN);
+        }
+        if (rows % 2 != 0) {
+            pack_row(b, NULL, 0, corner + rows * RUN);
         }
     }
 }
@@ -283,25 +315,26 @@ static void multiply_strip(band *b, int64_t column) {
     const float *strip = strip_at(b->r, column);
     const int64_t depth = b->pitch;
     const int64_t size = real_bytes(sfit_result_of(b->p)->storage);
-    for (int64_t row = 0, turn = 0; row < b->rows; row += SFIT_GEMM_ROWS) {
-        const int64_t left = b->rows - row;
-        const float *a = b->own + row * depth;
+    const float *a = b->own;
+    for (int64_t row = 0, turn = 0, rows = 0; row < b->rows; row += rows) {
+        rows = corner_rows(b->rows - row);
         float *to = strip_sums(b) + row * STRIP;
         errands wanted;
         for (int i = 0; i < 2; i++, turn++) {
             wanted.weights[i] = turn < STRIP ? strip + (STRIP + turn) * depth : strip;
             wanted.rows[i] = next_wanted(b, strip);
         }
-        for (int64_t i = 0; i < sfit_min(left, SFIT_GEMM_ROWS); i++) {
+        for (int64_t i = 0; i < rows; i++) {
             fetch(result_row(b, row + i), column * size);
         }
-        if (left > 4) {
+        if (rows > 4) {
             multiply_corner(a, strip, depth, SFIT_GEMM_ROWS, wanted, to);
-        } else if (left > 2) {
+        } else if (rows > 2) {
             multiply_corner(a, strip, depth, 4, wanted, to);
         } else {
             multiply_corner(a, strip, depth, 2, wanted, to);
         }
+        a += SFIT_GEMM_ROWS * depth;
     }
 }
 

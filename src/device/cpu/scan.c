@@ -13,8 +13,8 @@ enum {
     SCRATCH_ALIGNMENT = 256,
     WORKER_MULTIPLY_ADDS = 1 << 17, /* the threads are awake already */
     BAND_ROWS = 16,                 /* the fewest that pay for fetching all the weights */
-    ROOMY_BAND_ROWS = 32, /* so many are hardly slower than more */
-    TURNS = 32, /* in which a band goes through the steps */
+    ROOMY_BAND_ROWS = 32,           /* so many are hardly slower than more */
+    TURNS = 32,                     /* in which a band goes through the steps */
     CACHED_WEIGHTS = 1 << 16        /* so few stay in the second-level cache */
 };
 
@@ -52,7 +52,8 @@ typedef struct band {
 } band;
 
 /* The threads that would take bands, which is no more for a scan of fewer samples or steps. It is 0
- * if a map is a convolution, or if a copy of the parameters' gradients for each band is too much. */
+ * if a map is a convolution, or if a copy of the parameters' gradients for each band is too much.
+ */
 static int32_t band_workers(const sfit_cpu *cpu, const sfit_op *scan) {
     const sfit_op formula = sfit_scan_formula(scan, 0);
     int32_t workers = sfit_cpu_parts(sfit_elements(&scan->scan.cell.y), cpu->threads);
@@ -169,7 +170,8 @@ sfit_status sfit_cpu_scan_cost(sfit_cpu *cpu, const sfit_op *op, sfit_op_cost *c
     const int64_t packed = packed_offset(cpu, op, op->scan.maps);
     const int32_t workers = band_workers(cpu, op);
     const int64_t in_bands =
-        workers > 0 ? most_bands(op, workers) * band_bytes(op) + workers * worker_bytes(cpu, op) : 0;
+        workers > 0 ? most_bands(op, workers) * band_bytes(op) + workers * worker_bytes(cpu, op)
+                    : 0;
     cost->scratch_bytes = packed + sfit_max(cost->scratch_bytes, in_bands);
     cost->seconds +=
         WEIGHT_PACKING * (double)packed / sizeof(float) / (cpu->isa->multiply_adds * cpu->threads);
@@ -188,7 +190,7 @@ typedef struct scanning {
     int32_t bands;
     int64_t band_bytes;
     sfit_range samples; /* of the band at hand; without bands only its start, 0, is used */
-    int32_t next_step;      /* of the formula */
+    int32_t next_step;  /* of the formula */
     sfit_wanted wanted[SFIT_FORMULA_STATES + 2 * SFIT_FORMULA_INPUTS + 1];
 } scanning;
 
