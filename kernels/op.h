@@ -258,7 +258,10 @@ typedef struct sfit_cell_args {
     sfit_formula_args formula;
     sfit_pooling pooling;
     int32_t pool_size[2]; /* {1, 1} without pooling */
-    int64_t truncate;     /* 0: never */
+    /* y is the ReLU of what it would be. Only with no neuron or one that never fires, and only for
+     * a back end whose `cells_rectify`. */
+    bool rectifies;
+    int64_t truncate; /* 0: never */
 } sfit_cell_args;
 
 /* See ops/scan.h. The cell has no norm and no pool. Going backward it always has a `carry`. */

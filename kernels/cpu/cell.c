@@ -7,6 +7,8 @@
 #include <string.h>
 
 enum {
+    FLOATS_AHEAD = 1024,          /* fetching so far ahead hides the wait for memory */
+    STEPS_SUMMED_IN_FLOAT = 4,    /* of a norm that has one group for all */
     STEPS_COUNTED_IN_FLOAT = 1024 /* a tile's spikes in so many stay below 2^24 in each lane */
 };
 
@@ -20,30 +22,34 @@ static emission emission_of(const sfit_cell_args *a) {
     return a->pooling == SFIT_POOL_AVERAGE ? REAL_AVERAGES : REAL_MAXIMA;
 }
 
+/* A pass goes through the steps from `first`. */
+static inline bool has_new_terms(const cell_job *job, int64_t step, int64_t first) {
+    return step == first || job->op->cell.per_step;
+}
+
 SPECIALIZED void forward(cell_job *job, form f, const sfit_neuron n) {
     const int64_t steps = job->op->cell.y.steps;
-    const emission output = fires(f) ? emission_of(&job->op->cell) : MEMBRANES;
+    const emission output = f.plain ? BITS : emission_of(&job->op->cell);
     for (int64_t step = 0; step < steps;) {
-        sfit_value fired = sfit_all(0.0F);
+        step_work work = {.way = FORWARD, .neuron = &n, .output = fires(f) ? output : MEMBRANES};
         for (const int64_t end = sfit_min(step + STEPS_COUNTED_IN_FLOAT, steps); step < end;
              step++) {
-            for (column col = before_columns(job, f, step, false); next_column(&col, f);) {
-                fired += f.plain ? fire_column(&col, f, &n) : forward_column(&col, f, &n, output);
+            if (has_new_terms(job, step, 0)) {
+                find_terms(job, step);
             }
+            run_step(job, f, step, &work);
         }
-        job->fired += sum_of_lanes(fired);
+        job->fired += sum_of_lanes(work.fired);
     }
 }
 
-/* This and `backward` fetch steps in the order in which they will be read: backwards from theirs.
- */
 SPECIALIZED void replay(cell_job *job, form f, const sfit_neuron n) {
-    const int64_t steps = job->op->cell.y.steps;
-    for (int64_t step = 0; fires(f) && step < steps; step++) {
-        const int64_t dy_ahead = (steps - 1 - 2 * step) * job->y_frame;
-        for (column col = before_columns(job, f, step, true); next_column(&col, f);) {
-            replay_column(&col, f, &n, dy_ahead);
+    const sfit_cell_args *a = &job->op->cell;
+    for (int64_t step = 0; is_replayed(f, a->rectifies) && step < a->y.steps; step++) {
+        if (has_new_terms(job, step, 0)) {
+            find_terms(job, step);
         }
+        run_step(job, f, step, &(step_work){.way = REPLAY, .neuron = &n});
     }
 }
 
@@ -58,7 +64,7 @@ SPECIALIZED void run_forward(cell_job *job, form f, sfit_neuron n, bool replays)
 /* A plain neuron has one kind of reset, and these constants take the other's arithmetic away. */
 SPECIALIZED void with_reset(cell_job *job, form f, bool replays) {
     sfit_neuron n = job->neuron;
-    if (!f.plain) {
+    if (!f.plain || !fires(f)) {
         run_forward(job, f, n, replays);
     } else if (n.hard_reset != 0.0F) {
         n.hard_reset = 1.0F;
@@ -70,99 +76,55 @@ SPECIALIZED void with_reset(cell_job *job, form f, bool replays) {
     }
 }
 
-static void find_means(const cell_job *job, int64_t step) {
-    const sfit_cell_args *a = &job->op->cell;
-    const double *sum_d = (const double *)a->sums.data + group_first(job, step);
-    const double *sum_d_xhat = sum_d + a->z.channels;
-    const double share = sfit_norm_share(a, &job->op->at, step);
-    float *mean_d = job->room.channels[0];
-    float *mean_d_xhat = job->room.channels[1];
-    const int64_t width = job->tile->width;
-    SIMD for (int64_t c = 0; c < width; c++) {
-        mean_d[c] = (float)(sum_d[c] * share);
-        mean_d_xhat[c] = (float)(sum_d_xhat[c] * share);
-    }
-}
-
-/* A tile's few rows are summed in float, and the tiles in double. */
-static void collect_sums(const cell_job *job, int64_t step) {
-    double *sum_d = job->sums + group_first(job, step);
-    double *sum_d_xhat = sum_d + job->op->cell.z.channels;
-    const float *tile_d = job->room.channels[0];
-    const float *tile_d_xhat = job->room.channels[1];
-    const int64_t width = job->tile->width;
-    SIMD for (int64_t c = 0; c < width; c++) {
-        sum_d[c] += (double)tile_d[c];
-        sum_d_xhat[c] += (double)tile_d_xhat[c];
-    }
-}
-
 /* Steps come last to first, so a z of one step gets its total at step 0. */
-static inline back_step back_step_at(const cell_job *job, form f, int64_t step) {
+static inline back_step back_step_at(const cell_job *job, int64_t step) {
     const sfit_cell_args *a = &job->op->cell;
-    return (back_step){.z_ahead = z_step(job, fires(f) ? a->y.steps - 1 - step : step),
-                       .of_membrane = a->emit_membrane,
+    return (back_step){.of_membrane = a->emit_membrane,
                        .of_maximum = a->pooling == SFIT_POOL_MAX,
                        .share = a->pooling == SFIT_POOL_AVERAGE ? 1.0F / (float)job->window : 1.0F,
                        .adds_total = a->z.steps == 1 && step < a->y.steps - 1,
                        .keeps_total = a->z.steps == 1 && step > 0,
                        .adds_dz = job->op->accumulate,
                        .only_writes = !job->op->accumulate && a->z.steps == a->y.steps,
-                       .dz = a->dz.data,
                        .rate_gradient = a->rate_gradient.data,
-                       .bias_sums = job->bias_sums,
-                       .totals = (sfit_value *)job->room.over_time,
-                       .of_d = job->room.channels[0],
-                       .of_d_xhat = job->room.channels[1]};
+                       .bias_sums = job->bias_sums ? job->bias_sums + job->tile->channel : NULL,
+                       .totals = (sfit_value *)job->room.over_time};
 }
 
-SPECIALIZED void find_slopes_of(const cell_job *job, int64_t step, sfit_surrogate surrogate) {
-    const int64_t size = tile_vectors(job);
-    const sfit_value *membranes = (const sfit_value *)job->room.history + step * size;
-    sfit_value *slopes = (sfit_value *)job->room.state + size;
-    sfit_neuron n = job->neuron;
-    n.surrogate = surrogate;
-    for (int64_t i = 0; i < size; i++) {
-        slopes[i] = sfit_neuron_surrogate(&n, membranes[i]);
-    }
-}
-
-/* In a loop of their own, since a processor overlaps short chains of arithmetic better than long.
- */
-static void find_slopes(const cell_job *job, int64_t step) {
-    if (job->neuron.surrogate == SFIT_SURROGATE_ATAN) {
-        find_slopes_of(job, step, SFIT_SURROGATE_ATAN);
-    } else if (job->neuron.surrogate == SFIT_SURROGATE_SIGMOID) {
-        find_slopes_of(job, step, SFIT_SURROGATE_SIGMOID);
-    } else {
-        find_slopes_of(job, step, job->neuron.surrogate);
-    }
-}
-
-SPECIALIZED void backward(cell_job *job, form f, bool sums_only) {
+SPECIALIZED void backward(cell_job *job, form f, const sfit_neuron n, direction way) {
     const sfit_cell_args *a = &job->op->cell;
     for (int64_t step = a->y.steps - 1; step >= 0; step--) {
         if (sfit_neuron_is_cut_after(job->op->at.first_step + step, a->truncate)) {
             fill_state(job, 0.0F);
         }
-        if (!sums_only && a->sums.data && (a->per_step || step == a->y.steps - 1)) {
-            find_means(job, step);
+        if (has_new_terms(job, step, a->y.steps - 1)) {
+            find_terms(job, step);
+            if (way == BACK && a->sums.data) {
+                find_gradient_terms(job, step);
+            }
         }
-        if (f.dynamics == FOLDED) {
-            find_slopes(job, step);
-        }
-        const sfit_neuron n = job->neuron;
-        back_step b = back_step_at(job, f, step);
-        for (column col = before_columns(job, f, step, true); next_column(&col, f);) {
-            backward_column(&col, f, &n, &b, sums_only);
-        }
-        if (sums_only) {
+        back_step b = back_step_at(job, step);
+        run_step(job, f, step, &(step_work){.way = way, .neuron = &n, .back = &b});
+        if (way == BACK_FOR_SUMS && (a->per_step || step % STEPS_SUMMED_IN_FLOAT == 0)) {
             collect_sums(job, step);
         }
-        for (int kind = 0; f.dynamics == UNFOLDED && !sums_only && kind < SFIT_LEARNED_KINDS;
+        for (int kind = 0; f.dynamics == UNFOLDED && way == BACK && kind < SFIT_LEARNED_KINDS;
              kind++) {
             job->learned[kind] += sum_of_lanes(b.learned[kind]);
         }
+    }
+}
+
+/* The commonest surrogate is so little arithmetic that the branches on a neuron's kind would tell.
+ */
+SPECIALIZED void with_surrogate(cell_job *job, form f, direction way) {
+    sfit_neuron n = job->neuron;
+    if (f.plain && fires(f) && n.surrogate == SFIT_SURROGATE_ATAN && n.reset_gradient == 0.0F) {
+        n.surrogate = SFIT_SURROGATE_ATAN;
+        n.reset_gradient = 0.0F;
+        backward(job, f, n, way);
+    } else {
+        backward(job, f, n, way);
     }
 }
 
@@ -182,16 +144,18 @@ typedef struct tile_passes {
         with_reset(job, (form){__VA_ARGS__}, true);                                                \
     }                                                                                              \
     static void name##_sums(cell_job *job) {                                                       \
-        backward(job, (form){__VA_ARGS__}, true);                                                  \
+        with_surrogate(job, (form){__VA_ARGS__}, BACK_FOR_SUMS);                                   \
     }                                                                                              \
     static void name##_backward(cell_job *job) {                                                   \
-        backward(job, (form){__VA_ARGS__}, false);                                                 \
+        with_surrogate(job, (form){__VA_ARGS__}, BACK);                                            \
     }                                                                                              \
     static const tile_passes name = {name##_forward, name##_replay, name##_sums, name##_backward}
 
-PASSES(fp32_norm, SFIT_F32, NO_NEURON, 1, false);
-PASSES(bf16_norm, SFIT_BF16, NO_NEURON, 1, false);
-PASSES(fp32_integrator, SFIT_F32, INTEGRATOR, 1, false);
+PASSES(fp32_norm, SFIT_F32, NO_NEURON, 1, true);
+PASSES(bf16_norm, SFIT_BF16, NO_NEURON, 1, true);
+PASSES(any_norm, job->op->cell.z.storage, NO_NEURON, 1, false);
+PASSES(fp32_integrator, SFIT_F32, INTEGRATOR, 1, true);
+PASSES(any_integrator, job->op->cell.z.storage, INTEGRATOR, 1, false);
 PASSES(fp32_plain, SFIT_F32, FOLDED, 1, true);
 PASSES(bf16_plain, SFIT_BF16, FOLDED, 1, true);
 PASSES(fp32_plain_by_four, SFIT_F32, FOLDED, 4, true);
@@ -216,21 +180,21 @@ static bool is_integrator(const sfit_cell_args *a) {
            !a->rate_gradient.data;
 }
 
-static const tile_passes *norm_passes(const sfit_cell_args *a) {
-    return a->z.storage == SFIT_F32 ? &fp32_norm : &bf16_norm;
-}
-
 static const tile_passes *passes_for(const cell_job *job) {
     const sfit_cell_args *a = &job->op->cell;
     const bool fp32 = a->z.storage == SFIT_F32;
+    const bool fills_vectors = a->z.channels % LANES == 0;
+    if (!a->has_neuron && fills_vectors) {
+        return fp32 ? &fp32_norm : &bf16_norm;
+    }
     if (!a->has_neuron) {
-        return norm_passes(a);
+        return &any_norm;
     }
     if (a->neuron.unfolded) {
         return job->window == 1 ? &unpooled_unfolded : &any_unfolded;
     }
-    if (fp32 && is_integrator(a)) {
-        return &fp32_integrator;
+    if (is_integrator(a)) {
+        return fp32 && fills_vectors && !job->bias_sums ? &fp32_integrator : &any_integrator;
     }
     if (!is_plain(job)) {
         return job->window == 1 ? &unpooled_folded : &any_folded;
@@ -279,39 +243,41 @@ static void run_tiles(cell_job *job, const sfit_territory *mine) {
         place_tile(job, mine, site, channel, &tiles[1 - now]);
         job->tile = &tiles[now];
         job->next = &tiles[1 - now];
+        share_out_fetching(job);
         run_tile(job, passes);
     }
     job->tile = job->next = NULL;
 }
 
 /* Pixels past the last window get only the gradient that comes through the norm's statistics. */
-static void write_margins(cell_job job, sfit_cpu_part part) {
-    const sfit_cell_args *a = &job.op->cell;
-    tile_pass *const pass = norm_passes(a)->backward;
+static void write_margins(cell_job *job, sfit_cpu_part part) {
+    const sfit_cell_args *a = &job->op->cell;
+    tile_pass *const pass = any_norm.backward;
     const int64_t covered_rows = (int64_t)a->y.height * a->pool_size[0];
     const int64_t covered_columns = (int64_t)a->y.width * a->pool_size[1];
     const sfit_range lines = sfit_share((int64_t)a->z.samples * a->z.height, 1, part);
     cell_tile t = {0};
-    job.window = 1;
-    job.tile = job.next = &t;
+    job->window = 1;
+    job->tile = job->next = &t;
     for (t.channel = 0; t.channel < a->z.channels; t.channel += t.width) {
-        t.width = sfit_min(job.room.width, a->z.channels - t.channel);
+        t.width = sfit_min(job->room.width, a->z.channels - t.channel);
         for (int64_t line = lines.begin; line < lines.end; line++) {
             const int64_t row = line % a->z.height;
             for (int64_t x = row < covered_rows ? covered_columns : 0; x < a->z.width; x++) {
                 t.y_at[t.pixels] = NO_OUTPUT;
                 t.z_at[t.pixels++] = z_element(&a->z, line / a->z.height, row, x) + t.channel;
-                if (t.pixels == job.room.pixels) {
-                    pass(&job);
+                if (t.pixels == job->room.pixels) {
+                    pass(job);
                     t.pixels = 0;
                 }
             }
         }
         if (t.pixels > 0) {
-            pass(&job);
+            pass(job);
             t.pixels = 0;
         }
     }
+    job->tile = job->next = NULL;
 }
 
 /* CELL, CELL_SUMS and CELL_BACKWARD. */
@@ -324,11 +290,11 @@ void VARIANT(cell)(const sfit_op *op, sfit_cpu_part part) {
                     .window = (int64_t)a->pool_size[0] * a->pool_size[1],
                     .z_frame = sfit_pixels(&a->z) * a->z.channels,
                     .y_frame = sfit_pixels(&a->y) * y_units(&a->y, a->y.channels)};
+    job.lead = sfit_min(a->y.steps,
+                        sfit_ceil_div(FLOATS_AHEAD, job.room.pixels * job.window * job.room.width));
     for (int64_t k = 0; k < job.window; k++) {
         job.place_at[k] = z_element(&a->z, 0, k / a->pool_size[1], k % a->pool_size[1]);
     }
-    memset(job.room.channels[0], 0,
-           (size_t)(job.room.channels[1] - job.room.channels[0]) * 2 * sizeof(float));
     if (op->kind == SFIT_OP_CELL_SUMS) {
         job.sums = sfit_channel_sums_begin(op, &mine);
     }
@@ -343,6 +309,6 @@ void VARIANT(cell)(const sfit_op *op, sfit_cpu_part part) {
         memcpy(sfit_learned_sums_of(op, part), job.learned, sizeof job.learned);
     }
     if (op->kind == SFIT_OP_CELL_BACKWARD && a->pooling != SFIT_POOL_NONE) {
-        write_margins(job, part);
+        write_margins(&job, part);
     }
 }

@@ -144,9 +144,32 @@ LANEWISE double sum_of_lanes(sfit_value value) {
 }
 
 LANEWISE void add_lanes_to(double *sums, int count, sfit_value value) {
+    if (count == LANES) {
+#pragma omp simd
+        for (int i = 0; i < LANES; i++) {
+            sums[i] += (double)value[i];
+        }
+        return;
+    }
     for (int i = 0; i < count; i++) {
         sums[i] += (double)value[i];
     }
+}
+
+/* Each is multiplied by `factor` before it is rounded. */
+LANEWISE sfit_value load_double_lanes(const double *from, int count, double factor) {
+    sfit_value value = {0};
+    if (count == LANES) {
+#pragma omp simd
+        for (int i = 0; i < LANES; i++) {
+            value[i] = (float)(from[i] * factor);
+        }
+        return value;
+    }
+    for (int i = 0; i < count; i++) {
+        value[i] = (float)(from[i] * factor);
+    }
+    return value;
 }
 
 /* ---- Memory -------------------------------------------------------------------------------- */
@@ -277,10 +300,10 @@ LANEWISE void store_real_lanes(void *data, sfit_storage real, int64_t at, int co
     }
 }
 
-/* Into the second-level cache. The element need not exist. */
+/* The element need not exist. */
 LANEWISE void prefetch_real(const void *data, sfit_storage real, int64_t at) {
     const uintptr_t address = (uintptr_t)data + (uintptr_t)at * (real == SFIT_F32 ? 4U : 2U);
-    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+    __builtin_prefetch((const void *)address); // NOLINT(performance-no-int-to-ptr)
 }
 
 #endif

@@ -14,8 +14,8 @@ enum {
     TILE_FLOATS = 2048,      /* a step's few tiles stay in the first-level cache, */
     HISTORY_FLOATS = 49152,  /* and the membranes of all steps in the second */
     LEAST_TILE_FLOATS = 128, /* shorter runs of memory are slow to fetch */
-    MOST_TILE_WIDTH = 128,   /* leaves a tile enough rows to pay for each step's sums */
-    WORKING_TILES = 5
+    PART_ROW_FLOATS = 128,   /* a row that must be cut leaves a tile many rows to share its terms */
+    WORKING_TILES = 3
 };
 
 sfit_range sfit_share(int64_t total, int64_t unit, sfit_cpu_part part) {
@@ -173,21 +173,28 @@ static int64_t cell_floats(const sfit_op *op) {
            history_floats(op) * sfit_history_planes(&op->cell.neuron);
 }
 
+/* Whole rows make a tile's step one run of memory, which is the quickest to read. */
+static int64_t tile_width(int64_t channels, int64_t outputs, int64_t strip) {
+    if (sfit_ceil_to(channels, WORD_CHANNELS) <= sfit_min(outputs / strip, SFIT_TILE_MAX_WIDTH)) {
+        return channels;
+    }
+    return sfit_min(channels, sfit_min(outputs, PART_ROW_FLOATS) / WORD_CHANNELS * WORD_CHANNELS);
+}
+
 sfit_cell_layout sfit_cell_layout_of(const sfit_op *op, sfit_cpu_part part) {
     const int64_t window = cell_window(op);
+    const int64_t strip = window == 1 ? SFIT_STRIP_ROWS : 1;
     const int64_t outputs = history_floats(op) / kept_steps(op) / window;
-    const int64_t words = sfit_min(outputs, MOST_TILE_WIDTH) / WORD_CHANNELS;
-    const int64_t width = sfit_min(op->cell.z.channels, words * WORD_CHANNELS);
-    const int64_t padded = sfit_ceil_to(width, SFIT_LINE_FLOATS);
+    const int64_t width = tile_width(op->cell.z.channels, outputs, strip);
+    const int64_t pixels =
+        sfit_min(outputs / sfit_ceil_to(width, SFIT_LINE_FLOATS), SFIT_TILE_MAX_ROWS / window);
     const int64_t tile = largest_tile(op);
     float *floats = (float *)((char *)op->scratch.data + copies_bytes(op, part.count)) +
                     part.index * cell_floats(op);
-    return (sfit_cell_layout){.pixels =
-                                  (int32_t)sfit_min(outputs / padded, SFIT_TILE_MAX_ROWS / window),
+    return (sfit_cell_layout){.pixels = (int32_t)(pixels > strip ? pixels / strip * strip : pixels),
                               .width = (int32_t)width,
                               .state = floats,
                               .over_time = floats + 2 * tile,
-                              .channels = {floats + 3 * tile, floats + 3 * tile + padded},
                               .history = floats + WORKING_TILES * tile};
 }
 

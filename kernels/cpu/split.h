@@ -37,14 +37,15 @@ void sfit_cell_gradients_join(const sfit_op *op, int32_t parts);
 /* A cell takes a tile of neurons through all of time before it starts on the next. A tile is
  * `pixels` of y, with their windows of z, by `width` channels. */
 #define SFIT_TILE_MAX_ROWS 64
+#define SFIT_TILE_MAX_WIDTH 512
+#define SFIT_STRIP_ROWS 4 /* without a pool, so many pixels are worked on together */
 
 typedef struct sfit_cell_layout {
     int32_t pixels, width;
     /* In these, a tile's width is padded to whole cache lines. */
-    float *state;       /* two tiles */
-    float *over_time;   /* one tile */
-    float *channels[2]; /* a width each, one after the other */
-    float *history;     /* going backward, sfit_history_planes tiles for each step */
+    float *state;     /* two tiles */
+    float *over_time; /* one tile */
+    float *history;   /* going backward, sfit_history_planes tiles for each step */
 } sfit_cell_layout;
 
 /* The membrane and, if the neuron is unfolded, the state that the step began with. */

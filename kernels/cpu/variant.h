@@ -17,8 +17,13 @@
 /* Before a loop whose iterations are independent. */
 #define SIMD _Pragma("omp simd")
 
-/* For a loop that takes constant arguments, and needs a copy for each to vectorise. */
+/* For a loop that takes constant arguments, and needs a copy for each to vectorise. Without
+ * optimisation no copy would lose its dead branches, and they would take minutes to compile. */
+#ifdef __OPTIMIZE__
 #define SPECIALIZED static inline __attribute__((always_inline))
+#else
+#define SPECIALIZED static inline
+#endif
 
 typedef void sfit_kernel(const sfit_op *op, sfit_cpu_part part);
 typedef void sfit_join(const sfit_op *op, int32_t parts);

@@ -33,8 +33,9 @@ typedef struct sfit_unit {
     const sfit_layer *early_pool, *late_pool;
     const sfit_layer *view; /* a reshape between `weighted` and the neuron, whose shape z has */
     bool emit_membrane;
-    bool wide; /* its spikes could be packed, but are reals for the products that read them */
-    bool twin; /* runs the neuron of the unit before it again, for its membrane */
+    bool rectifies; /* its cell does the ReLU that follows */
+    bool wide;      /* its spikes could be packed, but are reals for the products that read them */
+    bool twin;      /* runs the neuron of the unit before it again, for its membrane */
 } sfit_unit;
 
 /* Light units followed by at most one that has weights. A block's backward pass runs in one loop

@@ -38,6 +38,7 @@ typedef struct sfit_cost_model {
     /* Whether convolutions and linear ops take only reals of the plan's precision, and add no bias.
      * Any other operand, and a bias, then costs a pass that the compiler may be able to spare. */
     bool dense_products;
+    bool cells_rectify;     /* whether a cell can do the ReLU that follows it */
     uint64_t context_bytes; /* an estimate of the device memory taken outside the arena */
     uint64_t host_bytes;    /* likewise of the host memory that a driver and its libraries take */
     int32_t queue_depth;    /* steps in flight; each has its own slot of batch buffers */

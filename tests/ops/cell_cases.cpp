@@ -65,7 +65,7 @@ struct Cell {
     }
 };
 
-// Returns the step at which the neuron came too near the threshold, or -1.
+// Returns the step at which the neuron came too near the threshold or a ReLU's corner, or -1.
 int64_t run_neuron(Cell &c, const Place &at) {
     const auto &[decay, synapse, threshold] = c.neuron.parameters;
     NeuronRun run = {{decay, synapse, threshold}, c.state(at, 0), c.state(at, 1), {}, {}, 0};
@@ -75,7 +75,11 @@ int64_t run_neuron(Cell &c, const Place &at) {
         if (c.args.has_neuron && !c.ties && run.margin < MARGIN) {
             return step;
         }
-        c.h[c.wide_index(at, step)] = c.args.has_neuron ? run.h.value : x;
+        const double h = c.args.has_neuron ? run.h.value : x;
+        if (c.args.rectifies && std::fabs(h) < MARGIN) {
+            return step;
+        }
+        c.h[c.wide_index(at, step)] = h;
         c.spikes[c.wide_index(at, step)] = run.spike.value;
     }
     for (int64_t plane = 0; plane < c.state_shape.steps; plane++) {
@@ -104,6 +108,9 @@ void pool_outputs(Cell &c) {
             })};
         }
         for (const size_t j : window) {
+            if (c.args.rectifies && c.h[j] < 0) {
+                continue;
+            }
             c.y[i] += (spikes ? c.spikes[j] : c.h[j]) / static_cast<double>(window.size());
             c.d[j] = c.dy[i] / static_cast<double>(window.size());
         }
@@ -165,7 +172,8 @@ void simulate(Maker &make, Cell &c) {
     c.state_in = make.floats(c.args.has_neuron && !c.ties && make.coin() ? states : 0, -1, 1.5);
     c.carry_in = make.floats(c.args.has_neuron && make.coin() ? states : 0);
     const bool all_reach_output = c.reaches_output(place_of(c.wide, count_of(c.wide) - 1));
-    c.rate_gradient = make.floats(c.args.has_neuron && all_reach_output && make.coin() ? 1 : 0);
+    const bool fires = c.args.has_neuron && c.args.neuron.fire_at != INFINITY;
+    c.rate_gradient = make.floats(fires && all_reach_output && make.coin() ? 1 : 0);
     c.bias.resize(!c.args.has_norm && make.coin() ? c.z_shape.channels : 0);
     std::generate(c.bias.begin(), c.bias.end(), [&] { return make.between(-1, 2) / 4.0; });
     c.h = c.spikes = c.d = Values(count_of(c.wide));
@@ -359,6 +367,7 @@ struct Recipe {
     // Of a common cell, these two are not left to chance.
     bool is_common = false, per_step = false;
     sfit_surrogate surrogate = SFIT_SURROGATE_ATAN;
+    bool integrates = false, rectifies = false; // a neuron that never fires, and a ReLU
 };
 
 void choose_pool(Maker &make, Shape shape, const Recipe &recipe, sfit_cell_args &a) {
@@ -384,7 +393,15 @@ void cell_case(Maker &make, Shape shape, const Recipe &recipe) {
     if (c.is_common) {
         c.neuron.coefficients.surrogate = recipe.surrogate;
     }
+    if (recipe.integrates) {
+        sfit_neuron &n = c.neuron.coefficients;
+        n.fire_at = INFINITY;
+        n.alpha = n.reset_gradient = 0;
+        n.surrogate = SFIT_SURROGATE_ATAN;
+        c.neuron.parameters[SFIT_LEARNED_THRESHOLD] = 1e30;
+    }
     sfit_cell_args &a = c.args;
+    a.rectifies = recipe.rectifies;
     a.has_neuron = has_neuron;
     a.has_norm = has_norm;
     a.per_step = per_step;
@@ -429,6 +446,21 @@ void cell_cases(Maker &make) {
         }
     }
     cell_case(make, {1, 1100, 1, 1, 70}, {SPIKES, FOLDED, true, false});
+}
+
+void relu_cell_cases(Maker &make) {
+    const Shape large[] = {
+        {2, 3, 13, 14, 32}, {1, 2, 5, 5, 528}, {3, 2, 3, 3, 256}, {1, 150, 2, 3, 48}};
+    for (int turn = 0; turn < 72; turn++) {
+        const Shape small = {make.between(1, 3), make.between(1, 9), make.between(1, 4),
+                             make.between(1, 4),
+                             make.coin() ? 16 * make.between(1, 3) : make.channels()};
+        Recipe recipe = {turn % 3 == 0 ? NORM_ONLY : MEMBRANE, FOLDED, make.between(0, 3) > 0,
+                         false};
+        recipe.integrates = recipe.output == MEMBRANE;
+        recipe.rectifies = turn % 3 < 2;
+        cell_case(make, turn < 12 ? large[turn / 3] : small, recipe);
+    }
 }
 
 // Sequences end at each edge of a GPU's segments and pages, and rows at those of its tiles.

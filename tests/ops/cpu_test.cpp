@@ -65,6 +65,11 @@ TEST_P(Ops, MatchTheReferences) {
                     IsEmpty())
             << group;
     }
+    for (const sfit_precision precision : {SFIT_PRECISION_FP32, SFIT_PRECISION_BF16}) {
+        sfit_device_config config = with_threads(GetParam().threads);
+        config.precision = precision;
+        EXPECT_THAT(op_cases::run(cpu(), config, "relu").failures, IsEmpty()) << precision;
+    }
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Ops,

@@ -15,12 +15,12 @@ namespace {
 const struct {
     const char *name;
     void (*make)(Maker &make);
-} GROUPS[] = {{"map", map_cases},        {"plain", plain_cases},    {"pool", pool_cases},
-              {"conv", conv_cases},      {"linear", linear_cases},  {"norm", norm_cases},
-              {"cell", cell_cases},      {"loss", loss_cases},      {"update", update_cases},
-              {"large", large_cases},    {"blocks", block_cases},   {"common", common_cell_cases},
-              {"wide", wide_cell_cases}, {"axes", axis_cases},      {"matmul", matmul_cases},
-              {"frame", frame_cases},    {"formula", formula_cases}};
+} GROUPS[] = {{"map", map_cases},        {"plain", plain_cases},     {"pool", pool_cases},
+              {"conv", conv_cases},      {"linear", linear_cases},   {"norm", norm_cases},
+              {"cell", cell_cases},      {"loss", loss_cases},       {"update", update_cases},
+              {"large", large_cases},    {"blocks", block_cases},    {"common", common_cell_cases},
+              {"wide", wide_cell_cases}, {"axes", axis_cases},       {"matmul", matmul_cases},
+              {"frame", frame_cases},    {"formula", formula_cases}, {"relu", relu_cell_cases}};
 
 // A back end's cost model and runtime, open. A call that fails throws its message.
 class Device {
@@ -134,7 +134,7 @@ std::vector<std::string> groups() {
     std::vector<std::string> names;
     for (const auto &group : GROUPS) {
         if (group.make != large_cases && group.make != block_cases &&
-            group.make != wide_cell_cases) {
+            group.make != wide_cell_cases && group.make != relu_cell_cases) {
             names.emplace_back(group.name);
         }
     }

@@ -22,7 +22,8 @@ struct Outcome {
 // "map", "plain", "axes", "matmul", "pool", "conv", "linear", "norm", "cell", "loss", "update" and
 // "common", whose cells take a GPU's fast kernels in 16 bits. `run` also knows "large", whose
 // tensors take tens of MiB, "blocks", whose layers cross the edges of the CPU's blocks and panels,
-// and "wide", whose common cells have a million neurons.
+// "wide", whose common cells have a million neurons, and "relu", for a back end whose cells
+// rectify.
 std::vector<std::string> groups();
 
 // Opens the back end, runs a group's cases in the precision of `config`, and closes it again.

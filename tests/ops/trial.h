@@ -143,6 +143,7 @@ void large_cases(Maker &make);
 void norm_cases(Maker &make);
 void cell_cases(Maker &make);
 void common_cell_cases(Maker &make);
+void relu_cell_cases(Maker &make);
 void wide_cell_cases(Maker &make);
 void formula_cases(Maker &make);
 void loss_cases(Maker &make);

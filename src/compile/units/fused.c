@@ -62,6 +62,18 @@ static void take_view(const sfit_lowering *l, int32_t *at, sfit_unit *unit) {
     }
 }
 
+/* A cell whose output is floats can apply a ReLU, which saves a pass in each direction. */
+static bool take_relu(const sfit_lowering *l, int32_t *at, const sfit_unit *unit) {
+    const sfit_layer *neuron = unit->neuron;
+    const bool gives_floats = neuron ? !neuron->spikes && !neuron->equations : unit->norm != NULL;
+    const sfit_layer *next = *at < l->layer_count ? &l->layers[*at] : NULL;
+    const bool is_relu = next && next->kind == SFIT_LAYER_ACTIVATION &&
+                         next->activation.type == SFIT_LEAKY_RELU &&
+                         next->activation.negative_slope == 0;
+    return l->target->costs->cells_rectify && gives_floats && is_relu &&
+           take(l, at, SFIT_LAYER_ACTIVATION);
+}
+
 /* Returns the index after the last layer taken. */
 static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     int32_t at = l->next_layer;
@@ -73,6 +85,7 @@ static int32_t take_run(const sfit_lowering *l, sfit_unit *unit) {
     unit->neuron = take_neuron(l, &at, unit);
     unit->emit_membrane = unit->neuron && (!l->facts[at - 1].value_is_read ||
                                            (!unit->neuron->spikes && !unit->neuron->equations));
+    unit->rectifies = take_relu(l, &at, unit);
     const bool fires = unit->neuron && unit->neuron->spikes && !unit->emit_membrane;
     unit->pool = fires && !sfit_is_recurrent(unit) ? take(l, &at, SFIT_LAYER_POOL) : NULL;
     if (unit->pool && !cell_can_pool(l, &unit->pool->pool.window, unit->neuron)) {

@@ -1,4 +1,5 @@
-/* A fused unit is any run of: a convolution or linear layer, a norm, a neuron and a pool. */
+/* A fused unit is any run of: a convolution or linear layer, a norm, a neuron, and a pool or a
+ * ReLU. */
 #ifndef SFIT_COMPILE_UNITS_FUSED_H
 #define SFIT_COMPILE_UNITS_FUSED_H
 

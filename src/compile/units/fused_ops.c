@@ -230,6 +230,7 @@ static sfit_cell_args *begin_cell(const fused *f, sfit_op_kind kind) {
     const bool is_written = sfit_has_equations(unit);
     sfit_cell_args *cell = &sfit_emit_tiled(f->e, is_written ? sfit_formula_op(kind) : kind)->cell;
     cell->pool_size[0] = cell->pool_size[1] = 1;
+    cell->rectifies = unit->rectifies;
     if (unit->norm) {
         cell->has_norm = true;
         cell->per_step = per_step(f);

@@ -208,6 +208,7 @@ static const sfit_cost_model COSTS = {.open = cpu_open,
                                       .close = cpu_close,
                                       .cost = sfit_cpu_cost,
                                       .on_host = true,
+                                      .cells_rectify = true,
                                       .queue_depth = 1,
                                       .link_host_bytes = UINT64_C(12)
                                                          << 20U, /* Open MPI 4.1, measured */
