@@ -65,7 +65,7 @@ static SFIT_DEVICE_FUNCTION unsigned cell_stripe(const cell_args &args) {
 }
 
 static SFIT_DEVICE_FUNCTION int window_lanes(const cell_args &args) {
-    return args.grid.tiling.lanes * args.grid.slots;
+    return args.grid.tiling.lanes * args.grid.window_places;
 }
 
 /* Threads with nothing to do still take part in shuffles and barriers, with counts of zero. */
@@ -83,16 +83,17 @@ SFIT_DEVICE_FUNCTION cell_place locate(const cell_args &args, int64_t first_wind
     const sfit_cell_args &cell = args.cell;
     const sfit_cuda_cell_grid &grid = args.grid;
     const int lanes = grid.tiling.lanes;
-    const int slot = thread_in_block() / lanes & (grid.slots - 1);
+    const int in_window = thread_in_block() / lanes & (grid.window_places - 1);
     const int64_t window = first_window + thread_in_block() / window_lanes(args);
     const int64_t line = window / grid.windows_wide;
     const int64_t sample = line / grid.windows_high;
     const int y_row = static_cast<int>(line - sample * grid.windows_high);
     const int y_column = static_cast<int>(window - line * grid.windows_wide);
-    const int row = y_row * cell.pool_size[0] + slot / cell.pool_size[1];
-    const int column = y_column * cell.pool_size[1] + slot % cell.pool_size[1];
-    const bool exists = window < grid.windows && slot < cell.pool_size[0] * cell.pool_size[1] &&
-                        row < cell.z.height && column < cell.z.width;
+    const int row = y_row * cell.pool_size[0] + in_window / cell.pool_size[1];
+    const int column = y_column * cell.pool_size[1] + in_window % cell.pool_size[1];
+    const bool exists = window < grid.windows &&
+                        in_window < cell.pool_size[0] * cell.pool_size[1] && row < cell.z.height &&
+                        column < cell.z.width;
     const bool has_output = exists && y_row < cell.y.height && y_column < cell.y.width;
     const int64_t pixels = sfit_pixels(&cell.z);
     const int64_t pixel = static_cast<int64_t>(row) * cell.z.width + column;
@@ -102,7 +103,7 @@ SFIT_DEVICE_FUNCTION cell_place locate(const cell_args &args, int64_t first_wind
         (static_cast<int>(cell_tile(args)) * lanes + (thread_in_block() & (lanes - 1))) * A::width;
     place.z_count = exists ? channels_from<A>(place.channel, cell.z.channels) : 0;
     place.neuron_count = has_output ? place.z_count : 0;
-    place.leads = has_output && slot == 0;
+    place.leads = has_output && in_window == 0;
     place.z_element = (sample * cell.z.steps * pixels + pixel) * cell.z.channels + place.channel;
     place.sample = sample;
     place.state_element =

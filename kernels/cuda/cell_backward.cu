@@ -29,22 +29,22 @@ struct backward_args : cell_args {
 template <typename A>
 class history {
   public:
-    static SFIT_DEVICE_FUNCTION void keep(int slot, const values<A> &h) {
+    static SFIT_DEVICE_FUNCTION void keep(int tick, const values<A> &h) {
         raw_vector vector = {};
         SFIT_FOR_CHANNELS(i) {
             vector.at[i % 4] = __float_as_uint(h.at[i]);
             if (i % 4 == 3) {
-                entry(slot, i / 4) = vector;
+                entry(tick, i / 4) = vector;
             }
         }
     }
 
-    static SFIT_DEVICE_FUNCTION values<A> recall(int slot) {
+    static SFIT_DEVICE_FUNCTION values<A> recall(int tick) {
         values<A> h;
         raw_vector vector = {};
         SFIT_FOR_CHANNELS(i) {
             if (i % 4 == 0) {
-                vector = entry(slot, i / 4);
+                vector = entry(tick, i / 4);
             }
             h.at[i] = __uint_as_float(vector.at[i % 4]);
         }
@@ -52,9 +52,9 @@ class history {
     }
 
   private:
-    static SFIT_DEVICE_FUNCTION raw_vector &entry(int slot, int part) {
+    static SFIT_DEVICE_FUNCTION raw_vector &entry(int tick, int part) {
         __shared__ raw_vector membranes[SEGMENT][A::width / 4][THREADS];
-        return membranes[static_cast<unsigned>(slot) % SEGMENT][part][thread_in_block()];
+        return membranes[static_cast<unsigned>(tick) % SEGMENT][part][thread_in_block()];
     }
 };
 

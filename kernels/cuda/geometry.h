@@ -81,11 +81,11 @@ SFIT_INLINE int64_t sfit_cuda_column_scratch(const sfit_tensor *x, int64_t group
     return sfit_cuda_align(sfit_cuda_sums_bytes(stripes + groups - 1, x->channels));
 }
 
-/* A pool window's pixels lie in one warp, on `slots` sets of lanes. Windows that the edge cuts
- * short are counted in the backward passes, since the norm gives their pixels a gradient. */
+/* A pool window's pixels lie in one warp, on `window_places` sets of lanes. Windows that the edge
+ * cuts short are counted in the backward passes, since the norm gives their pixels a gradient. */
 typedef struct sfit_cuda_cell_grid {
     sfit_cuda_tiling tiling;
-    int32_t slots, windows_high, windows_wide;
+    int32_t window_places, windows_high, windows_wide;
     int64_t windows; /* in all samples */
 } sfit_cuda_cell_grid;
 
@@ -94,16 +94,17 @@ SFIT_INLINE sfit_cuda_cell_grid sfit_cuda_cell_grid_for(const sfit_op *op) {
     const bool forward = op->kind == SFIT_OP_CELL;
     const int64_t channels = sfit_cuda_stored_channels(&cell->y);
     sfit_cuda_cell_grid grid;
-    grid.slots = sfit_cuda_power_of_two((int64_t)cell->pool_size[0] * cell->pool_size[1]);
+    grid.window_places = sfit_cuda_power_of_two((int64_t)cell->pool_size[0] * cell->pool_size[1]);
     grid.windows_high =
         forward ? cell->y.height : (int32_t)sfit_ceil_div(cell->z.height, cell->pool_size[0]);
     grid.windows_wide =
         forward ? cell->y.width : (int32_t)sfit_ceil_div(cell->z.width, cell->pool_size[1]);
     grid.windows = (int64_t)cell->z.samples * grid.windows_high * grid.windows_wide;
-    grid.tiling = sfit_cuda_tile(sfit_ceil_div(channels, sfit_cuda_thread_channels(&cell->z)),
-                                 sfit_min(SFIT_CUDA_LINE_LANES, SFIT_CUDA_WARP / grid.slots));
+    grid.tiling =
+        sfit_cuda_tile(sfit_ceil_div(channels, sfit_cuda_thread_channels(&cell->z)),
+                       sfit_min(SFIT_CUDA_LINE_LANES, SFIT_CUDA_WARP / grid.window_places));
     grid.tiling.stripes =
-        sfit_ceil_div(grid.windows, SFIT_CUDA_THREADS / (grid.tiling.lanes * grid.slots));
+        sfit_ceil_div(grid.windows, SFIT_CUDA_THREADS / (grid.tiling.lanes * grid.window_places));
     if (!forward) {
         const int64_t blocks = (op->kind == SFIT_OP_CELL_SUMS ? 1 : 4) * SFIT_CUDA_SUMMING_BLOCKS;
         grid.tiling.stripes =

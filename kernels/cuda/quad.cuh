@@ -8,7 +8,7 @@
  *
  * Time is cut into segments, whose loops are unrolled. Their arrays then live in registers, and
  * all of a segment's z is on its way from memory at once. The short segment comes first in time,
- * and leaves its last slots empty. Blocks stay to take many quads, which pays for their setup. */
+ * and leaves its last ticks empty. Blocks stay to take many quads, which pays for their setup. */
 #ifndef SFIT_KERNELS_CUDA_QUAD_CUH
 #define SFIT_KERNELS_CUDA_QUAD_CUH
 
@@ -204,7 +204,7 @@ SFIT_DEVICE_FUNCTION void for_quads(const quad_args &args, const quad_thread &me
     }
 }
 
-/* A segment's steps, which fill its first slots. */
+/* A segment's steps. A tick is a step's place in the segment; they fill the first ones. */
 struct time_span {
     int begin, count;
 };
@@ -215,25 +215,25 @@ static SFIT_DEVICE_FUNCTION time_span span_of(const quad_args &args, int segment
     return {end - count, count};
 }
 
-/* These call take(slot) for each slot that is filled. One jump passes all the empty ones. */
+/* These call take(tick) for each tick that is filled. One jump passes all the empty ones. */
 template <typename Take>
-SFIT_DEVICE_FUNCTION void for_slots(const time_span &span, const Take &take) {
-    SFIT_UNROLLED(slot, SEGMENT) {
-        if (slot > 0 && slot >= span.count) {
+SFIT_DEVICE_FUNCTION void for_ticks(const time_span &span, const Take &take) {
+    SFIT_UNROLLED(tick, SEGMENT) {
+        if (tick > 0 && tick >= span.count) {
             break;
         }
-        take(slot);
+        take(tick);
     }
 }
 
-template <int SLOT = 0, typename Take>
-SFIT_DEVICE_FUNCTION void for_slots_backward(const time_span &span, const Take &take) {
-    if constexpr (SLOT + 1 < SEGMENT) {
-        if (SLOT + 1 < span.count) {
-            for_slots_backward<SLOT + 1>(span, take);
+template <int TICK = 0, typename Take>
+SFIT_DEVICE_FUNCTION void for_ticks_backward(const time_span &span, const Take &take) {
+    if constexpr (TICK + 1 < SEGMENT) {
+        if (TICK + 1 < span.count) {
+            for_ticks_backward<TICK + 1>(span, take);
         }
     }
-    take(SLOT);
+    take(TICK);
 }
 
 /* ---- A quad's values ----------------------------------------------------------------------- */
@@ -302,8 +302,8 @@ struct segment_pairs {
 
     SFIT_DEVICE_FUNCTION void load(const quad_reach &reach, char *first, const time_span &span) {
         char *at = first + uint64_t{reach.step} * static_cast<unsigned>(span.begin);
-        for_slots(span, [&](int slot) {
-            of[slot] = load_pairs<COUNT>(reach, at);
+        for_ticks(span, [&](int tick) {
+            of[tick] = load_pairs<COUNT>(reach, at);
             at += reach.step;
         });
     }

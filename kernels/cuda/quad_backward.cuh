@@ -155,15 +155,15 @@ static SFIT_DEVICE_FUNCTION void enter_quad_segment(const quad_backward_args &ar
 template <typename F>
 struct quad_segment {
     time_span span;
-    int row; /* of its first slot, in the tables */
+    int row; /* of its first tick, in the tables */
     segment_pairs<PLACES> z;
     segment_pairs<F::outputs> dy;
     quad_values h[SEGMENT];
 
     SFIT_DEVICE_FUNCTION void replay(const quad_thread &me, const drive_table &drives,
                                      quad_values &u) {
-        for_slots(span, [&](int slot) {
-            h[slot] = advance_quad<F>(me.neuron, drives.at(row + slot), z.of[slot], u);
+        for_ticks(span, [&](int tick) {
+            h[tick] = advance_quad<F>(me.neuron, drives.at(row + tick), z.of[tick], u);
         });
     }
 
@@ -178,15 +178,15 @@ struct quad_segment {
         SFIT_FOR_NEURONS(p, c) {
             turns[1].at[p][c] = g.du.at[p][c] * by.one;
         }
-        for_slots_backward(span, [&](int slot) {
-            quad_values &du = turns[(slot + 1) % 2];
-            quad_values &dh = turns[slot % 2];
-            quad_values ds = spike_gradients<F>(me.neuron, h[slot], dy.of[slot]);
+        for_ticks_backward(span, [&](int tick) {
+            quad_values &du = turns[(tick + 1) % 2];
+            quad_values &dh = turns[tick % 2];
+            quad_values ds = spike_gradients<F>(me.neuron, h[tick], dy.of[tick]);
             if (is_irregular) {
-                add_irregularities(args, span.begin + slot, ds, du, g);
+                add_irregularities(args, span.begin + tick, ds, du, g);
             }
-            dh = retreat_quad(by, me.neuron.if_silent.scale, h[slot], ds, du);
-            use.take(me, row + slot, z.of[slot], dh);
+            dh = retreat_quad(by, me.neuron.if_silent.scale, h[tick], ds, du);
+            use.take(me, row + tick, z.of[tick], dh);
         });
         g.du = turns[0];
     }

@@ -104,9 +104,9 @@ static SFIT_KERNEL quad_forward_kernel(const quad_args args) {
             segment_pairs<PLACES> z;
             z.load(me.z, first, span);
             drives.turn_to(args, me, page_of(args, after), [](const auto &, const auto &) {});
-            for_slots(span, [&](int slot) {
+            for_ticks(span, [&](int tick) {
                 const quad_values h =
-                    advance_quad<F>(me.neuron, drives.at(row + slot), z.of[slot], u);
+                    advance_quad<F>(me.neuron, drives.at(row + tick), z.of[tick], u);
                 const unsigned spikes = quad_spikes<Emitter<F>>(me.neuron, h) & mine;
                 fired += __popc(spikes);
                 emitter.emit(me, spikes);

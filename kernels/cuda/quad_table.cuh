@@ -1,6 +1,6 @@
 /* The fast cell kernels' constants for each channel, and the step forward that uses them.
  *
- * A block works the constants out once, into a table in shared memory with a row for each slot. A
+ * A block works the constants out once, into a table in shared memory with a row for each tick. A
  * step then gets them in one instruction, whether they came from a norm, a bias or neither. The
  * table has room for a *page* of two segments. Only a longer sequence with statistics for each step
  * has to turn pages, and so pay for barriers. */

@@ -88,7 +88,7 @@ TEST_P(Sequences, TrainAsOnTheCpu) {
     const choices::Space space = choices::space_of(model.get(), on_gpu(options));
     for (const int32_t layout : {0, space.layouts / 2}) {
         const int32_t mode = layout == 0 ? SFIT_RECOMPUTE : SFIT_KEEP;
-        const choices::Choice choice = {layout, 2, std::vector<int32_t>(space.stages, mode)};
+        const choices::Choice choice = {layout, 2, std::vector<int32_t>(space.blocks, mode)};
         const parity::Plan plan = choices::plan_with(model.get(), on_gpu(options), choice);
         for (const auto &[tensor, values] : choices::train(plan.get(), 1, true)) {
             const parity::Floats &wanted = expected.at(tensor);
@@ -119,7 +119,7 @@ class Plans : public OnGpu {
             const choices::Space space = choices::space_of(model.get(), options);
             const choices::Choice choice = choices::random_choice(space, random);
             const auto kept = choices::plan_with(model.get(), options,
-                                                 {0, 1, std::vector<int32_t>(space.stages)});
+                                                 {0, 1, std::vector<int32_t>(space.blocks)});
             const auto other = choices::plan_with(model.get(), options, choice);
             EXPECT_TRUE(choices::same_updates(choices::initial_weights(kept.get(), seed),
                                               choices::train(kept.get(), seed, false),
@@ -184,9 +184,9 @@ TEST_P(Steps, TwoInFlightGiveTheBitsOfOneAtATime) {
 TEST_P(Steps, RecomputingGivesTheBitsOfKeeping) {
     const parity::Case c = parity::load("mini_vgg16");
     const sfit_plan_options options = on_gpu(c.options());
-    const size_t stages = choices::space_of(c.model.get(), options).stages;
+    const size_t blocks = choices::space_of(c.model.get(), options).blocks;
     const auto train = [&](int32_t option) {
-        const choices::Choice choice = {0, 1, std::vector<int32_t>(stages, option)};
+        const choices::Choice choice = {0, 1, std::vector<int32_t>(blocks, option)};
         return choices::train(choices::plan_with(c.model.get(), options, choice).get(), 1, true);
     };
     EXPECT_TRUE(train(SFIT_KEEP) == train(SFIT_RECOMPUTE));

@@ -134,30 +134,30 @@ Choice random_choice(const Space &space, std::mt19937 &random) {
     Choice choice;
     choice.layout = static_cast<int32_t>(random() % space.layouts);
     choice.checkpoints = static_cast<int32_t>(1 + random() % 4);
-    for (int32_t block = 0; block < space.stages; block++) {
+    for (int32_t block = 0; block < space.blocks; block++) {
         choice.options.push_back(static_cast<int32_t>(random() % space.options));
     }
     const int32_t sum = std::accumulate(choice.options.begin(), choice.options.end(), 0);
     choice.room = static_cast<sfit_room>(sum % SFIT_ROOMS);
     // A run ends early at a time loop, and swallows those that would begin inside it.
     std::mt19937 more(sum + choice.checkpoints);
-    for (int32_t block = 0; block < space.stages; block++) {
+    for (int32_t block = 0; block < space.blocks; block++) {
         choice.runs.push_back(more() % 3 ? 0 : static_cast<int32_t>(1 + more() % 6));
     }
     return choice;
 }
 
 Choice one_run(const Space &space, int32_t option) {
-    return {0, 1, std::vector<int32_t>(space.stages, option), SFIT_ROOM_NONE,
-            std::vector<int32_t>(space.stages, space.stages)};
+    return {0, 1, std::vector<int32_t>(space.blocks, option), SFIT_ROOM_NONE,
+            std::vector<int32_t>(space.blocks, space.blocks)};
 }
 
 std::vector<Choice> covering_choices(const Space &space, int mixtures) {
-    std::seed_seq seed{space.stages, space.layouts};
+    std::seed_seq seed{space.blocks, space.layouts};
     std::mt19937 random(seed);
     std::vector<Choice> all;
     for (int32_t option = 0; option < space.options; option++) {
-        all.push_back({0, 1, std::vector<int32_t>(space.stages, option)});
+        all.push_back({0, 1, std::vector<int32_t>(space.blocks, option)});
     }
     all.push_back(one_run(space, space.options - 1));
     for (int32_t at = 1; at < space.layouts + mixtures; at++) {

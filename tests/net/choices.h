@@ -27,7 +27,7 @@ std::string describe(const Choice &choice);
 
 // What a model and its options leave to choose.
 struct Space {
-    int32_t stages = 0, layouts = 0, options = 0;
+    int32_t blocks = 0, layouts = 0, options = 0;
 };
 
 // Small enough that the tests' linear layers are updated a few rows at a time.

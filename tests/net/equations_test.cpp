@@ -14,7 +14,7 @@ void expect_same_under_every_choice(const parity::Model &model) {
     options.input_gradient = true;
     const choices::Space space = choices::space_of(model.get(), options);
     const parity::Plan plain =
-        choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+        choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.blocks)});
     std::mt19937 random(model->layer_count);
     passes::Problem problem(plain->target, 3, random);
     problem.weights = start;

@@ -33,7 +33,7 @@ TEST_P(RandomGraph, GivesTheGradientsOfKeepingEverything) {
     options.threads = seed % 8 ? 1 : 2;
     const choices::Space space = choices::space_of(model.get(), options);
     const parity::Plan plain =
-        choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+        choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.blocks)});
     const parity::Weights start = choices::initial_weights(plain.get(), seed);
     const parity::Weights expected = choices::train(plain.get(), seed, false);
     ASSERT_FALSE(choices::same_updates(start, start, expected)) << "nothing was learnt";
@@ -151,7 +151,7 @@ class Replay : public testing::Test {
   protected:
     parity::Weights train(int32_t layout, int32_t checkpoints, int32_t option, uint32_t seed = 1) {
         const choices::Choice choice = {layout, checkpoints,
-                                        std::vector<int32_t>(space.stages, option)};
+                                        std::vector<int32_t>(space.blocks, option)};
         return choices::train(choices::plan_with(model.get(), options, choice).get(), seed, true);
     }
 

@@ -258,7 +258,7 @@ TEST_P(RandomPlans, TheSearchAgreesWithBruteForce) {
     parity::Model model;
     do {
         model = parity::parse(choices::random_model(random, 2));
-    } while (choices::space_of(model.get(), options).stages > (GetParam() < 2 ? 4 : 3));
+    } while (choices::space_of(model.get(), options).blocks > (GetParam() < 2 ? 4 : 3));
     choices::with_planner(model.get(), options, [](const sfit_planner &planner) {
         const std::map<uint64_t, double> fastest = BruteForce(planner).fastest;
         ASSERT_EQ(sfit_search_least_bytes(planner.search), fastest.begin()->first);

@@ -13,7 +13,7 @@ TEST(Sequences, EveryChoiceGivesTheGradientsOfKeepingEverything) {
         options.threads = 1;
         const choices::Space space = choices::space_of(model.get(), options);
         const parity::Plan plain =
-            choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+            choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.blocks)});
         const parity::Weights start = choices::initial_weights(plain.get(), ++seed);
         const parity::Weights expected = choices::train(plain.get(), seed, false);
         ASSERT_FALSE(choices::same_updates(start, start, expected)) << "nothing was learnt";

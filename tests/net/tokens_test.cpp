@@ -90,7 +90,7 @@ TEST(Tokens, EveryChoiceGivesTheGradientsOfKeepingEverything) {
         options.threads = 1;
         const choices::Space space = choices::space_of(model.get(), options);
         const parity::Plan plain =
-            choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+            choices::plan_with(model.get(), options, {0, 1, std::vector<int32_t>(space.blocks)});
         EXPECT_EQ(ops_of_kind(plain, SFIT_OP_RESHAPE), 2); // the last layer's, there and back
         const parity::Weights start = choices::initial_weights(plain.get(), 1);
         const parity::Weights expected = choices::train(plain.get(), 1, false);
@@ -128,7 +128,7 @@ TEST(Tokens, AReshapeDoesNotPartAConvolutionFromItsNormAndNeuron) {
 
     const choices::Space space = choices::space_of(fused.get(), options);
     const parity::Plan plain =
-        choices::plan_with(fused.get(), options, {0, 1, std::vector<int32_t>(space.stages)});
+        choices::plan_with(fused.get(), options, {0, 1, std::vector<int32_t>(space.blocks)});
     EXPECT_EQ(ops_of_kind(plain, SFIT_OP_CELL), 2);
     for (const choices::Choice &choice : choices::covering_choices(space, 3)) {
         const parity::Plan plan = choices::plan_with(fused.get(), options, choice);

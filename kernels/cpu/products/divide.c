@@ -98,7 +98,7 @@ static int32_t gutter_of(const sfit_product *p, int axis) {
     return sfit_tap_shift(p, axis, p->window.size[axis] - 1) - sfit_tap_shift(p, axis, 0);
 }
 
-/* Covers `taps` pixels from `first` on. Spare slots go to both ends, where each saves a point. */
+/* Covers `taps` pixels from `first` on. Spare places go to both ends, where each saves a point. */
 static void add_pieces(sfit_pieces *pieces, int32_t first, int32_t taps) {
     const int32_t count = (taps + 2) / 3;
     const int32_t lead = 3 * count > taps;
@@ -126,10 +126,10 @@ sfit_pieces sfit_pieces_of(const sfit_product *p, int axis) {
 }
 
 uint32_t sfit_live_points(const sfit_product *p, int axis, int32_t origin, int32_t phase) {
-    static const uint32_t OF_SLOT[] = {0x1F, 0x1E, 0x3E};
+    static const uint32_t OF_PLACE[] = {0x1F, 0x1E, 0x3E};
     uint32_t points = 0;
-    for (int32_t slot = 0; slot < 3; slot++) {
-        points |= sfit_piece_tap(p, axis, origin, phase, slot) >= 0 ? OF_SLOT[slot] : 0;
+    for (int32_t place = 0; place < 3; place++) {
+        points |= sfit_piece_tap(p, axis, origin, phase, place) >= 0 ? OF_PLACE[place] : 0;
     }
     return points;
 }
@@ -188,7 +188,7 @@ static int64_t even_part(int64_t total, int64_t most, int64_t unit) {
     return sfit_ceil_to(sfit_ceil_div(total, sfit_ceil_div(total, most)), unit);
 }
 
-/* Columns for the spikes of one pixel to have enough slots. */
+/* Columns for the spikes of one pixel to have enough addends. */
 static int64_t spike_columns(const sfit_product *p) {
     const int64_t phases = (int64_t)p->window.stride[0] * p->window.stride[1];
     return sfit_min(sfit_whole_lines(p->out), p->taps >= 4 * phases ? 64 : 128);
@@ -218,7 +218,7 @@ static void divide_spikes(const sfit_product *p, sfit_division *d) {
     d->block = sfit_max(d->block, 1);
     d->own_floats[0] = sfit_grid_spacing(&g, d->block) * d->column_panel;
     d->own_floats[1] = 2 * planes * sfit_grid_positions(&g, d->block);
-    d->own_floats[2] = SFIT_SPIKE_CHUNK * SFIT_SPIKE_SLOTS * SFIT_LINE_FLOATS;
+    d->own_floats[2] = SFIT_SPIKE_CHUNK * SFIT_SPIKE_ADDENDS * SFIT_LINE_FLOATS;
     if (p->pass == SFIT_WEIGHT_GRADIENT) {
         d->depth_panel = even_part(p->in, 256, SFIT_SPIKE_CHUNK);
         d->own_floats[2] = d->depth_panel * p->taps * d->column_panel;

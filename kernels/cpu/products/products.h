@@ -112,7 +112,7 @@ void sfit_join_bands(const sfit_product *p, const sfit_division *d, const void *
 #define SFIT_LIST_COLUMNS 32
 #define SFIT_LIST_ROOM (SFIT_LIST_DEPTH + 8) /* the most entries that making a list writes */
 #define SFIT_SPIKE_CHUNK 64                  /* bits in a mask */
-#define SFIT_SPIKE_SLOTS 9                   /* vectors that one spike adds at once */
+#define SFIT_SPIKE_ADDENDS 9                 /* vectors that one spike adds at once */
 #define SFIT_SPIKE_PLANES 8                  /* bits in a count */
 #define SFIT_SPIKE_MOST_TAPS 49
 
@@ -214,17 +214,17 @@ typedef struct sfit_pieces {
 /* The count may be too large, and only the first origins are then given. */
 sfit_pieces sfit_pieces_of(const sfit_product *p, int axis);
 
-/* The filter's tap in one of the three slots of the piece at `origin`, or -1 if it has none. */
+/* The filter's tap in one of the three places of the piece at `origin`, or -1 if it has none. */
 static inline int32_t sfit_piece_tap(const sfit_product *p, int axis, int32_t origin, int32_t phase,
-                                     int32_t slot) {
+                                     int32_t place) {
     const int64_t stride = p->window.stride[axis];
-    const int64_t tap =
-        p->window.padding[axis] + (p->pass == SFIT_INPUT_GRADIENT ? phase - (origin + slot) * stride
-                                                                  : origin + slot * stride);
+    const int64_t tap = p->window.padding[axis] + (p->pass == SFIT_INPUT_GRADIENT
+                                                       ? phase - (origin + place) * stride
+                                                       : origin + place * stride);
     return tap >= 0 && tap < p->window.size[axis] ? (int32_t)tap : -1;
 }
 
-/* A bit for each of the six points at which a piece is not 0. The first point is its first slot
+/* A bit for each of the six points at which a piece is not 0. The first point is its first place
  * alone, and the last its last, so a shorter piece needs fewer products. */
 uint32_t sfit_live_points(const sfit_product *p, int axis, int32_t origin, int32_t phase);
 

@@ -1,13 +1,14 @@
 /* Products that visit only the spikes of x, by scanning masks of 64 bits.
  *
- * A spike adds up to nine vectors, its slots, from a table in the first-level cache to sums in
- * registers. A slot is a tap and a vector of y's channels. Going forward a mask is 64 channels of a
- * pixel and the table holds weights; for the weight gradient a mask is 64 positions of a channel
- * and the table is y's gradient on the grid. Counts go a binary digit, or plane, at a time. */
+ * A spike adds up to nine vectors, its addends, from a table in the first-level cache to sums in
+ * registers. An addend is a tap and a vector of y's channels. Going forward a mask is 64 channels
+ * of a pixel and the table holds weights; for the weight gradient a mask is 64 positions of a
+ * channel and the table is y's gradient on the grid. Counts go a binary digit, or plane, at a time.
+ */
 #include "kernels/cpu/products/masks.h"
 
 enum {
-    SLOTS = SFIT_SPIKE_SLOTS,
+    ADDENDS = SFIT_SPIKE_ADDENDS,
     SPAN = 6 /* masks of positions whose table fits in the first-level cache */
 };
 
@@ -28,12 +29,12 @@ typedef struct phase {
     int32_t count, tap[SFIT_SPIKE_MOST_TAPS], distance[SFIT_SPIKE_MOST_TAPS];
 } phase;
 
-/* The slots that are added together. */
+/* The addends that are added together. */
 typedef struct group {
     int count;
-    int32_t tap[SLOTS];
-    int64_t column[SLOTS];
-    float *grid[SLOTS]; /* where the output of a spike at position 0 lies */
+    int32_t tap[ADDENDS];
+    int64_t column[ADDENDS];
+    float *grid[ADDENDS]; /* where the output of a spike at position 0 lies */
 } group;
 
 static block block_of(const sfit_task *task, sfit_range pieces) {
@@ -73,10 +74,10 @@ static phase phase_of(const block *b, int32_t leader) {
     return result;
 }
 
-/* The group that starts at slot `first`, of as few equal groups as will do. */
+/* The group that starts at addend `first`, of as few equal groups as will do. */
 static group group_at(const block *b, const phase *ph, int64_t first) {
     const int64_t left = b->vectors * ph->count - first;
-    group g = {.count = (int)sfit_ceil_div(left, sfit_ceil_div(left, SLOTS))};
+    group g = {.count = (int)sfit_ceil_div(left, sfit_ceil_div(left, ADDENDS))};
     for (int i = 0; i < g.count; i++) {
         const int64_t vector = (first + i) / ph->count;
         const int64_t tap = (first + i) % ph->count;
@@ -165,7 +166,7 @@ static unsigned gather_masks(const block *b, const phase *ph, int64_t channel) {
 
 /* ---- The inner loops ----------------------------------------------------------------------- */
 
-/* One plane's masks, and a group's rows of weights or of gradients: [channel][slot] vectors. */
+/* One plane's masks, and a group's rows of weights or of gradients: [channel][addend] vectors. */
 typedef struct sweep {
     const mask *masks;
     int64_t positions, channels;
@@ -173,9 +174,9 @@ typedef struct sweep {
     float worth; /* of a set bit */
 } sweep;
 
-LANEWISE void spread_weights(const sweep s, const group *g, int slots) {
-    float *grid[SLOTS];
-    UNROLLED for (int j = 0; j < slots; j++) {
+LANEWISE void spread_weights(const sweep s, const group *g, int addends) {
+    float *grid[ADDENDS];
+    UNROLLED for (int j = 0; j < addends; j++) {
         grid[j] = g->grid[j];
     }
     for (int64_t position = 0; position < s.positions; position++) {
@@ -183,54 +184,54 @@ LANEWISE void spread_weights(const sweep s, const group *g, int slots) {
         if (!spikes) {
             continue;
         }
-        sfit_value sums[SLOTS] = {0};
+        sfit_value sums[ADDENDS] = {0};
         for (; spikes; spikes &= spikes - 1) {
-            const float *row = s.rows + (size_t)__builtin_ctzll(spikes) * slots * LANES;
-            UNROLLED for (int j = 0; j < slots; j++) {
+            const float *row = s.rows + (size_t)__builtin_ctzll(spikes) * addends * LANES;
+            UNROLLED for (int j = 0; j < addends; j++) {
                 sums[j] += load_vector(row + j * LANES);
             }
         }
-        UNROLLED for (int j = 0; j < slots; j++) {
+        UNROLLED for (int j = 0; j < addends; j++) {
             float *to = grid[j] + position * LANES;
             store_vector(to, multiply_add(sums[j], sfit_all(s.worth), load_vector(to)));
         }
     }
 }
 
-LANEWISE void collect_gradients(const sweep s, const group *g, int slots) {
-    const float *grid[SLOTS];
-    UNROLLED for (int j = 0; j < slots; j++) {
+LANEWISE void collect_gradients(const sweep s, const group *g, int addends) {
+    const float *grid[ADDENDS];
+    UNROLLED for (int j = 0; j < addends; j++) {
         grid[j] = g->grid[j];
     }
     for (int64_t first = 0; first < s.positions; first += SPAN * CHUNK) {
         const int64_t end = sfit_min(first + SPAN * CHUNK, s.positions);
         for (int64_t channel = 0; channel < s.channels; channel++) {
-            sfit_value sums[SLOTS] = {0};
+            sfit_value sums[ADDENDS] = {0};
             for (int64_t at = first; at < end; at += CHUNK) {
                 for (uint64_t spikes = s.masks[at + channel]; spikes; spikes &= spikes - 1) {
                     const int64_t position = at + __builtin_ctzll(spikes);
-                    UNROLLED for (int j = 0; j < slots; j++) {
+                    UNROLLED for (int j = 0; j < addends; j++) {
                         sums[j] += load_vector(grid[j] + position * LANES);
                     }
                 }
             }
-            UNROLLED for (int j = 0; j < slots; j++) {
-                float *to = s.rows + (channel * slots + j) * LANES;
+            UNROLLED for (int j = 0; j < addends; j++) {
+                float *to = s.rows + (channel * addends + j) * LANES;
                 store_vector(to, multiply_add(sums[j], sfit_all(s.worth), load_vector(to)));
             }
         }
     }
 }
 
-/* A copy of each loop for each number of slots, so that the sums stay in registers. */
+/* A copy of each loop for each number of addends, so that the sums stay in registers. */
 typedef void sweep_loop(const sweep *s, const group *g);
 
-#define LOOPS_FOR(slots)                                                                           \
-    static void spread_##slots(const sweep *s, const group *g) {                                   \
-        spread_weights(*s, g, slots);                                                              \
+#define LOOPS_FOR(addends)                                                                         \
+    static void spread_##addends(const sweep *s, const group *g) {                                 \
+        spread_weights(*s, g, addends);                                                            \
     }                                                                                              \
-    static void collect_##slots(const sweep *s, const group *g) {                                  \
-        collect_gradients(*s, g, slots);                                                           \
+    static void collect_##addends(const sweep *s, const group *g) {                                \
+        collect_gradients(*s, g, addends);                                                         \
     }
 
 LOOPS_FOR(1)
@@ -243,13 +244,13 @@ LOOPS_FOR(7)
 LOOPS_FOR(8)
 LOOPS_FOR(9)
 
-static sweep_loop *const SPREAD[SLOTS] = {spread_1, spread_2, spread_3, spread_4, spread_5,
-                                          spread_6, spread_7, spread_8, spread_9};
-static sweep_loop *const COLLECT[SLOTS] = {collect_1, collect_2, collect_3, collect_4, collect_5,
-                                           collect_6, collect_7, collect_8, collect_9};
+static sweep_loop *const SPREAD[ADDENDS] = {spread_1, spread_2, spread_3, spread_4, spread_5,
+                                            spread_6, spread_7, spread_8, spread_9};
+static sweep_loop *const COLLECT[ADDENDS] = {collect_1, collect_2, collect_3, collect_4, collect_5,
+                                             collect_6, collect_7, collect_8, collect_9};
 
 static void sweep_planes(const block *b, const group *g, unsigned planes, int64_t channel,
-                         float *rows, sweep_loop *const loops[SLOTS]) {
+                         float *rows, sweep_loop *const loops[ADDENDS]) {
     for (; planes; planes &= planes - 1) {
         const int plane = __builtin_ctz(planes);
         sweep s = {b->masks + plane * b->positions, b->positions,
@@ -328,11 +329,11 @@ void VARIANT(spikes_forward)(const sfit_task *task) {
         const phase ph = phase_of(&b, leader);
         for (int64_t k = 0; ph.count > 0 && k < task->depth.end; k += CHUNK) {
             const unsigned planes = gather_masks(&b, &ph, k);
-            for (int64_t slot = 0; slot < b.vectors * ph.count;) {
-                const group g = group_at(&b, &ph, slot);
+            for (int64_t addend = 0; addend < b.vectors * ph.count;) {
+                const group g = group_at(&b, &ph, addend);
                 read_weights(&b, &g, k, task->own[2]);
                 sweep_planes(&b, &g, planes, k, task->own[2], SPREAD);
-                slot += g.count;
+                addend += g.count;
             }
         }
     }
@@ -376,8 +377,8 @@ static void collect_block(const block *b) {
         const phase ph = phase_of(b, leader);
         for (int64_t k = task->depth.begin; ph.count > 0 && k < task->depth.end; k += CHUNK) {
             const unsigned planes = gather_transposed(b, &ph, k);
-            for (int64_t slot = 0; slot < b->vectors * ph.count;) {
-                const group g = group_at(b, &ph, slot);
+            for (int64_t addend = 0; addend < b->vectors * ph.count;) {
+                const group g = group_at(b, &ph, addend);
                 const size_t floats = (size_t)g.count * CHUNK * LANES;
                 if (b->pieces.begin == task->units.begin) {
                     memset(rows, 0, floats * sizeof(float));
@@ -387,7 +388,7 @@ static void collect_block(const block *b) {
                     write_gradients(b, &g, k, rows);
                 }
                 rows += floats;
-                slot += g.count;
+                addend += g.count;
             }
         }
     }

@@ -34,10 +34,10 @@ typedef struct cut {
 
 static void find_taps(const sfit_product *p, const int32_t *phase, piece *of) {
     const int32_t *origin = of->source.origin;
-    for (int32_t slot = 0; slot < TAPS; slot++) {
-        const int32_t down = sfit_piece_tap(p, 0, origin[0], phase[0], slot / 3);
-        const int32_t across = sfit_piece_tap(p, 1, origin[1], phase[1], slot % 3);
-        of->taps[slot] = down < 0 || across < 0 ? -1 : down * p->window.size[1] + across;
+    for (int32_t place = 0; place < TAPS; place++) {
+        const int32_t down = sfit_piece_tap(p, 0, origin[0], phase[0], place / 3);
+        const int32_t across = sfit_piece_tap(p, 1, origin[1], phase[1], place % 3);
+        of->taps[place] = down < 0 || across < 0 ? -1 : down * p->window.size[1] + across;
     }
     for (int axis = 0; axis < 2; axis++) {
         of->live[axis] = sfit_live_points(p, axis, origin[axis], phase[axis]);
@@ -277,16 +277,16 @@ static points filters_of(const sfit_task *task, int64_t column) {
     return (points){task->shared + strip * POINTS * spacing, STRIP, spacing};
 }
 
-/* A square of a piece's filters, as [source's channel][slot] vectors of the result's channels.
+/* A square of a piece's filters, as [source's channel][place] vectors of the result's channels.
  * What the piece lacks is 0. */
 static void read_filters(const sfit_product *p, const piece *of, int64_t source, sfit_range results,
                          float *to) {
     const int rows = lanes_left(source, sfit_source_channels(p));
     const int columns = (int)length_of(results);
     const int64_t pitch = (int64_t)p->taps * p->in;
-    for (int slot = 0; slot < TAPS; slot++, to += LANES) {
-        const bool has = of->taps[slot] >= 0;
-        const float *from = p->weight + (has ? (int64_t)of->taps[slot] * p->in : 0);
+    for (int place = 0; place < TAPS; place++, to += LANES) {
+        const bool has = of->taps[place] >= 0;
+        const float *from = p->weight + (has ? (int64_t)of->taps[place] * p->in : 0);
         if (has && p->pass == SFIT_FORWARD) {
             copy_transposed(from + results.begin * pitch + source, pitch, columns, rows, to,
                             TAPS * LANES);
@@ -415,7 +415,7 @@ static void transform_gradients(const sfit_task *task, sfit_range units, points 
     }
 }
 
-/* The points that were left out hold anything, but they reach only the slots that have no tap. */
+/* The points that were left out hold anything, but they reach only the places that have no tap. */
 static void write_filter_gradients(const sfit_task *task, const piece *of, points from) {
     const sfit_product *p = task->product;
     _Alignas(64) float filter[TAPS * LANES];
@@ -424,11 +424,11 @@ static void write_filter_gradients(const sfit_task *task, const piece *of, point
             transform_square(points_to_filter,
                              points_at(from, c - task->columns.begin, k - task->depth.begin), SIDE,
                              square_at(filter, 3, LANES), 3);
-            for (int slot = 0; slot < TAPS; slot++) {
-                if (of->taps[slot] >= 0) {
+            for (int place = 0; place < TAPS; place++) {
+                if (of->taps[place] >= 0) {
                     put_lanes(task->weight, SFIT_F32,
-                              (c * p->taps + of->taps[slot]) * p->in + k - of->first,
-                              lanes_left(k, of->depth.end), load_vector(filter + slot * LANES),
+                              (c * p->taps + of->taps[place]) * p->in + k - of->first,
+                              lanes_left(k, of->depth.end), load_vector(filter + place * LANES),
                               task->accumulate);
                 }
             }

@@ -7,7 +7,7 @@
 #include <math.h>
 
 static const double SPIKE_ADD = 1.15;     /* one weight */
-static const double SPIKE_VISIT = 3.0;    /* one weight's slot, for each mask */
+static const double SPIKE_VISIT = 3.0;    /* one weight's addend, for each mask */
 static const double COUNT_ADD = 1.4;      /* one weight, times a count from a list */
 static const double LIST_VISIT = 12.0;    /* one column, for each list */
 static const double LANE_PRODUCT = 1.5;   /* one lane, which loads both of its factors */
