@@ -42,6 +42,7 @@ EMULATED = COMMANDS | {
     "bandwidth": "tests/cuda/cuda_emulated_bandwidth",
     "probe": "tests/gpu_check/emulated_probe",
 }
+PEERS = ("snntorch", "spikingjelly", "norse", "nir", "nirtorch")
 MPI_PROGRAMS = ("mpirun", "prterun", "prted")
 MPI_DATA = ("openmpi", "pmix", "prte")
 RUN_PATH = "$ORIGIN:$ORIGIN/../lib:$ORIGIN/../nvidia"
@@ -77,7 +78,7 @@ def collect_programs(programs: dict[str, Path], toolchain: Path, folder: Path) -
 def fetch_peers() -> Path:
     """Without their dependencies, which a machine with PyTorch has, but for loguru."""
     pins = (ROOT / "tools/peers/requirements.txt").read_text().split()
-    wanted = [pin for pin in pins if pin.startswith(("snntorch==", "spikingjelly=="))]
+    wanted = [pin for pin in pins if pin.partition("==")[0] in PEERS]
     folder = BUILD / "-".join(wanted)
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=BUILD) as part:
@@ -144,7 +145,8 @@ def pack(options: argparse.Namespace) -> None:
     programs |= {f"bin/{name}": options.toolchain / "bin" / name for name in MPI_PROGRAMS}
     old = Manifest.read()
     same = old is not None and (old.target, old.sources) == (target, manifest.sources)
-    if not same or any(p.stat().st_mtime > ARCHIVE.stat().st_mtime for p in programs.values()):
+    contents = [*programs.values(), fetch_peers()]
+    if not same or any(path.stat().st_mtime > ARCHIVE.stat().st_mtime for path in contents):
         write_archive(programs, options.toolchain.resolve())
     MANIFEST.write_text(json.dumps(dataclasses.asdict(manifest), indent=2) + "\n")
     print(f"==> {ARCHIVE} has {ARCHIVE.stat().st_size / (1 << 20):.1f} MiB", file=sys.stderr)

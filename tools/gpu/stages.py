@@ -2,13 +2,15 @@
 
 from functools import partial
 
-from gpu import measures, suites, training
-from gpu.report import Check, Stage
+from gpu import compiled, measures, suites, training
+from gpu.report import Check, Lines, Stage
 from gpu.workplace import RELATIVES, Workplace
 
 FALLBACKS = ("CUDNN", "TENSOR_CORES", "FAST_CELLS", "GRAPHS", "NVML", "REHEARSAL")
 COMPARED = ("vgg16", *RELATIVES)
 OWN_KERNELS = "Gpu/Ops.*/cell_*:Gpu/Ops.*/norm_*:Gpu/Ops.*/update_*"
+IN_PYTORCH = ("card_test", "parity_test", "families_test", "sequences_test", "equations_test")
+IN_PYTORCH += ("interface_test",)
 EVERY_LAUNCH = ["--metrics=gpu__time_duration.sum", "--cache-control=none"]
 SECTIONS = ("SpeedOfLight", "MemoryWorkloadAnalysis", "Occupancy", "WarpStateStats")
 # By their full names, since one template serves several passes.
@@ -60,6 +62,13 @@ def speed(at: Workplace) -> Stage:
     checks += [Check("snntorch", 60, partial(race.against, "snntorch"))]
     checks += [Check("tight budget", 30, race.tight)]
     return Stage("the VGG-16 in 16 bits beside SpikingJelly and snnTorch", checks, True)
+
+
+def pytorch(at: Workplace) -> Stage:
+    def run() -> Lines:
+        return compiled.tests(at, ["test_spikingjelly_with_tet"] if at.rehearsal else IN_PYTORCH)
+
+    return Stage("spikefit.compile in a PyTorch loop", [Check("tests", 150, run)], True)
 
 
 def profile(at: Workplace) -> Stage:
@@ -118,6 +127,7 @@ def all_stages(at: Workplace) -> dict[str, Stage]:
         "speed": speed(at),
         "layers": against_pytorch(at, "layers", 180, "full-size layers against PyTorch"),
         "steps": against_pytorch(at, "steps", 150, "whole steps against PyTorch"),
+        "pytorch": pytorch(at),
         "profile": profile(at),
         "ranks": ranks(at),
         "sanitizers": sanitizers(at),

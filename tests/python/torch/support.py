@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import unittest
 import warnings
 
@@ -14,6 +15,12 @@ from spikingjelly.activation_based import base
 
 PARITY = 2e-4
 IMAGES, FRAMES = (5, 2, 6, 6), (STEPS, 5, 2, 6, 6)
+
+# tools/gpu-check names the card, and then every tensor that a test makes is there.
+DEVICE = os.environ.get("SPIKEFIT_TEST_DEVICE")
+if DEVICE:
+    torch.set_default_device(DEVICE)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def reset(net):
@@ -41,7 +48,8 @@ def labels_for(samples):
 def weighted(results, _=None):
     """A loss that reads every element of every result, each with a weight of its own."""
     tensors = tensors_in(results)
-    return sum((t * torch.arange(t.numel()).view(t.shape).cos()).sum() / len(t) for t in tensors)
+    weights = (torch.arange(t.numel(), device=t.device).view(t.shape).cos() for t in tensors)
+    return sum((t * weight).sum() / len(t) for t, weight in zip(tensors, weights, strict=True))
 
 
 class Case(unittest.TestCase):
