@@ -1035,7 +1035,8 @@ typedef struct sfit_sample_name {
     char text[4096];
 } sfit_sample_name;
 
-/* A sample's path, or "path[row]" for a row of an array. Returns false past the last index. */
+/* A sample's path, or "path[row]" for a row of an array, or "path:key[row]" if the keys of a .npz
+ * file name its parts. Returns false past the last index. */
 SFIT_API bool sfit_dataset_sample(const sfit_dataset *dataset, int64_t index,
                                   sfit_sample_name *name);
 

@@ -84,6 +84,17 @@ TEST_F(Figures, PredictedRowsSayWhichSampleTheyAre) {
     EXPECT_EQ(read_tensor("o.safetensors", "outputs").shape, "[5,3,3]");
 }
 
+TEST_F(Figures, RowsOfTwoPartsInOneFileHaveDifferentNames) {
+    fs::copy_file(SFIT_FIXTURES "/../../data/fixtures/sets/keras.npz", "k.npz");
+    const std::string data = "--set input.shape=[1,4,5] --data k.npz ";
+    results("train", data + "--out run --steps 0");
+    results("predict", data + "--weights run --split all --out p.csv");
+    const std::vector<std::string> rows = split(read_file("p.csv"), '\n');
+    ASSERT_EQ(rows.size(), 9U);
+    EXPECT_THAT(rows[1], testing::StartsWith("k.npz:x_train[0],"));
+    EXPECT_THAT(rows[7], testing::StartsWith("k.npz:x_test[0],"));
+}
+
 const char *const segmenting_model = R"({
   "timesteps": 2, "input": {"shape": [1, 4, 4]},
   "layers": [

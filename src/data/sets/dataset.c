@@ -270,7 +270,9 @@ bool sfit_dataset_sample(const sfit_dataset *dataset, int64_t index, sfit_sample
     _Static_assert(sizeof name->text >= sizeof path.text, "a name can hold any path");
     memcpy(name->text, path.text, length + 1);
     if (row >= 0) {
-        snprintf(name->text + length, sizeof name->text - length, "[%" PRId64 "]", row);
+        const sfit_source *source = &dataset->sources[sfit_origin_of(dataset, index).source];
+        snprintf(name->text + length, sizeof name->text - length, "%s%s[%" PRId64 "]",
+                 source->shares_files ? ":" : "", source->shares_files ? source->origin : "", row);
     }
     return true;
 }

@@ -232,6 +232,7 @@ static sfit_status find_arrays(opening *self, const sfit_place *place, sfit_shar
     }
     if (place->holds_both_parts) {
         snprintf(source->origin, sizeof source->origin, "%s", keys[INPUTS]);
+        source->shares_files = true;
     }
     SFIT_TRY(open_array(self, keys[INPUTS], &arrays->inputs, error));
     SFIT_TRY(open_array(self, keys[LENGTHS], &arrays->lengths, error));

@@ -83,6 +83,7 @@ struct sfit_source {
     char first_unpaired[96];
     bool has_floats;
     bool has_added_formats;   /* that release 0.1.0 skipped */
+    bool shares_files;        /* with the other part, so a sample's name needs the key */
     sfit_arrangement changed; /* of an array that is not plain; all zeros if there is none */
 };
 
