@@ -95,6 +95,13 @@ TEST_F(Figures, RowsOfTwoPartsInOneFileHaveDifferentNames) {
     EXPECT_THAT(rows[7], testing::StartsWith("k.npz:x_test[0],"));
 }
 
+TEST_F(Figures, LooseImagesToPredictAreNotSaidToBeForTraining) {
+    results("train", "--data pets --out run --steps 0");
+    const Outcome outcome = run("predict", "--weights run --data pets/val/cat --out p.csv");
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_THAT(outcome.err, HasSubstr("loose images: 2 samples\n"));
+}
+
 const char *const segmenting_model = R"({
   "timesteps": 2, "input": {"shape": [1, 4, 4]},
   "layers": [
