@@ -1,4 +1,6 @@
 /* A batch's labels or masks: whether they are valid, and what they weigh in the loss. */
+#include <stdio.h>
+
 #include "base/error.h"
 #include "train/net.h"
 
@@ -22,6 +24,21 @@ static sfit_status check_labels(const sfit_target *target, const sfit_batch *bat
     return SFIT_OK;
 }
 
+static sfit_status refuse_mask(const sfit_model *model, int64_t sample, int32_t label,
+                               sfit_error *error) {
+    char advice[160] = "; to pass over it, set loss.ignore_index";
+    if (model->loss.variant.ignores) {
+        snprintf(advice, sizeof advice,
+                 " and ignores only %d; give such pixels that value or, if they are a class, give "
+                 "the last layer more channels",
+                 model->loss.variant.ignore_index);
+    }
+    return SFIT_FAIL(error, SFIT_INVALID,
+                     "the mask of sample %lld of the batch has the value %d, but the model has the "
+                     "classes 0 to %d%s",
+                     (long long)sample, label, sfit_class_count(model) - 1, advice);
+}
+
 static sfit_status check_masks(const sfit_target *target, const sfit_batch *batch,
                                sfit_error *error) {
     const int32_t classes = sfit_class_count(target->model);
@@ -29,10 +46,7 @@ static sfit_status check_masks(const sfit_target *target, const sfit_batch *batc
     for (int64_t at = 0; at < batch->samples * pixels; at++) {
         const int32_t label = batch->masks[at];
         if ((label < 0 || label >= classes) && !sfit_is_ignored(target->model, label)) {
-            return SFIT_FAIL(error, SFIT_INVALID,
-                             "the mask of sample %lld of the batch has the value %d, but the model "
-                             "has the classes 0 to %d; to pass over it, set loss.ignore_index",
-                             (long long)(at / pixels), label, classes - 1);
+            return refuse_mask(target->model, at / pixels, label, error);
         }
     }
     return SFIT_OK;

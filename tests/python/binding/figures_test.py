@@ -40,6 +40,9 @@ class Figures(unittest.TestCase):
         either = [(((masks == c) | (result.classes == c)) & counted).sum() for c in range(4)]
         self.assertAlmostEqual(figures.finish().mean_iou, np.mean(np.divide(both, either)))
         self.assertEqual(net.train(inputs, np.full_like(masks, -1)).loss, 0)
+        with self.assertRaisesRegex(spikefit.InvalidInput, "value 9.* ignores only -1") as raised:
+            net.train(inputs, np.full_like(masks, 9))
+        self.assertNotIn("set loss.ignore_index", str(raised.exception))
         with self.assertRaisesRegex(spikefit.InvalidInput, "set loss.ignore_index"):
             small_net(layers, masks=True).train(inputs, masks)
         with self.assertRaisesRegex(spikefit.InvalidInput, r"Plan\(masks=True\)"):
