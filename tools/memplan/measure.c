@@ -1,5 +1,6 @@
 #include "measure.h"
 
+#include "base/clock.h"
 #include "common/gpu_report.h"
 #include "common/json.h"
 #include "common/process.h"
@@ -8,7 +9,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 typedef struct generated_batch {
     float *inputs, *targets;
@@ -131,12 +131,6 @@ static void record(void *context, size_t op, double start, double seconds) {
     json_decref(event);
 }
 
-static double now(void) {
-    struct timespec time = {0};
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 /* Takes `lines`, as gpu_report.h gives them in words. */
 static sfit_status add_gpu_table(sfit_report *report, const char *heading, json_t *lines,
                                  sfit_error *error) {
@@ -172,9 +166,9 @@ static sfit_status run_steps(sfit_net *net, const sfit_batch *batch, recorder *l
     sfit_result result = SFIT_INIT(sfit_result);
     SFIT_TOOL_TRY(sfit_net_train(net, batch, &result, error));
     sfit_net_trace(net, record, log);
-    const double start = now();
+    const double start = sfit_seconds();
     SFIT_TOOL_TRY(sfit_net_train(net, batch, &result, error));
-    measurement->seconds = now() - start;
+    measurement->seconds = sfit_seconds() - start;
 
     sfit_net_info info = SFIT_INIT(sfit_net_info);
     sfit_net_describe(net, &info);
