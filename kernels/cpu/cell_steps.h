@@ -401,7 +401,7 @@ SPECIALIZED void fetch(const char *data, form f, int64_t at, int64_t rows) {
 
 /* A replay has fetched z already, and reads no y. */
 SPECIALIZED void fetch_ahead(const column *col, form f, const step_work *w, const operands *strip,
-                             const fetch_share *share) {
+                             const column_share *share) {
     const int64_t rows = col->pixels * f.window;
     if (w->way <= REPLAY || !is_replayed(f, col->rectifies)) {
         fetch(strip->z_ahead, f, rows > 1 ? share->z_at : col->c, rows);
@@ -444,7 +444,7 @@ SPECIALIZED void run_strip(cell_job *job, column *col, form f, int64_t pixels, s
     col->pixels = pixels;
     col->c = 0;
     terms *norm = job->terms;
-    const fetch_share *share = job->shares;
+    const column_share *share = job->shares;
     operands strip = first;
     strip.z_ahead += col->z_at[0] * real_bytes(f);
     strip.y_ahead += col->y_at[0] * real_bytes(f);

@@ -33,9 +33,9 @@ typedef struct terms {
 /* Memory is a quarter quicker when it is asked for in the order of its addresses. So a column does
  * not fetch its own channels of a strip, but its share of the rows laid end to end. These are where
  * the shares begin, from the strip's first element. */
-typedef struct fetch_share {
+typedef struct column_share {
     int64_t z_at, y_at;
-} fetch_share;
+} column_share;
 
 /* One part's share of an op. */
 typedef struct cell_job {
@@ -51,7 +51,7 @@ typedef struct cell_job {
     double *bias_sums;                      /* for CELL_BACKWARD, if they are wanted */
     double fired, learned[SFIT_LEARNED_KINDS];
     terms terms[SFIT_TILE_MAX_WIDTH / LANES];
-    fetch_share shares[SFIT_TILE_MAX_WIDTH / LANES];
+    column_share shares[SFIT_TILE_MAX_WIDTH / LANES];
 } cell_job;
 
 /* The pixels after a tile's last whole strip go one by one. */
@@ -122,8 +122,8 @@ static inline void share_out_fetching(cell_job *job) {
         for (; channel >= t->width && row < rows - 1; row++) {
             channel -= t->width;
         }
-        job->shares[column] = (fetch_share){t->z_at[row] - t->z_at[0] + channel,
-                                            t->y_at[pixels > 1 ? row : 0] - t->y_at[0] + channel};
+        job->shares[column] = (column_share){t->z_at[row] - t->z_at[0] + channel,
+                                             t->y_at[pixels > 1 ? row : 0] - t->y_at[0] + channel};
     }
 }
 

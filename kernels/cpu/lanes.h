@@ -273,8 +273,14 @@ LANEWISE void store_byte_lanes(uint8_t *to, int count, sfit_value value) {
     _mm512_mask_cvtepi32_storeu_epi8(to, first_lanes(count), _mm512_cvttps_epi32(value));
 #else
     typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1)));
-    const lane_bytes bytes =
-        __builtin_convertvector(__builtin_convertvector(value, sfit_mask), lane_bytes);
+    const sfit_mask whole = __builtin_convertvector(value, sfit_mask);
+#if LANES == 8 /* GCC would narrow the lanes one by one */
+    const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)whole),
+                                            _mm256_extracti128_si256((__m256i)whole, 1));
+    const lane_bytes bytes = (lane_bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+#else
+    const lane_bytes bytes = __builtin_convertvector(whole, lane_bytes);
+#endif
     if (is_whole(count)) {
         *(lane_bytes *)to = bytes;
         return;

@@ -244,7 +244,21 @@ static void reshape_frame(const sfit_op *op, int64_t frame, float *image) {
     from_image(&(sfit_staging){a->y, image, 1, op->accumulate}, frame, 1, whole);
 }
 
+/* With the same channels on both sides only the storage changes, and no element moves. */
+static void convert_frames(const sfit_op *op, sfit_cpu_part part) {
+    const sfit_map_args *a = &op->map;
+    float values[PATCH_FLOATS];
+    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+        VARIANT(load)(&a->x, w.frame, &w.patch, values);
+        VARIANT(store)(&a->y, w.frame, &w.patch, values, op->accumulate);
+    }
+}
+
 void VARIANT(reshape)(const sfit_op *op, sfit_cpu_part part) {
+    if (op->map.x.channels == op->map.y.channels && sfit_pixels(&op->map.y) > 1) {
+        convert_frames(op, part);
+        return;
+    }
     const sfit_range frames = sfit_share(sfit_frames(&op->map.y), 1, part);
     for (int64_t frame = frames.begin; frame < frames.end; frame++) {
         reshape_frame(op, frame, sfit_map_room(op, part.index));

@@ -7,9 +7,13 @@
 #include "kernels/cpu/pool.h"
 #include "kernels/equations/norm.h"
 
+#include <string.h>
+
 enum {
     BAND = 512,
-    BAND_VECTORS = BAND / LANES
+    ELEMENTS_AHEAD = 1024,
+    BAND_VECTORS = BAND / LANES,
+    GATHERED_VECTORS = 4 * BAND_VECTORS /* a small part of the first-level cache */
 };
 
 /* One row of pixels of one frame, for some channels. */
@@ -55,7 +59,7 @@ typedef struct peak {
 } peak;
 
 /* The first x at which x * sign is largest. The first NaN wins, and then nothing beats it. */
-SPECIALIZED peak find_peak(const void *x, sfit_storage real, footprint f, int count,
+SPECIALIZED peak find_peak(const void *x, sfit_storage real, footprint f, int64_t ahead, int count,
                            sfit_value sign) {
     const sfit_value first = load_real_lanes(x, real, f.first, count);
     sfit_value best = first * sign;
@@ -67,6 +71,9 @@ SPECIALIZED peak find_peak(const void *x, sfit_storage real, footprint f, int co
 #pragma GCC unroll 3
         for (int64_t column = 0; column < f.columns; column++, place += 1.0F) {
             const int64_t at = f.first + row * f.down + column * f.across;
+            if (row >= f.rows - 2 && column >= f.columns - 2) { /* new at the usual stride of 2 */
+                prefetch_real(x, real, at + ahead);
+            }
             const sfit_value key = load_real_lanes(x, real, at, count) * sign;
             const sfit_mask wins = but_not(sfit_at_least(best, best), sfit_at_least(best, key));
             best = sfit_choose(wins, key, best);
@@ -77,20 +84,52 @@ SPECIALIZED peak find_peak(const void *x, sfit_storage real, footprint f, int co
     return (peak){sfit_choose(flat, first, best * sign), winner + f.first_place};
 }
 
-SPECIALIZED void find_pixel(const sfit_pool_args *a, sfit_storage real, const line *l, footprint f,
-                            int64_t output, const sfit_value *signs) {
+/* Neighbouring windows that the padding cuts alike. */
+typedef struct stretch {
+    footprint first;
+    int64_t pixels, output;
+    int64_t step, ahead; /* in x: to the next window, and to the same one in the next line */
+} stretch;
+
+SPECIALIZED void find_stretch(const sfit_pool_args *a, sfit_storage real, const line *l, stretch s,
+                              const sfit_value *signs) {
     const void *x = a->x.data;
     void *y = a->y.data;
     uint8_t *winners = a->winners.data;
     const int64_t width = l->width;
-    for (int64_t c = 0; c < width; c += LANES, f.first += LANES) {
-        const int count = (int)sfit_min(LANES, width - c);
-        const peak p = count == LANES ? find_peak(x, real, f, LANES, *signs++)
-                                      : find_peak(x, real, f, count, *signs++);
-        store_real_lanes(y, real, output + c, count, p.value);
-        if (winners) {
-            store_byte_lanes(winners + output + c, count, p.place);
+    const int64_t channels = a->y.channels;
+    for (int64_t i = 0; i < s.pixels; i++, s.first.first += s.step, s.output += channels) {
+        footprint f = s.first;
+        for (int64_t c = 0; c < width; c += LANES, f.first += LANES) {
+            const int count = (int)sfit_min(LANES, width - c);
+            const sfit_value sign = signs[c / LANES];
+            const peak p = count == LANES ? find_peak(x, real, f, s.ahead, LANES, sign)
+                                          : find_peak(x, real, f, s.ahead, count, sign);
+            store_real_lanes(y, real, s.output + c, count, p.value);
+            if (winners) {
+                store_byte_lanes(winners + s.output + c, count, p.place);
+            }
         }
+    }
+}
+
+/* With constants, so that the loops over the window vanish. */
+SPECIALIZED stretch squared(stretch s, int64_t side) {
+    s.first.rows = s.first.columns = side;
+    return s;
+}
+
+static void find_any_stretch(const sfit_pool_args *a, const line *l, stretch s,
+                             const sfit_value *signs) {
+    const int64_t side = s.first.rows == s.first.columns ? s.first.rows : 0;
+    if (a->x.storage != SFIT_F32) {
+        find_stretch(a, SFIT_BF16, l, s, signs);
+    } else if (side == 2) {
+        find_stretch(a, SFIT_F32, l, squared(s, 2), signs);
+    } else if (side == 3) {
+        find_stretch(a, SFIT_F32, l, squared(s, 3), signs);
+    } else {
+        find_stretch(a, SFIT_F32, l, s, signs);
     }
 }
 
@@ -109,9 +148,9 @@ static void find_line(const sfit_op *op, const line *l) {
     const sfit_range rows = inputs_of(a, &a->x, 0, l->row);
     sfit_value signs[BAND_VECTORS];
     find_signs(a->gamma.data, l, signs);
-    for (int64_t column = 0; column < a->y.width; column++) {
+    const int64_t last_whole = ((int64_t)a->x.width + w->padding[1] - w->size[1]) / w->stride[1];
+    for (int64_t column = 0; column < a->y.width;) {
         const sfit_range columns = inputs_of(a, &a->x, 1, column);
-        const int64_t output = element_at(&a->y, l, l->row, column);
         const footprint f = {.rows = rows.end - rows.begin,
                              .columns = columns.end - columns.begin,
                              .first = element_at(&a->x, l, rows.begin, columns.begin),
@@ -121,15 +160,12 @@ static void find_line(const sfit_op *op, const line *l) {
                                  (float)(place_in(w, 0, l->row, rows.begin) * w->size[1] +
                                          place_in(w, 1, column, columns.begin)),
                              .row_places = (float)w->size[1]};
-        if (a->x.storage != SFIT_F32) {
-            find_pixel(a, SFIT_BF16, l, f, output, signs);
-        } else if (f.rows == 3 && f.columns == 3) {
-            footprint usual = f; /* with constants, so that its loops vanish */
-            usual.rows = usual.columns = 3;
-            find_pixel(a, SFIT_F32, l, usual, output, signs);
-        } else {
-            find_pixel(a, SFIT_F32, l, f, output, signs);
-        }
+        const int64_t end = f.columns == w->size[1] ? last_whole + 1 : column + 1;
+        const stretch s = {f, sfit_min(end, a->y.width) - column,
+                           element_at(&a->y, l, l->row, column), w->stride[1] * f.across,
+                           w->stride[0] * f.down};
+        find_any_stretch(a, l, s, signs);
+        column += s.pixels;
     }
 }
 
@@ -161,27 +197,6 @@ static void find_drift(const sfit_op *op, const line *l, drift *d) {
     }
 }
 
-/* The outputs whose windows cover one pixel, and its place in each. */
-typedef struct cover {
-    int64_t count;
-    int64_t output[SFIT_MOST_PLACES];
-    uint8_t place[SFIT_MOST_PLACES];
-} cover;
-
-static inline void find_cover(const sfit_pool_args *a, const line *l, sfit_range rows,
-                              sfit_range columns, int64_t column, cover *over) {
-    const sfit_window *w = &a->window;
-    int64_t count = 0;
-    for (int64_t r = rows.begin; r < rows.end; r++) {
-        for (int64_t c = columns.begin; c < columns.end; c++, count++) {
-            over->output[count] = element_at(&a->y, l, r, c);
-            over->place[count] =
-                (uint8_t)(place_in(w, 0, r, l->row) * w->size[1] + place_in(w, 1, c, column));
-        }
-    }
-    over->count = count;
-}
-
 LANEWISE sfit_mask bytes_equal(const uint8_t *bytes, int count, uint8_t value) {
 #if LANES == 16
     return _mm_cmpeq_epi8_mask(_mm_maskz_loadu_epi8(first_lanes(count), bytes),
@@ -200,70 +215,99 @@ LANEWISE sfit_mask bytes_equal(const uint8_t *bytes, int count, uint8_t value) {
 #endif
 }
 
-/* A copy of the op's operands, which no store can be taken to change. */
-typedef struct spreading {
-    const void *x, *dy;
-    const uint8_t *winners;
-    void *dx;
-    const drift *drift; /* NULL without batch statistics */
-    bool accumulate;
-} spreading;
+/* Some pixels of a line of dx, whose gradients are gathered in `sums` and then rounded once. */
+typedef struct gathering {
+    sfit_range columns;
+    int64_t vectors; /* of a pixel */
+    sfit_value sums[GATHERED_VECTORS];
+} gathering;
 
-SPECIALIZED void spread_vector(spreading s, sfit_storage real, const cover *over, int64_t windows,
-                               int64_t pixel, int64_t c, int count) {
-    sfit_value sum = sfit_all(0.0F);
-    if (s.drift) {
-        const sfit_value x = load_real_lanes(s.x, real, pixel + c, count);
-        sum = load_lanes(s.drift->level + c, count) +
-              (x - load_lanes(s.drift->mean + c, count)) * load_lanes(s.drift->tilt + c, count);
-    }
-    for (int64_t i = 0; i < windows; i++) {
-        const int64_t at = over->output[i] + c;
-        sum += sfit_choose(bytes_equal(s.winners + at, count, over->place[i]),
-                           load_real_lanes(s.dy, real, at, count), sfit_all(0.0F));
-    }
-    if (s.accumulate) {
-        sum += load_real_lanes(s.dx, real, pixel + c, count);
-    }
-    store_real_lanes(s.dx, real, pixel + c, count, sum);
-}
-
-SPECIALIZED void spread_pixel(spreading s, sfit_storage real, const cover *over, int64_t pixel,
-                              int64_t width) {
-    const int64_t windows = over->count;
-    int64_t c = 0;
-    for (; c + LANES <= width; c += LANES) {
-        spread_vector(s, real, over, windows, pixel, c, LANES);
-    }
-    if (c < width) {
-        spread_vector(s, real, over, windows, pixel, c, (int)(width - c));
+/* What one place of the windows in one row of y has won. */
+SPECIALIZED void gather_place(const sfit_pool_args *a, sfit_storage real, const line *l,
+                              int64_t row, int32_t across, gathering *g) {
+    const sfit_window *w = &a->window;
+    const int64_t stride = w->stride[1];
+    const int64_t shift = across - w->padding[1];
+    const int64_t first = sfit_ceil_div(sfit_max(g->columns.begin - shift, 0), stride);
+    const int64_t end =
+        sfit_min(sfit_ceil_div(sfit_max(g->columns.end - shift, 0), stride), a->y.width);
+    const uint8_t place = (uint8_t)(place_in(w, 0, row, l->row) * w->size[1] + across);
+    const uint8_t *winners = a->winners.data;
+    const void *dy = a->y.data;
+    const int64_t width = l->width;
+    const int64_t channels = a->y.channels;
+    const int64_t vectors = g->vectors;
+    int64_t at = element_at(&a->y, l, row, first);
+    for (int64_t column = first; column < end; column++, at += channels) {
+        sfit_value *sum = g->sums + (column * stride + shift - g->columns.begin) * vectors;
+        for (int64_t c = 0; c < width; c += LANES) {
+            const int count = (int)sfit_min(LANES, width - c);
+            prefetch_real(dy, real, at + c + ELEMENTS_AHEAD);
+            *sum++ += sfit_choose(bytes_equal(winners + at + c, count, place),
+                                  load_real_lanes(dy, real, at + c, count), sfit_all(0.0F));
+        }
     }
 }
 
-/* Each pixel gathers from the windows that cover it, so it is written, and rounded, once. */
-static void spread_line(const sfit_op *op, const line *l) {
+/* Leaves the sums 0. `d` is NULL without batch statistics. */
+SPECIALIZED void write_gathered(const sfit_op *op, sfit_storage real, const line *l, const drift *d,
+                                gathering *g) {
+    const void *x = op->pool.x.data;
+    void *dx = op->pool.dx.data;
+    const bool accumulate = op->accumulate;
+    const int64_t width = l->width;
+    const int64_t channels = op->pool.dx.channels;
+    const int64_t ahead = (g->columns.end - g->columns.begin) * channels;
+    const int64_t first = element_at(&op->pool.dx, l, l->row, g->columns.begin);
+    sfit_value *sums = g->sums;
+    for (int64_t pixel = first; pixel < first + ahead; pixel += channels) {
+        for (int64_t c = 0; c < width; c += LANES) {
+            const int count = (int)sfit_min(LANES, width - c);
+            sfit_value sum = *sums;
+            *sums++ = sfit_all(0.0F);
+            prefetch_real(dx, real, pixel + c + ahead);
+            if (d) {
+                const sfit_value centred =
+                    load_real_lanes(x, real, pixel + c, count) - load_lanes(d->mean + c, count);
+                sum += load_lanes(d->level + c, count) + centred * load_lanes(d->tilt + c, count);
+            }
+            if (accumulate) {
+                sum += load_real_lanes(dx, real, pixel + c, count);
+            }
+            store_real_lanes(dx, real, pixel + c, count, sum);
+        }
+    }
+}
+
+SPECIALIZED void spread_stored(const sfit_op *op, sfit_storage real, const line *l,
+                               const drift *d) {
     const sfit_pool_args *a = &op->pool;
     const sfit_range rows = outputs_of(a, 0, (int32_t)l->row, 1);
+    gathering g;
+    g.vectors = sfit_ceil_div(l->width, LANES);
+    const int64_t most = sfit_min(GATHERED_VECTORS / g.vectors, a->dx.width);
+    memset(g.sums, 0, (size_t)(most * g.vectors) * sizeof *g.sums);
+    for (int64_t column = 0; column < a->dx.width; column += most) {
+        g.columns = (sfit_range){column, sfit_min(column + most, a->dx.width)};
+        for (int64_t row = rows.begin; row < rows.end; row++) {
+            for (int32_t across = 0; across < a->window.size[1]; across++) {
+                gather_place(a, real, l, row, across, &g);
+            }
+        }
+        write_gathered(op, real, l, d, &g);
+    }
+}
+
+static void spread_line(const sfit_op *op, const line *l) {
     drift d;
-    cover over;
-    const spreading s = {
-        a->x.data,     a->y.data, a->winners.data, a->dx.data, a->sums.data ? &d : NULL,
-        op->accumulate};
-    if (s.drift) {
+    const bool drifts = op->pool.sums.data != NULL;
+    if (drifts) {
         find_drift(op, l, &d);
     }
-    sfit_range columns = outputs_of(a, 1, 0, 1);
-    for (int64_t column = 0; column < a->dx.width; column++) {
-        columns.begin += place_in(&a->window, 1, columns.begin, column) >= a->window.size[1];
-        columns.end +=
-            columns.end < a->y.width && place_in(&a->window, 1, columns.end, column) >= 0;
-        find_cover(a, l, rows, columns, column, &over);
-        const int64_t pixel = element_at(&a->dx, l, l->row, column);
-        if (a->dx.storage == SFIT_F32) {
-            spread_pixel(s, SFIT_F32, &over, pixel, l->width);
-        } else {
-            spread_pixel(s, SFIT_BF16, &over, pixel, l->width);
-        }
+    if (op->pool.dx.storage == SFIT_F32) {
+        spread_stored(op, SFIT_F32, l, drifts ? &d : NULL);
+    } else {
+        spread_stored(op, SFIT_BF16, l, drifts ? &d : NULL);
     }
 }
 

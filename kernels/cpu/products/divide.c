@@ -12,7 +12,8 @@ enum {
     WINOGRAD_FEWEST_CHANNELS = 16
 };
 
-bool sfit_is_pointwise(const sfit_product *p) {
+/* Whether each pixel of y reads the same pixel of x and no other. */
+static bool is_pointwise(const sfit_product *p) {
     const sfit_window *w = &p->window;
     return p->taps == 1 && w->stride[0] == 1 && w->stride[1] == 1 && w->padding[0] == 0 &&
            w->padding[1] == 0;
@@ -44,7 +45,7 @@ sfit_product sfit_product_of(const sfit_op *op, int32_t lanes) {
         .frames = sfit_frames(&a->y)};
     p.taps = p.window.size[0] * p.window.size[1];
     p.y.data = from_channel(&p.y, linear ? op->at.first_row : 0);
-    if (sfit_is_pointwise(&p) && sfit_pixels(&p.y) <= INT32_MAX) { /* one long row is quicker */
+    if (is_pointwise(&p) && sfit_pixels(&p.y) <= INT32_MAX) { /* one long row is quicker */
         p.x.width = p.y.width = (int32_t)sfit_pixels(&p.y);
         p.x.height = p.y.height = 1;
     }
@@ -338,9 +339,11 @@ sfit_ring sfit_ring_of(const sfit_product *p) {
     const int64_t margin = backward ? wide : p->window.padding[1];
     const int32_t groups = p->lanes / (int32_t)sfit_max(p->in, p->out);
     const int32_t copies = backward ? p->out : p->in;
+    const int32_t rounds = groups > 1 && p->in == p->out ? copies : 1;
     return (sfit_ring){.groups = groups,
                        .copies = copies,
-                       .stored = groups > 1 ? copies : 1,
+                       .rounds = rounds,
+                       .stored = groups > 1 ? copies / rounds : 1,
                        .results = backward ? p->in : p->out,
                        .rows = sfit_min(high, source->height),
                        .columns = source->width + 2 * margin,

@@ -1,10 +1,13 @@
 /* Depthwise convolutions, and others whose groups fit a vector. Each lane is one channel of the
  * result, with weights of its own.
  *
- * The source passes through a ring of rows, as fp32 with zeros for its padding. Where a group has
- * several channels, a pixel is kept once for each: its j-th copy has in every lane the j-th channel
- * of that lane's group. So every layer becomes a depthwise one, with a list of taps. A group
- * that has a vector to itself needs no copies, since a load can put one channel in every lane. */
+ * The source passes through a ring of rows, as fp32 with zeros for its padding. A group of several
+ * channels becomes a depthwise layer with a list of taps, in one of three ways:
+ *  - If it has a vector to itself, a load puts one of its channels in every lane.
+ *  - If it has as many results as sources, the sums move on by one lane within the group after each
+ *    round of taps, and so meet each of its sources in turn.
+ *  - Otherwise a pixel is kept once for each source: its j-th copy has in every lane the j-th
+ *    channel of that lane's group. */
 #include "kernels/cpu/products/vectors.h"
 
 enum {
@@ -26,7 +29,8 @@ typedef struct job {
     int64_t filter_floats;   /* of a vector */
     int64_t index, next_row; /* the frame in the ring, and the first row that it has not had */
     tap *taps;
-    lane_words leaders; /* for each lane, the source's lane with its group's first channel */
+    lane_words leaders;    /* for each lane, the source's lane with its group's first channel */
+    lane_words neighbours; /* and the next lane of its group, in a circle */
 } job;
 
 static job job_of(const sfit_task *task) {
@@ -38,6 +42,7 @@ static job job_of(const sfit_task *task) {
     j.taps = (tap *)task->own[2];
     for (int i = 0; i < j.width; i++) {
         j.leaders[i] = (uint32_t)(i / j.ring.results * j.ring.copies);
+        j.neighbours[i] = (uint32_t)(i - i % j.ring.results + (i + 1) % j.ring.results);
     }
     memset(task->own[0], 0,
            (size_t)(j.ring.rows * j.ring.columns * j.pixel_floats) * sizeof(float));
@@ -57,7 +62,7 @@ LANEWISE sfit_value permute(sfit_value v, lane_words lanes) {
 }
 
 /* One row of a tensor, whose channels go to vectors of `width` each. */
-typedef struct staging {
+typedef struct unpacking {
     const sfit_tensor *tensor;
     const char *from;
     sfit_range channels;
@@ -66,9 +71,9 @@ typedef struct staging {
     lane_words leaders;
     float *to;
     int64_t pitch;
-} staging;
+} unpacking;
 
-LANEWISE float *put_copies(const staging *s, sfit_value v, float *to) {
+LANEWISE float *put_copies(const unpacking *s, sfit_value v, float *to) {
     if (s->copies == 0) {
         store_vector(to, v);
         return to + LANES;
@@ -79,7 +84,16 @@ LANEWISE float *put_copies(const staging *s, sfit_value v, float *to) {
     return to;
 }
 
-LANEWISE void stage_stored(staging s, sfit_storage storage) {
+/* It fetches the same channels of the next row, which may lie in the next frame. */
+LANEWISE float *unpack_vector(const unpacking *s, sfit_storage storage, float scale, int64_t below,
+                              int64_t channel, int count, float *to) {
+    if (!sfit_is_packed(storage)) {
+        fetch(s->from, below + channel * real_bytes(storage));
+    }
+    return put_copies(s, load_channels(s->from, storage, scale, channel, count), to);
+}
+
+LANEWISE void unpack_stored(unpacking s, sfit_storage storage) {
     const int64_t pixels = s.tensor->width;
     const int64_t step = sfit_row_bytes(s.tensor);
     const float scale = s.tensor->scale;
@@ -87,28 +101,28 @@ LANEWISE void stage_stored(staging s, sfit_storage storage) {
         float *to = s.to + i * s.pitch;
         int64_t c = s.channels.begin;
         for (; s.width == LANES && c + LANES <= s.channels.end; c += LANES) {
-            to = put_copies(&s, load_channels(s.from, storage, scale, c, LANES), to);
+            to = unpack_vector(&s, storage, scale, pixels * step, c, LANES, to);
         }
         for (; c < s.channels.end; c += s.width) {
             const int count = (int)sfit_min(s.width, s.channels.end - c);
-            to = put_copies(&s, load_channels(s.from, storage, scale, c, count), to);
+            to = unpack_vector(&s, storage, scale, pixels * step, c, count, to);
         }
     }
 }
 
-static void stage(const staging *s) {
+static void unpack_row(const unpacking *s) {
     switch (s->tensor->storage) {
     case SFIT_BITS:
-        stage_stored(*s, SFIT_BITS);
+        unpack_stored(*s, SFIT_BITS);
         break;
     case SFIT_COUNTS:
-        stage_stored(*s, SFIT_COUNTS);
+        unpack_stored(*s, SFIT_COUNTS);
         break;
     case SFIT_F32:
-        stage_stored(*s, SFIT_F32);
+        unpack_stored(*s, SFIT_F32);
         break;
     default:
-        stage_stored(*s, SFIT_BF16);
+        unpack_stored(*s, SFIT_BF16);
     }
 }
 
@@ -133,19 +147,20 @@ static void fill_ring(job *j, int64_t index, int64_t row) {
     const sfit_ring *ring = &j->ring;
     const sfit_range columns = j->task->columns;
     const sfit_range rows = rows_under(j->p, row);
-    staging s = {.tensor = sfit_source_of(j->p),
-                 .channels = {columns.begin / ring->results * ring->copies,
-                              columns.end / ring->results * ring->copies},
-                 .width = (int64_t)ring->groups * ring->copies,
-                 .copies = ring->groups > 1 && ring->groups < LANES ? ring->copies : 0,
-                 .leaders = j->leaders,
-                 .pitch = j->pixel_floats};
+    unpacking s = {
+        .tensor = sfit_source_of(j->p),
+        .channels = {columns.begin / ring->results * ring->copies,
+                     columns.end / ring->results * ring->copies},
+        .width = (int64_t)ring->groups * ring->copies,
+        .copies = ring->groups > 1 && ring->groups < LANES && ring->rounds == 1 ? ring->copies : 0,
+        .leaders = j->leaders,
+        .pitch = j->pixel_floats};
     j->next_row = index == j->index ? sfit_max(j->next_row, rows.begin) : rows.begin;
     j->index = index;
     for (; j->next_row < rows.end; j->next_row++) {
         s.from = pixel_in(j->p, s.tensor, index, j->next_row, 0);
         s.to = j->task->own[0] + row_start(j, j->next_row);
-        stage(&s);
+        unpack_row(&s);
     }
 }
 
@@ -154,6 +169,7 @@ static int64_t list_taps(const job *j, int64_t row, const sfit_phase_taps *acros
     const int32_t phases = sfit_phases(j->p, 0);
     const sfit_phase_taps down = sfit_phase_taps_of(j->p, 0, (int32_t)(row % phases));
     const int64_t spacing = j->ring.groups > 1 ? LANES : 1;
+    const int64_t copies = j->ring.rounds > 1 ? 1 : j->ring.copies;
     int64_t count = 0;
     for (int64_t i = 0; i < down.count; i++) {
         const int64_t from = row / phases * down.stride + down.offset + i * down.step;
@@ -163,7 +179,7 @@ static int64_t list_taps(const job *j, int64_t row, const sfit_phase_taps *acros
         const int64_t start = row_start(j, from);
         const int64_t first = (down.first + i * down.every) * j->p->window.size[1] + across->first;
         for (int64_t k = 0; k < across->count; k++) {
-            for (int64_t copy = 0; copy < j->ring.copies; copy++) {
+            for (int64_t copy = 0; copy < copies; copy++) {
                 j->taps[count++] = (tap){
                     start + (across->offset + k * across->step) * j->pixel_floats + copy * spacing,
                     ((first + k * across->every) * j->ring.copies + copy) * LANES};
@@ -177,25 +193,27 @@ LANEWISE sfit_value load_source(const float *from, bool lone) {
     return lone ? sfit_all(*from) : load_vector(from);
 }
 
-/* The task's channels of some rows of reals, which may run on into the next frame. */
-static sfit_ahead rows_ahead(const job *j, const sfit_tensor *t, int32_t in_group, int64_t row,
-                             int64_t rows) {
-    const int64_t bytes = in_group * real_bytes(t->storage);
+/* The task's channels of a row of the result, which may lie in the next frame. */
+static sfit_ahead results_ahead(const job *j, int64_t row) {
+    const sfit_tensor *t = sfit_result_of(j->p);
+    const int64_t size = real_bytes(t->storage);
     const sfit_range columns = j->task->columns;
-    return (sfit_ahead){pixel_in(j->p, t, j->index, row, 0) +
-                            columns.begin / j->ring.results * bytes,
-                        sfit_is_packed(t->storage) ? 0 : rows * t->width,
-                        length_of(columns) / j->ring.results * bytes, sfit_row_bytes(t)};
-}
-
-static sfit_ahead source_ahead(const job *j) {
-    const int64_t rows = j->p->pass == SFIT_INPUT_GRADIENT ? 1 : j->p->window.stride[0];
-    return rows_ahead(j, sfit_source_of(j->p), j->ring.copies, j->next_row, rows);
+    return (sfit_ahead){pixel_in(j->p, t, j->index, row, 0) + columns.begin * size, t->width,
+                        length_of(columns) * size, sfit_row_bytes(t)};
 }
 
 /* ---- The weights --------------------------------------------------------------------------- */
 
-/* Between the layer's weights, or their gradients, and vectors [vector][tap][copy]. */
+/* Within one tap's vectors: the weight between a result's lane and one source of its group. */
+static int64_t weight_place(const sfit_ring *ring, int64_t lane, int64_t source) {
+    if (ring->rounds == 1) {
+        return source * LANES + lane;
+    }
+    const int64_t result = lane % ring->rounds;
+    return (result - source + ring->rounds) % ring->rounds * LANES + lane - result + source;
+}
+
+/* Between the layer's weights, or their gradients, and vectors [vector][tap][copy or round]. */
 static void move_weights(const job *j) {
     const sfit_product *p = j->p;
     const sfit_task *task = j->task;
@@ -203,11 +221,12 @@ static void move_weights(const job *j) {
     const bool turned = p->pass == SFIT_INPUT_GRADIENT;
     for (int64_t c = task->columns.begin; c < task->columns.end; c++) {
         const int64_t own = c - task->columns.begin;
-        float *lane = task->own[1] + own / j->width * j->filter_floats + own % j->width;
+        float *vectors = task->own[1] + own / j->width * j->filter_floats;
         float *first =
             task->weight + (turned ? c / p->in * p->out * filter + c % p->in : c * filter);
-        for (int64_t k = 0; k < p->taps; k++) {
-            for (int64_t copy = 0; copy < j->ring.copies; copy++, lane += LANES) {
+        for (int64_t copy = 0; copy < j->ring.copies; copy++) {
+            float *lane = vectors + weight_place(&j->ring, own % j->width, copy);
+            for (int64_t k = 0; k < p->taps; k++, lane += (int64_t)j->ring.copies * LANES) {
                 float *weight = first + k * p->in + copy * (turned ? filter : 1);
                 if (p->pass != SFIT_WEIGHT_GRADIENT) {
                     *lane = *weight;
@@ -231,7 +250,7 @@ typedef struct stretch {
     char *result;
     int64_t source_step, result_step; /* in floats and in bytes */
     int64_t taps;
-    fetcher *ahead; /* two */
+    fetcher *ahead;
 } stretch;
 
 LANEWISE void add_taps(const job *j, stretch s, const float *weights, int pixels, bool lone,
@@ -241,6 +260,19 @@ LANEWISE void add_taps(const job *j, stretch s, const float *weights, int pixels
         const float *from = s.source + t->source;
         UNROLLED for (int i = 0; i < pixels; i++) {
             sums[i] = multiply_add(weight, load_source(from + i * s.source_step, lone), sums[i]);
+        }
+    }
+}
+
+LANEWISE void add_rounds(const job *j, stretch s, const float *weights, int pixels,
+                         sfit_value *sums) {
+    const int32_t rounds = j->ring.rounds;
+    for (int32_t round = 0; round < rounds; round++, weights += LANES) {
+        add_taps(j, s, weights, pixels, false, sums);
+        if (rounds > 1) {
+            UNROLLED for (int i = 0; i < pixels; i++) {
+                sums[i] = permute(sums[i], j->neighbours);
+            }
         }
     }
 }
@@ -257,12 +289,11 @@ LANEWISE void convolve_pixels(const job *j, stretch s, int pixels) {
         UNROLLED for (int i = 0; i < pixels; i++) {
             sums[i] = load_bias(p, c, count);
         }
-        fetch_share(&s.ahead[0]);
-        fetch_share(&s.ahead[1]);
+        fetch_share(s.ahead);
         if (j->ring.groups == 1) {
             add_taps(j, s, weights, pixels, true, sums);
         } else {
-            add_taps(j, s, weights, pixels, false, sums);
+            add_rounds(j, s, weights, pixels, sums);
         }
         if (plain && count == LANES) {
             UNROLLED for (int i = 0; i < pixels; i++) {
@@ -306,17 +337,16 @@ static void convolve_row(const job *j, int64_t row, int32_t phase) {
     const sfit_phase_taps across = sfit_phase_taps_of(j->p, 1, phase);
     int64_t left = sfit_ceil_div(result->width - phase, phases);
     int64_t turns = sfit_ceil_div(left, PIXELS);
-    fetcher ahead[2] = {{.turns = turns * j->vectors}, {.turns = turns * j->vectors}};
+    fetcher ahead = {.turns = turns * j->vectors};
     if (phase == 0) {
-        ahead[0].from = source_ahead(j);
-        ahead[1].from = rows_ahead(j, result, j->ring.results, row + 1, 1);
+        ahead.from = results_ahead(j, row + 1);
     }
     stretch s = {.source = j->task->own[0],
                  .result = pixel_in(j->p, result, j->index, row, phase),
                  .source_step = across.stride * j->pixel_floats,
                  .result_step = phases * sfit_row_bytes(result),
                  .taps = list_taps(j, row, &across),
-                 .ahead = ahead};
+                 .ahead = &ahead};
     for (; turns > 0; turns--) {
         const int64_t pixels = sfit_ceil_div(left, turns);
         CONVOLVERS[pixels - 1](j, &s);
@@ -391,21 +421,25 @@ static void (*const COLLECTORS[TAPS])(const sweep *s) = {collect_1, collect_2, c
                                                          collect_4, collect_5, collect_6,
                                                          collect_7, collect_8, collect_9};
 
+/* As add_rounds moves its sums. */
+static void move_lanes_on(const job *j, float *vector, int64_t pitch, int64_t pixels) {
+    for (int64_t i = 0; i < pixels; i++, vector += pitch) {
+        store_vector(vector, permute(load_vector(vector), j->neighbours));
+    }
+}
+
 static void collect_row(const job *j, int64_t row) {
     const sfit_task *task = j->task;
     const sfit_phase_taps across = sfit_phase_taps_of(j->p, 1, 0);
     const int64_t taps = list_taps(j, row, &across);
     const int64_t most = taps ? sfit_ceil_div(taps, sfit_ceil_div(taps, TAPS)) : 0;
     const int64_t pitch = sfit_odd_lines(j->vectors * LANES);
-    const int64_t turns = j->vectors * sfit_ceil_div(taps, TAPS);
-    fetcher ahead[2] = {{.from = source_ahead(j), .turns = turns},
-                        {.from = rows_ahead(j, &j->p->y, j->p->out, row + 1, 1), .turns = turns}};
-    stage(&(staging){.tensor = &j->p->y,
-                     .from = pixel_in(j->p, &j->p->y, j->index, row, 0),
-                     .channels = task->columns,
-                     .width = j->width,
-                     .to = task->own[3],
-                     .pitch = pitch});
+    unpack_row(&(unpacking){.tensor = &j->p->y,
+                            .from = pixel_in(j->p, &j->p->y, j->index, row, 0),
+                            .channels = task->columns,
+                            .width = j->width,
+                            .to = task->own[3],
+                            .pitch = pitch});
     for (int64_t v = 0; v < j->vectors; v++) {
         sweep s = {.source = task->own[0] + v * j->ring.stored * LANES,
                    .gradient = task->own[3] + v * LANES,
@@ -415,11 +449,14 @@ static void collect_row(const job *j, int64_t row) {
                    .sums = task->own[1] + v * j->filter_floats,
                    .lone = j->ring.groups == 1};
         add_bias_gradient(task, task->columns.begin + v * j->width, s.gradient, pitch, s.pixels);
-        for (int64_t first = 0; first < taps; first += most) {
-            fetch_share(&ahead[0]);
-            fetch_share(&ahead[1]);
-            s.taps = j->taps + first;
-            COLLECTORS[sfit_min(most, taps - first) - 1](&s);
+        for (int32_t round = 0; round < j->ring.rounds; round++, s.sums += LANES) {
+            if (round > 0) {
+                move_lanes_on(j, task->own[3] + v * LANES, pitch, s.pixels);
+            }
+            for (int64_t first = 0; first < taps; first += most) {
+                s.taps = j->taps + first;
+                COLLECTORS[sfit_min(most, taps - first) - 1](&s);
+            }
         }
     }
 }

@@ -26,7 +26,7 @@ typedef struct view {
     int32_t phase[2]; /* the result's first pixel in the first cell */
     int64_t cells[2];
     sfit_phase_taps taps[2];
-    /* The columns of cells in which a row of the window is one stretch of the source's memory. */
+    /* The columns of cells in which a row of the window is one stretch of memory, or one word. */
     sfit_range merged;
 } view;
 
@@ -55,7 +55,8 @@ static view view_of(const sfit_product *p, int32_t down, int32_t across) {
     }
     const sfit_phase_taps *t = &v.taps[1];
     const int64_t last = v.source->width - t->offset - t->count;
-    if (v.source->storage != SFIT_BITS && t->step == 1 && v.channels == v.source->channels &&
+    const bool fits_word = v.source->storage != SFIT_BITS || t->count * v.channels <= 32;
+    if (fits_word && t->step == 1 && v.channels == v.source->channels &&
         v.channels < SFIT_LINE_FLOATS && last >= 0) {
         v.merged =
             (sfit_range){sfit_ceil_div(sfit_max(-t->offset, 0), t->stride), last / t->stride + 1};
@@ -94,6 +95,24 @@ LANEWISE void copy_stored(const run r, sfit_storage storage, float scale) {
             store_vector(to, load_channels(from, storage, scale, c, LANES));
         }
         store_vector(to, load_channels(from, storage, scale, last, count));
+    }
+}
+
+/* For bits. Each row gets its channels from `taps` neighbouring pixels, laid end to end. */
+static void copy_joined_bits(const sfit_tensor *t, const run r, int64_t taps) {
+    const int32_t channels = t->channels;
+    const float scale = t->scale;
+    for (int64_t i = 0; i < r.pixels; i++) {
+        const uint32_t *pixels = (const uint32_t *)(r.from + i * r.step);
+        uint32_t word = 0;
+        for (int64_t tap = 0; tap < taps; tap++) {
+            word |= pixels[tap] << (uint32_t)(tap * channels);
+        }
+        float *to = r.to.at + i * r.to.pitch;
+        for (int64_t c = r.channels.begin; c < r.channels.end; c += LANES, to += LANES) {
+            const uint32_t rest = word >> (uint32_t)c;
+            store_vector(to, load_bit_lanes(&rest, 0, LANES, scale));
+        }
     }
 }
 
@@ -163,7 +182,11 @@ static void gather_row(const view *v, const cursor *at, int64_t pixels, sfit_ran
                 length_of(inside),
                 {v->p->first_bit + skipped, v->p->first_bit + skipped + width},
                 {rows.at + inside.begin * rows.pitch, rows.pitch}};
-            *ahead = copy_run(v->source, &r);
+            if (together > 1 && v->source->storage == SFIT_BITS) {
+                copy_joined_bits(v->source, r, together);
+            } else {
+                *ahead = copy_run(v->source, &r);
+            }
         }
         across += together;
         down += across == t[1].count;
@@ -275,7 +298,7 @@ LANEWISE void write_pixels(const sfit_task *task, sfit_storage real, char *to, i
     for (int64_t i = 0; i < pixels; i++, to += step, from.at += from.pitch) {
         for (int64_t c = columns.begin; c < columns.end; c += LANES) {
             const int count = lanes_left(c, columns.end);
-            const sfit_value sum = load_vector(from.at + (c - columns.begin));
+            const sfit_value sum = load_lanes(from.at + (c - columns.begin), count);
             put_lanes(to, real, c, count, bias ? sum + load_lanes(bias + c, count) : sum, add);
         }
     }

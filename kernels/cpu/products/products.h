@@ -44,8 +44,6 @@ typedef struct sfit_product {
 sfit_product sfit_product_of(const sfit_op *op, int32_t lanes);
 /* One group as a layer of its own, which is what every method but SFIT_BY_LANES takes. */
 sfit_product sfit_group_of(const sfit_product *p, int32_t group);
-/* Whether each pixel of y reads the same pixel of x and no other. */
-bool sfit_is_pointwise(const sfit_product *p);
 bool sfit_method_serves(sfit_method method, const sfit_product *p);
 
 static inline int64_t sfit_chosen_frame(const sfit_product *p, int64_t index) {
@@ -194,7 +192,8 @@ static inline int64_t sfit_patch_pitch(int64_t depth) {
 typedef struct sfit_ring {
     int32_t groups;          /* in a vector */
     int32_t copies, results; /* a group's channels in the source and in the result */
-    int32_t stored;          /* `copies`, or 1 if a vector has only one group */
+    int32_t rounds;          /* of the taps: `copies` if the sums move from lane to lane, or 1 */
+    int32_t stored;          /* `copies`, or 1 with rounds or if a vector has only one group */
     int64_t rows, columns;
     int64_t margin; /* columns before the source's first */
 } sfit_ring;
