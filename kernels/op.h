@@ -215,8 +215,8 @@ typedef struct sfit_norm_args {
     double eps, momentum;
 } sfit_norm_args;
 
-/* Norm, neuron and pool in one pass over time. It has a norm, a neuron or both; it pools only
- * after a neuron, and only with windows that neither overlap nor pad (stride = size), at most
+/* Norm, neuron and pool or ReLU in one pass over time. It has a norm, a neuron or both; it pools
+ * only after a neuron, and only with windows that neither overlap nor pad (stride = size), at most
  * SFIT_CELL_MAX_WINDOW pixels each. Pixels past the last window reach no output: their neurons
  * get no gradient and need no state, but the norm still gives them a dz.
  *
@@ -258,8 +258,9 @@ typedef struct sfit_cell_args {
     sfit_formula_args formula;
     sfit_pooling pooling;
     int32_t pool_size[2]; /* {1, 1} without pooling */
-    /* y is the ReLU of what it would be. Only with no neuron or one that never fires, and only for
-     * a back end whose `cells_rectify`. */
+    /* y is the ReLU of what it would be. Only for a back end whose `cells_rectify`, and only with
+     * no neuron or a leaky integrator: a folded one that emits its membrane, never fires, and has
+     * no `reset_gradient` and no `rate_gradient`. */
     bool rectifies;
     int64_t truncate; /* 0: never */
 } sfit_cell_args;

@@ -14,7 +14,7 @@ static sfit_range covered_channels(const sfit_tensor *x, const int32_t origin[3]
 }
 
 static void load_placed(const sfit_tensor *x, const int32_t origin[3], const sfit_tensor *y,
-                        const sfit_walk *at, float *values) {
+                        const sfit_patch_walk *at, float *values) {
     const sfit_patch *patch = &at->patch;
     const sfit_range channels = covered_channels(x, origin, patch);
     if (channels.begin >= channels.end) {
@@ -44,7 +44,7 @@ static void load_placed(const sfit_tensor *x, const int32_t origin[3], const sfi
 void VARIANT(place)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_place_args *a = &op->place;
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         const sfit_range covered = covered_channels(&a->x, a->origin[0], &w.patch);
         if (op->accumulate && !a->x2.data && covered.begin >= covered.end) {
             continue; /* most of a slice's gradient is zeros */
@@ -75,14 +75,15 @@ void VARIANT(permute)(const sfit_op *op, sfit_cpu_part part) {
     for (int64_t frame = frames.begin; frame < frames.end; frame++) {
         float *before = (float *)op->scratch.data + part.index * sfit_permute_image_floats(op) * 2;
         float *after = before + sfit_permute_image_floats(op);
-        VARIANT(stage)(&(sfit_staging){one_frame(&a->x, frame), before, 1, false}, whole);
+        VARIANT(to_floats)(&(sfit_float_copy){one_frame(&a->x, frame), before, 1, false}, whole);
         for (int64_t first = 0; first < elements; first += run) {
             const float *from = before + sfit_permuted_index(&a->walk, (int32_t)first);
             for (int64_t i = 0; i < run; i++) {
                 after[first + i] = from[i * stride];
             }
         }
-        VARIANT(unstage)(&(sfit_staging){one_frame(&a->y, frame), after, 1, op->accumulate}, whole);
+        VARIANT(from_floats)
+        (&(sfit_float_copy){one_frame(&a->y, frame), after, 1, op->accumulate}, whole);
     }
 }
 
@@ -191,7 +192,7 @@ void VARIANT(reduce)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_reduce_args *a = &op->reduce;
     float values[PATCH_FLOATS];
     tally t = {.args = a, .block = sfit_reduced_block_of(&a->x, &a->y)};
-    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         t.frame = w.frame;
         t.channel = w.patch.channel;
         t.width = w.patch.width;
@@ -205,7 +206,7 @@ void VARIANT(reduce)(const sfit_op *op, sfit_cpu_part part) {
 }
 
 /* Leaves the gradient of one pixel's part of a patch in `values`, which hold x for a maximum. */
-static void spread_pixel(const sfit_reduce_args *a, const sfit_walk *at, int32_t pixel,
+static void spread_pixel(const sfit_reduce_args *a, const sfit_patch_walk *at, int32_t pixel,
                          float *values) {
     const sfit_reduced_block block = sfit_reduced_block_of(&a->dx, &a->dy);
     const int32_t row = pixel / a->dx.width;
@@ -243,7 +244,7 @@ void VARIANT(reduce_backward)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_reduce_args *a = &op->reduce;
     const float share = 1 / sfit_reduction_divisor(a->how, sfit_reduced_block_of(&a->dx, &a->dy));
     float values[PATCH_FLOATS] = {0};
-    for (sfit_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
         if (sfit_is_maximum(a->how)) {
             VARIANT(load)(&a->x, w.frame, &w.patch, values);
         }

@@ -13,19 +13,19 @@ typedef struct sfit_cpu_part {
 
 /* A tensor and its fp32 image in a library's layout: [frames][channels / block][pixels][block],
  * where a block is 1 (PyTorch's layout) or `channels` (ours). */
-typedef struct sfit_staging {
+typedef struct sfit_float_copy {
     sfit_tensor tensor;
     float *image;
     int32_t block;
-    bool accumulate; /* when unstaging */
-} sfit_staging;
+    bool accumulate; /* for from_floats */
+} sfit_float_copy;
 
 typedef struct sfit_cpu_kernels {
     void (*run[SFIT_OP_KINDS])(const sfit_op *op, sfit_cpu_part part);
     /* For ops that reduce: once every part has run, adds up what they left in the scratch. */
     void (*join[SFIT_OP_KINDS])(const sfit_op *op, int32_t parts);
-    void (*stage)(const sfit_staging *staging, sfit_cpu_part part);   /* tensor to image */
-    void (*unstage)(const sfit_staging *staging, sfit_cpu_part part); /* image to tensor */
+    void (*to_floats)(const sfit_float_copy *copy, sfit_cpu_part part);   /* tensor to image */
+    void (*from_floats)(const sfit_float_copy *copy, sfit_cpu_part part); /* image to tensor */
 } sfit_cpu_kernels;
 
 /* One source, compiled for each instruction set. The last two exist on x86-64 only. */

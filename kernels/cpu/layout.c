@@ -108,11 +108,11 @@ SPECIALIZED void move_patch(const sfit_tensor *t, float *images, int64_t frame, 
 }
 
 /* Some frames of a tensor, from `first` on, and an image that holds only those. */
-SPECIALIZED void move_frames(const sfit_staging *s, int64_t first, int64_t frames, direction way,
+SPECIALIZED void move_frames(const sfit_float_copy *s, int64_t first, int64_t frames, direction way,
                              sfit_cpu_part part) {
     float values[PATCH_FLOATS];
     const sfit_tensor *t = &s->tensor;
-    for (sfit_walk w = walk_begin(t, frames, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(t, frames, part); walk_next(&w);) {
         if (way != FROM_IMAGE) {
             VARIANT(load)(t, first + w.frame, &w.patch, values);
         }
@@ -123,20 +123,21 @@ SPECIALIZED void move_frames(const sfit_staging *s, int64_t first, int64_t frame
     }
 }
 
-static void to_image(const sfit_staging *s, int64_t first, int64_t frames, sfit_cpu_part part) {
+static void to_image(const sfit_float_copy *s, int64_t first, int64_t frames, sfit_cpu_part part) {
     move_frames(s, first, frames, TO_IMAGE, part);
 }
 
-static void from_image(const sfit_staging *s, int64_t first, int64_t frames, sfit_cpu_part part) {
+static void from_image(const sfit_float_copy *s, int64_t first, int64_t frames,
+                       sfit_cpu_part part) {
     move_frames(s, first, frames, FROM_IMAGE, part);
 }
 
-void VARIANT(stage)(const sfit_staging *staging, sfit_cpu_part part) {
-    to_image(staging, 0, sfit_frames(&staging->tensor), part);
+void VARIANT(to_floats)(const sfit_float_copy *copy, sfit_cpu_part part) {
+    to_image(copy, 0, sfit_frames(&copy->tensor), part);
 }
 
-void VARIANT(unstage)(const sfit_staging *staging, sfit_cpu_part part) {
-    from_image(staging, 0, sfit_frames(&staging->tensor), part);
+void VARIANT(from_floats)(const sfit_float_copy *copy, sfit_cpu_part part) {
+    from_image(copy, 0, sfit_frames(&copy->tensor), part);
 }
 
 static void apply_gain(const sfit_op *op, const sfit_patch *patch, float *values) {
@@ -150,7 +151,7 @@ void VARIANT(import)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_map_args *a = &op->map;
     const int64_t first = sfit_import_first_step(op);
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         const int64_t sample = w.frame / a->y.steps;
         const int64_t step = w.frame % a->y.steps;
         const int64_t end =
@@ -174,7 +175,7 @@ void VARIANT(export)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_export_steps time = sfit_export_steps_of(op);
     float values[PATCH_FLOATS];
     float more[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->x, a->x.samples * time.steps, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->x, a->x.samples * time.steps, part); walk_next(&w);) {
         const int64_t sample = w.frame / time.steps;
         const int64_t step = w.frame % time.steps;
         const int64_t from = sample * a->x.steps + time.x_first + step;
@@ -239,16 +240,16 @@ static void reshape_frame(const sfit_op *op, int64_t frame, float *image) {
     if (a->x.storage == SFIT_F32 && sfit_pixels(&a->x) == 1) {
         image = (float *)a->x.data + frame * a->x.channels;
     } else {
-        to_image(&(sfit_staging){a->x, image, 1, false}, frame, 1, whole);
+        to_image(&(sfit_float_copy){a->x, image, 1, false}, frame, 1, whole);
     }
-    from_image(&(sfit_staging){a->y, image, 1, op->accumulate}, frame, 1, whole);
+    from_image(&(sfit_float_copy){a->y, image, 1, op->accumulate}, frame, 1, whole);
 }
 
 /* With the same channels on both sides only the storage changes, and no element moves. */
 static void convert_frames(const sfit_op *op, sfit_cpu_part part) {
     const sfit_map_args *a = &op->map;
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         VARIANT(load)(&a->x, w.frame, &w.patch, values);
         VARIANT(store)(&a->y, w.frame, &w.patch, values, op->accumulate);
     }

@@ -25,7 +25,7 @@ SPECIALIZED void write_value(const sfit_tensor *t, int64_t element, float value,
 /* These work on a copy of the op, which the compiler knows that no store changes. */
 static void fold_window(const sfit_op *shared, sfit_cpu_part part) {
     const sfit_op op = *shared;
-    for (sfit_walk w = walk_begin(&op.loss.x, op.loss.x.samples, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&op.loss.x, op.loss.x.samples, part); walk_next(&w);) {
         for (int64_t p = 0; p < w.patch.pixels; p++) {
             for (int32_t c = 0; c < w.patch.width; c++) {
                 sfit_loss_fold(&op, w.frame, w.patch.pixel + p, w.patch.channel + c);

@@ -128,7 +128,7 @@ static bool is_fp32_like(const sfit_tensor *t, const sfit_tensor *y) {
            sfit_pixels(t) == sfit_pixels(y);
 }
 
-/* The commonest rules on fp32 need no staging, and so read and write memory at the same time. */
+/* The commonest rules on fp32 need no copy, and so read and write memory at the same time. */
 static bool is_direct(const sfit_op *op) {
     const sfit_map_args *a = &op->map;
     const bool is_relu = (op->kind == SFIT_OP_ACTIVATE || op->kind == SFIT_OP_ACTIVATE_BACKWARD) &&
@@ -178,7 +178,7 @@ static void map_patches(const sfit_op *op, sfit_cpu_part part) {
         windowed ? sfit_min(a->x.steps - sfit_x_step(op), a->y.steps - y_first) : a->y.steps;
     const bool accumulate = op->accumulate && op->kind != SFIT_OP_BIAS;
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->y, a->y.samples * steps, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, a->y.samples * steps, part); walk_next(&w);) {
         const place at = {w.frame / steps, w.frame % steps, w.patch};
         const int64_t frame = frame_at(&a->y, at.sample, y_first + at.step);
         RULES[op->kind](op, &at, values);
@@ -201,7 +201,7 @@ void VARIANT(bias_gradient)(const sfit_op *op, sfit_cpu_part part) {
     double *sums = sfit_map_room(op, part.index);
     float values[PATCH_FLOATS];
     memset(sums, 0, (size_t)x->channels * sizeof *sums);
-    for (sfit_walk w = walk_begin(x, sfit_frames(x), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(x, sfit_frames(x), part); walk_next(&w);) {
         const int64_t width = w.patch.width;
         double *mine = sums + w.patch.channel;
         VARIANT(load)(x, w.frame, &w.patch, values);

@@ -29,16 +29,16 @@ static inline int64_t frame_at(const sfit_tensor *t, int64_t sample, int64_t ste
 }
 
 /* Walks a part's share of the patches that cover some frames:
- * `for (sfit_walk w = walk_begin(...); walk_next(&w);)`. */
-typedef struct sfit_walk {
+ * `for (sfit_patch_walk w = walk_begin(...); walk_next(&w);)`. */
+typedef struct sfit_patch_walk {
     int64_t frame;
     sfit_patch patch;
     sfit_range left;
     int64_t pixels, channels, patch_pixels, across, in_frame;
-} sfit_walk;
+} sfit_patch_walk;
 
-static inline sfit_walk walk_begin(const sfit_tensor *t, int64_t frames, sfit_cpu_part part) {
-    sfit_walk w = {.pixels = sfit_pixels(t), .channels = t->channels};
+static inline sfit_patch_walk walk_begin(const sfit_tensor *t, int64_t frames, sfit_cpu_part part) {
+    sfit_patch_walk w = {.pixels = sfit_pixels(t), .channels = t->channels};
     w.patch_pixels = PATCH_FLOATS / sfit_min(w.channels, PATCH_WIDTH);
     w.across = sfit_ceil_div(w.channels, PATCH_WIDTH);
     w.in_frame = sfit_ceil_div(w.pixels, w.patch_pixels) * w.across;
@@ -46,7 +46,7 @@ static inline sfit_walk walk_begin(const sfit_tensor *t, int64_t frames, sfit_cp
     return w;
 }
 
-static inline bool walk_next(sfit_walk *w) {
+static inline bool walk_next(sfit_patch_walk *w) {
     if (w->left.begin >= w->left.end) {
         return false;
     }

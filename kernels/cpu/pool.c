@@ -12,7 +12,7 @@ typedef struct footprint {
     int32_t channel, width;
 } footprint;
 
-static footprint footprint_in(const sfit_pool_args *a, const sfit_walk *w) {
+static footprint footprint_in(const sfit_pool_args *a, const sfit_patch_walk *w) {
     return (footprint){
         .x = &a->x, .frame = w->frame, .channel = w->patch.channel, .width = w->patch.width};
 }
@@ -113,7 +113,7 @@ void VARIANT(pool)(const sfit_op *op, sfit_cpu_part part) {
         VARIANT(find_peaks)(op, part);
         return;
     }
-    for (sfit_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->y, sfit_frames(&a->y), part); walk_next(&w);) {
         for (sfit_line l = line_begin(&a->y, &w.patch); line_next(&l);) {
             pool_line(a, footprint_in(a, &w), &l, values + l.before * w.patch.width);
         }
@@ -215,7 +215,7 @@ void VARIANT(pool_backward)(const sfit_op *op, sfit_cpu_part part) {
         VARIANT(spread_peaks)(op, part);
         return;
     }
-    for (sfit_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->dx, sfit_frames(&a->dx), part); walk_next(&w);) {
         fill_floats(values, 0.0F, (int64_t)w.patch.pixels * w.patch.width);
         for (sfit_line l = line_begin(&a->dx, &w.patch); line_next(&l);) {
             gather_line(a, footprint_in(a, &w), &l, values + l.before * w.patch.width);

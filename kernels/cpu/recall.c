@@ -18,7 +18,7 @@ void VARIANT(recall)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_tensor *x = &a->map.x;
     const sfit_tensor *x2 = &a->map.x2;
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(&a->map.y, a->map.y.samples, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(&a->map.y, a->map.y.samples, part); walk_next(&w);) {
         if (x->data && x->storage == SFIT_F32 && x2->channels == 0 &&
             (w.patch.pixels == 1 ||
              w.patch.width == x->channels)) { /* the patch lies in x as it is */
@@ -40,7 +40,7 @@ void VARIANT(restore)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_recall_args *a = &op->recall;
     const sfit_tensor *y = &a->map.y;
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(y, y->samples, part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(y, y->samples, part); walk_next(&w);) {
         load_part(&a->map.x, w.frame, -(int64_t)a->first_channel, &w.patch, values);
         VARIANT(store)(y, frame_at(y, w.frame, a->step), &w.patch, values, true);
     }

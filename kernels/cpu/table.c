@@ -71,6 +71,6 @@ const sfit_cpu_kernels VARIANT(kernels) = {
             [SFIT_OP_LOSS] = VARIANT(join_loss),
             [SFIT_OP_SQUARES] = VARIANT(join_squares),
         },
-    .stage = VARIANT(stage),
-    .unstage = VARIANT(unstage),
+    .to_floats = VARIANT(to_floats),
+    .from_floats = VARIANT(from_floats),
 };

@@ -68,7 +68,7 @@ void VARIANT(upsample)(const sfit_op *op, sfit_cpu_part part) {
                 .down = sfit_resample_axis(a, 0),
                 .across = sfit_resample_axis(a, 1)};
     float values[PATCH_FLOATS];
-    for (sfit_walk w = walk_begin(to, sfit_frames(to), part); walk_next(&w);) {
+    for (sfit_patch_walk w = walk_begin(to, sfit_frames(to), part); walk_next(&w);) {
         s.frame = w.frame;
         s.channel = w.patch.channel;
         s.width = w.patch.width;

@@ -44,7 +44,7 @@ sfit_kernel VARIANT(penalty), VARIANT(activity);
 sfit_kernel VARIANT(squares), VARIANT(control), VARIANT(update);
 sfit_join VARIANT(join_bias_gradient), VARIANT(join_loss), VARIANT(join_squares);
 sfit_join VARIANT(join_frame_norm), VARIANT(join_mix);
-void VARIANT(stage)(const sfit_staging *staging, sfit_cpu_part part);
-void VARIANT(unstage)(const sfit_staging *staging, sfit_cpu_part part);
+void VARIANT(to_floats)(const sfit_float_copy *copy, sfit_cpu_part part);
+void VARIANT(from_floats)(const sfit_float_copy *copy, sfit_cpu_part part);
 
 #endif

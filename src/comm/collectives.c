@@ -40,7 +40,8 @@ static void close_channel(void *channel) {
 }
 
 /* Fills in up to three tasks, and returns how many. */
-static size_t split(const sfit_exchange *exchange, size_t rank, size_t ranks, sfit_task *tasks) {
+static size_t split(const sfit_exchange *exchange, size_t rank, size_t ranks,
+                    sfit_comm_task *tasks) {
     const size_t element = exchange->doubles ? sizeof(double) : sizeof(float);
     const size_t bytes = (size_t)exchange->count * element;
     const bool small = exchange->kind == SFIT_ALL_REDUCE && bytes <= SMALL_BYTES / ranks;
@@ -48,22 +49,23 @@ static size_t split(const sfit_exchange *exchange, size_t rank, size_t ranks, sf
     char *whole = exchange->whole, *own = whole + rank * share, *rest = whole + ranks * share;
     switch (exchange->kind) {
     case SFIT_REDUCE_SCATTER:
-        tasks[0] = (sfit_task){SFIT_TASK_SUM_SHARE, whole, exchange->shard, .bytes = share};
+        tasks[0] = (sfit_comm_task){SFIT_TASK_SUM_SHARE, whole, exchange->shard, .bytes = share};
         return 1;
     case SFIT_ALL_GATHER:
-        tasks[0] = (sfit_task){SFIT_TASK_GATHER, exchange->shard == own ? NULL : exchange->shard,
-                               whole, .bytes = share};
+        tasks[0] =
+            (sfit_comm_task){SFIT_TASK_GATHER, exchange->shard == own ? NULL : exchange->shard,
+                             whole, .bytes = share};
         return 1;
     default:
-        tasks[0] = (sfit_task){SFIT_TASK_SUM_SHARE, whole, own, .bytes = share};
-        tasks[1] = (sfit_task){SFIT_TASK_GATHER, NULL, whole, .bytes = share};
-        tasks[2] = (sfit_task){SFIT_TASK_SUM, rest, rest, .bytes = bytes - ranks * share};
+        tasks[0] = (sfit_comm_task){SFIT_TASK_SUM_SHARE, whole, own, .bytes = share};
+        tasks[1] = (sfit_comm_task){SFIT_TASK_GATHER, NULL, whole, .bytes = share};
+        tasks[2] = (sfit_comm_task){SFIT_TASK_SUM, rest, rest, .bytes = bytes - ranks * share};
         return 3;
     }
 }
 
 static sfit_status start(cpu_channel *self, const sfit_exchange *exchange, sfit_error *error) {
-    sfit_task tasks[3];
+    sfit_comm_task tasks[3];
     const size_t count = split(exchange, (size_t)sfit_world_rank(self->world),
                                (size_t)sfit_world_size(self->world), tasks);
     for (size_t i = 0; i < count; i++) {

@@ -7,7 +7,7 @@
 
 sfit_status sfit_world_merge(sfit_world *world, void *data, size_t bytes, const char *what,
                              sfit_error *error) {
-    const sfit_task task = {SFIT_TASK_OR, .to = data, .bytes = bytes};
+    const sfit_comm_task task = {SFIT_TASK_OR, .to = data, .bytes = bytes};
     return world ? sfit_world_run(world, task, what, error) : SFIT_OK;
 }
 
@@ -16,7 +16,7 @@ sfit_status sfit_world_gather(sfit_world *world, const void *mine, size_t bytes,
     if (bytes > 0) {
         memmove((char *)all + (size_t)sfit_world_rank(world) * bytes, mine, bytes);
     }
-    const sfit_task task = {SFIT_TASK_GATHER, .to = all, .bytes = bytes};
+    const sfit_comm_task task = {SFIT_TASK_GATHER, .to = all, .bytes = bytes};
     return world ? sfit_world_run(world, task, what, error) : SFIT_OK;
 }
 

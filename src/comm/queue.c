@@ -6,23 +6,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define STAGING_BYTES ((size_t)4 << 20)
+#define INBOX_BYTES ((size_t)4 << 20)
 #define LEAST_PIECE_BYTES ((size_t)4 << 10)
 
 sfit_status sfit_queue_create(sfit_queue *queue, const sfit_hooks *hooks, int32_t ranks,
                               sfit_error *error) {
-    const size_t units = STAGING_BYTES / LEAST_PIECE_BYTES / (size_t)ranks;
+    const size_t units = INBOX_BYTES / LEAST_PIECE_BYTES / (size_t)ranks;
     queue->ranks = (size_t)ranks;
     queue->piece_bytes = (units > 0 ? units : 1) * LEAST_PIECE_BYTES;
-    queue->staging = sfit_allocate(hooks, queue->ranks, queue->piece_bytes);
-    return queue->staging ? SFIT_OK : SFIT_FAIL_MEMORY(error);
+    queue->inbox = sfit_allocate(hooks, queue->ranks, queue->piece_bytes);
+    return queue->inbox ? SFIT_OK : SFIT_FAIL_MEMORY(error);
 }
 
 void sfit_queue_destroy(sfit_queue *queue) {
-    sfit_release(queue->staging);
+    sfit_release(queue->inbox);
 }
 
-sfit_status sfit_queue_add(sfit_queue *queue, const sfit_task *task, sfit_error *error) {
+sfit_status sfit_queue_add(sfit_queue *queue, const sfit_comm_task *task, sfit_error *error) {
     if (queue->started - queue->finished == SFIT_QUEUE_TASKS) {
         return SFIT_FAIL(error, SFIT_INTERNAL, "too many exchanges are under way for %s",
                          task->label);
@@ -33,16 +33,16 @@ sfit_status sfit_queue_add(sfit_queue *queue, const sfit_task *task, sfit_error 
     return SFIT_OK;
 }
 
-static sfit_round next_round(const sfit_queue *queue, const sfit_task *task) {
+static sfit_round next_round(const sfit_queue *queue, const sfit_comm_task *task) {
     const size_t left = task->bytes - queue->offset;
     const size_t bytes = left < queue->piece_bytes ? left : queue->piece_bytes;
     const char *from = task->from ? task->from + queue->offset : NULL;
     char *to = task->to + queue->offset;
     switch (task->kind) {
     case SFIT_TASK_SUM:
-        return (sfit_round){SFIT_ROUND_GATHER, from, queue->staging, bytes, bytes};
+        return (sfit_round){SFIT_ROUND_GATHER, from, queue->inbox, bytes, bytes};
     case SFIT_TASK_SUM_SHARE:
-        return (sfit_round){SFIT_ROUND_DEAL, from, queue->staging, bytes, task->bytes};
+        return (sfit_round){SFIT_ROUND_DEAL, from, queue->inbox, bytes, task->bytes};
     case SFIT_TASK_GATHER:
         return (sfit_round){SFIT_ROUND_GATHER, from, to, bytes, task->bytes};
     default:
@@ -62,11 +62,11 @@ static void add_doubles(double *restrict sum, const double *restrict part, size_
     }
 }
 
-static void sum_staged(const sfit_queue *queue, const sfit_task *task) {
+static void sum_inbox(const sfit_queue *queue, const sfit_comm_task *task) {
     const size_t bytes = queue->running;
-    void *sum = memcpy(task->to + queue->offset, queue->staging, bytes);
+    void *sum = memcpy(task->to + queue->offset, queue->inbox, bytes);
     for (size_t rank = 1; rank < queue->ranks; rank++) {
-        const void *part = queue->staging + rank * bytes;
+        const void *part = queue->inbox + rank * bytes;
         if (task->doubles) {
             add_doubles(sum, part, bytes / sizeof(double));
         } else {
@@ -75,9 +75,9 @@ static void sum_staged(const sfit_queue *queue, const sfit_task *task) {
     }
 }
 
-static void finish_round(sfit_queue *queue, const sfit_task *task) {
+static void finish_round(sfit_queue *queue, const sfit_comm_task *task) {
     if (task->kind == SFIT_TASK_SUM || task->kind == SFIT_TASK_SUM_SHARE) {
-        sum_staged(queue, task);
+        sum_inbox(queue, task);
     }
     queue->offset += queue->running;
     queue->running = 0;

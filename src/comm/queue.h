@@ -1,7 +1,7 @@
 /* Collectives of any size, cut into rounds and run in the order they were started.
  *
  * MPI only moves bytes. Sums are taken here, in rank order, so they have the same bits on every
- * rank and in every run, and the only memory beside the caller's is one staging buffer. */
+ * rank and in every run, and the only memory beside the caller's is one inbox. */
 #ifndef SFIT_COMM_QUEUE_H
 #define SFIT_COMM_QUEUE_H
 
@@ -19,20 +19,20 @@ typedef enum sfit_task_kind {
     SFIT_TASK_OR
 } sfit_task_kind;
 
-typedef struct sfit_task {
+typedef struct sfit_comm_task {
     sfit_task_kind kind;
     const char *from;
     char *to;
     size_t bytes;
     bool doubles;
     char label[SFIT_LABEL_BYTES];
-} sfit_task;
+} sfit_comm_task;
 
 typedef struct sfit_queue {
     size_t ranks;
-    char *staging;
+    char *inbox;
     size_t piece_bytes; /* the most that a round takes from each rank */
-    sfit_task tasks[SFIT_QUEUE_TASKS];
+    sfit_comm_task tasks[SFIT_QUEUE_TASKS];
     uint64_t started, finished; /* tasks */
     uint64_t rounds;            /* finished */
     size_t offset, running;     /* bytes of the oldest task that are done, and under way */
@@ -42,7 +42,7 @@ sfit_status sfit_queue_create(sfit_queue *queue, const sfit_hooks *hooks, int32_
                               sfit_error *error);
 void sfit_queue_destroy(sfit_queue *queue);
 
-sfit_status sfit_queue_add(sfit_queue *queue, const sfit_task *task, sfit_error *error);
+sfit_status sfit_queue_add(sfit_queue *queue, const sfit_comm_task *task, sfit_error *error);
 /* Does what can be done without waiting. */
 sfit_status sfit_queue_advance(sfit_queue *queue, sfit_link *link, sfit_error *error);
 

@@ -151,7 +151,7 @@ sfit_status sfit_world_abandon(sfit_world *world, sfit_error *error) {
     return SFIT_RANK_LOST;
 }
 
-sfit_status sfit_world_start(sfit_world *world, const sfit_task *tasks, size_t count,
+sfit_status sfit_world_start(sfit_world *world, const sfit_comm_task *tasks, size_t count,
                              uint64_t *mark, sfit_error *error) {
     enter(world);
     sfit_error cause;
@@ -189,7 +189,8 @@ sfit_status sfit_world_wait(sfit_world *world, uint64_t mark, sfit_error *error)
     return depart(world, error);
 }
 
-sfit_status sfit_world_run(sfit_world *world, sfit_task task, const char *what, sfit_error *error) {
+sfit_status sfit_world_run(sfit_world *world, sfit_comm_task task, const char *what,
+                           sfit_error *error) {
     uint64_t mark = 0;
     (void)snprintf(task.label, sizeof task.label, "%s", what);
     SFIT_TRY(sfit_world_start(world, &task, 1, &mark, error));
@@ -309,8 +310,8 @@ static sfit_status furnish(sfit_world *world, sfit_error *error) {
         return SFIT_FAIL_MEMORY(error);
     }
     world->phase = RUNNING;
-    const sfit_task meet = {SFIT_TASK_GATHER, .to = (char *)world->watch.members,
-                            .bytes = sizeof(sfit_member)};
+    const sfit_comm_task meet = {SFIT_TASK_GATHER, .to = (char *)world->watch.members,
+                                 .bytes = sizeof(sfit_member)};
     SFIT_TRY(sfit_world_run(world, meet, "start-up", error));
     enter(world);
     world->watch.introduced = true;

@@ -6,11 +6,12 @@
 #include "comm/queue.h"
 
 /* Queues the tasks. `*mark` is what to wait for. `world` is not NULL in any of these. */
-sfit_status sfit_world_start(sfit_world *world, const sfit_task *tasks, size_t count,
+sfit_status sfit_world_start(sfit_world *world, const sfit_comm_task *tasks, size_t count,
                              uint64_t *mark, sfit_error *error);
 sfit_status sfit_world_wait(sfit_world *world, uint64_t mark, sfit_error *error);
 /* Both, for one task. */
-sfit_status sfit_world_run(sfit_world *world, sfit_task task, const char *what, sfit_error *error);
+sfit_status sfit_world_run(sfit_world *world, sfit_comm_task task, const char *what,
+                           sfit_error *error);
 
 /* What has become of the exchanges that a device runs by itself, since the last such news. */
 typedef struct sfit_device_news {

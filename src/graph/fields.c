@@ -141,7 +141,7 @@ bool sfit_field_bool(sfit_fields *fields, const char *key, bool fallback) {
     return fallback;
 }
 
-bool sfit_json_number(const json_t *value, sfit_range range, double *number) {
+bool sfit_json_number(const json_t *value, sfit_bounds range, double *number) {
     const double x = json_number_value(value);
     if (!json_is_number(value) || x < range.low || x > range.high ||
         (range.excludes_low && x == range.low) || (range.excludes_high && x == range.high)) {
@@ -153,14 +153,14 @@ bool sfit_json_number(const json_t *value, sfit_range range, double *number) {
 
 bool sfit_json_int(const json_t *value, int32_t low, int32_t high, int32_t *number) {
     double x = 0;
-    if (!sfit_json_number(value, (sfit_range){.low = low, .high = high}, &x) || x != floor(x)) {
+    if (!sfit_json_number(value, (sfit_bounds){.low = low, .high = high}, &x) || x != floor(x)) {
         return false;
     }
     *number = (int32_t)x;
     return true;
 }
 
-double sfit_field_number(sfit_fields *fields, const char *key, sfit_range range, double fallback) {
+double sfit_field_number(sfit_fields *fields, const char *key, sfit_bounds range, double fallback) {
     const json_t *value = sfit_field(fields, key);
     if (value && !sfit_json_number(value, range, &fallback)) {
         sfit_field_reject(fields, key, range.words);
@@ -194,7 +194,7 @@ void sfit_field_pair(sfit_fields *fields, const char *key, int32_t low, int32_t 
     }
 }
 
-void sfit_field_numbers(sfit_fields *fields, const char *key, sfit_range range, double pair[2]) {
+void sfit_field_numbers(sfit_fields *fields, const char *key, sfit_bounds range, double pair[2]) {
     const json_t *value = sfit_field(fields, key);
     for (size_t at = 0; value && at < 2; at++) {
         const json_t *element = json_array_size(value) == 2 ? json_array_get(value, at) : value;

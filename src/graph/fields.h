@@ -23,18 +23,18 @@ typedef struct sfit_fields {
     bool one_axis; /* of a 1-D layer: where a 2-D one takes a pair, it takes the second alone */
 } sfit_fields;
 
-typedef struct sfit_range {
+typedef struct sfit_bounds {
     double low, high;
     bool excludes_low, excludes_high;
     const char *words;
-} sfit_range;
+} sfit_bounds;
 
 /* Every number must survive as a float. */
-#define SFIT_ANY_NUMBER ((sfit_range){-FLT_MAX, FLT_MAX, false, false, "a number"})
-#define SFIT_NOT_NEGATIVE ((sfit_range){0, FLT_MAX, false, false, "a number of at least 0"})
-#define SFIT_POSITIVE ((sfit_range){FLT_MIN, FLT_MAX, false, false, "a number above 0"})
-#define SFIT_ZERO_TO_ONE ((sfit_range){0, 1, false, false, "a number from 0 to 1"})
-#define SFIT_BELOW_ONE ((sfit_range){0, 1, false, true, "a number of at least 0 and below 1"})
+#define SFIT_ANY_NUMBER ((sfit_bounds){-FLT_MAX, FLT_MAX, false, false, "a number"})
+#define SFIT_NOT_NEGATIVE ((sfit_bounds){0, FLT_MAX, false, false, "a number of at least 0"})
+#define SFIT_POSITIVE ((sfit_bounds){FLT_MIN, FLT_MAX, false, false, "a number above 0"})
+#define SFIT_ZERO_TO_ONE ((sfit_bounds){0, 1, false, false, "a number from 0 to 1"})
+#define SFIT_BELOW_ONE ((sfit_bounds){0, 1, false, true, "a number of at least 0 and below 1"})
 
 sfit_fields sfit_fields_of(json_t *object, sfit_error *error);
 /* An unknown key is reported before any other failure, which it has probably caused. */
@@ -51,12 +51,12 @@ void sfit_field_unsupported(sfit_fields *fields, const char *key);
 void sfit_field_fixed(sfit_fields *fields, const char *key, const char *only_value);
 
 bool sfit_field_bool(sfit_fields *fields, const char *key, bool fallback);
-double sfit_field_number(sfit_fields *fields, const char *key, sfit_range range, double fallback);
+double sfit_field_number(sfit_fields *fields, const char *key, sfit_bounds range, double fallback);
 int32_t sfit_field_int(sfit_fields *fields, const char *key, int32_t low, int32_t high,
                        int32_t fallback);
 /* A number or a pair of them. `pair` holds the fallback. */
 void sfit_field_pair(sfit_fields *fields, const char *key, int32_t low, int32_t pair[2]);
-void sfit_field_numbers(sfit_fields *fields, const char *key, sfit_range range, double pair[2]);
+void sfit_field_numbers(sfit_fields *fields, const char *key, sfit_bounds range, double pair[2]);
 
 /* The index of the value among the NULL-terminated `names`, whatever its letter case and
  * underscores; the first is the default. */
@@ -66,7 +66,7 @@ int sfit_json_choice(sfit_fields *fields, const char *key, const json_t *value,
                      const char *const *names);
 
 /* For the elements of lists. These return whether `value` is of the kind, and 64.0 is whole. */
-bool sfit_json_number(const json_t *value, sfit_range range, double *number);
+bool sfit_json_number(const json_t *value, sfit_bounds range, double *number);
 bool sfit_json_int(const json_t *value, int32_t low, int32_t high, int32_t *number);
 /* Equal, but that 64.0 is 64 and [3, 3] is 3. Either may be NULL, which is like nothing. */
 bool sfit_json_alike(const json_t *a, const json_t *b);

@@ -10,7 +10,7 @@
 #define MAX_NORMALIZED_CHANNELS 65536
 
 /* One number for every channel, or a list with one for each. */
-static void read_per_channel(sfit_fields *fields, const char *key, sfit_range range,
+static void read_per_channel(sfit_fields *fields, const char *key, sfit_bounds range,
                              double fallback, float *values, int32_t channels) {
     const json_t *given = sfit_field(fields, key);
     const size_t listed = json_array_size(given);

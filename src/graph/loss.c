@@ -104,7 +104,7 @@ static void read_population(sfit_fields *fields, sfit_model *model) {
 }
 
 /* snnTorch raises every target to the lower level, and only to one above 0. */
-static void read_levels(sfit_fields *fields, const char *on, const char *off, sfit_range range,
+static void read_levels(sfit_fields *fields, const char *on, const char *off, sfit_bounds range,
                         sfit_loss_variant *variant) {
     variant->has_levels = true;
     variant->on = sfit_field_number(fields, on, range, 1);

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-static const sfit_range ABOVE_ONE = {1, FLT_MAX, true, false, "a number above 1"};
+static const sfit_bounds ABOVE_ONE = {1, FLT_MAX, true, false, "a number above 1"};
 
 static sfit_status read_surrogate(json_t *section, sfit_neuron *neuron, sfit_error *error) {
     /* In the order of sfit_surrogate. */
@@ -175,7 +175,7 @@ sfit_status sfit_read_plif(sfit_layer_reader *reader) {
 sfit_status sfit_read_li_box(sfit_layer_reader *reader) {
     sfit_fields *fields = &reader->fields;
     const double dt = sfit_field_number(fields, "dt", SFIT_POSITIVE, 0.001);
-    const sfit_range stable = {FLT_MIN, 2 / dt, false, false, "above 0 and at most 2 / dt"};
+    const sfit_bounds stable = {FLT_MIN, 2 / dt, false, false, "above 0 and at most 2 / dt"};
     const double rate = json_is_object(sfit_field(fields, "tau_mem_inv"))
                             ? sfit_field_constant(fields, "tau_mem_inv", stable, 0)
                             : sfit_field_constant(fields, "tau_mem_inv", SFIT_POSITIVE, 100);

@@ -133,7 +133,7 @@ sfit_status sfit_read_add(sfit_layer_reader *reader) {
 
 sfit_status sfit_read_upsample(sfit_layer_reader *reader) {
     static const char *const modes[] = {"nearest", "bilinear", NULL};
-    const sfit_range factors = {0, 65536, true, false, "a number above 0 and at most 65536"};
+    const sfit_bounds factors = {0, 65536, true, false, "a number above 0 and at most 65536"};
     sfit_fields *fields = &reader->fields;
     sfit_resampling *how = &reader->layer->upsample;
     sfit_field_require(fields, "scale_factor");

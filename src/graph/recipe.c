@@ -52,7 +52,7 @@ double sfit_model_learning_rate(const sfit_model *model, int64_t step, int64_t e
     return lr;
 }
 
-static void read_interval(sfit_fields *fields, const char *key, sfit_range range,
+static void read_interval(sfit_fields *fields, const char *key, sfit_bounds range,
                           double interval[2]) {
     sfit_field_numbers(fields, key, range, interval);
     if (interval[0] > interval[1]) {
@@ -62,7 +62,7 @@ static void read_interval(sfit_fields *fields, const char *key, sfit_range range
 
 /* `true` stands for torchvision's defaults. */
 static sfit_status read_crop(json_t *section, sfit_augmentation *a, sfit_error *error) {
-    const sfit_range areas = {0, 1, true, false, "a number above 0 and at most 1"};
+    const sfit_bounds areas = {0, 1, true, false, "a number above 0 and at most 1"};
     sfit_fields fields = sfit_fields_of(json_is_true(section) ? NULL : section, error);
     *a = (sfit_augmentation){{0.08, 1}, {3.0 / 4, 4.0 / 3}, a->flip, a->shift};
     read_interval(&fields, "scale", areas, a->crop_scale);

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-static bool is_within(const json_t *value, sfit_range range) {
+static bool is_within(const json_t *value, sfit_bounds range) {
     double number = 0;
     bool within = json_is_array(value) || sfit_json_number(value, range, &number);
     for (size_t at = 0; within && at < json_array_size(value); at++) {
@@ -15,7 +15,7 @@ static bool is_within(const json_t *value, sfit_range range) {
     return within;
 }
 
-double sfit_field_constant(sfit_fields *fields, const char *key, sfit_range range,
+double sfit_field_constant(sfit_fields *fields, const char *key, sfit_bounds range,
                            double fallback) {
     const json_t *given = sfit_field(fields, key);
     if (json_is_array(given)) {

@@ -6,7 +6,8 @@
 
 /* As sfit_field_number, but the key may also be an object whose "value" is in the range. Then it
  * gives the fallback. */
-double sfit_field_constant(sfit_fields *fields, const char *key, sfit_range range, double fallback);
+double sfit_field_constant(sfit_fields *fields, const char *key, sfit_bounds range,
+                           double fallback);
 
 /* Whether any of the layer's constants is such an object. */
 bool sfit_has_tensor_constant(const sfit_layer_reader *reader);

@@ -342,6 +342,10 @@ static void curve(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) 
     sfit_put(rows, "peak\tpasses\tstep\n");
     for (size_t i = 0; i < report->curve_points; i++) {
         const sfit_tradeoff *point = &report->curve[i];
+        if (i + 1 < report->curve_points &&
+            strcmp(SIZE(point[0].peak_bytes), SIZE(point[1].peak_bytes)) == 0) {
+            continue; /* the next is quicker, in what prints as the same memory */
+        }
         sfit_put(rows, "%s\t%.2f\t%s\t", SIZE(point->peak_bytes), point->forward_passes,
                  TIME(point->seconds));
         sfit_put_bar(rows, report->options.unicode, point->seconds / report->curve[0].seconds);

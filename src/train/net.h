@@ -37,15 +37,15 @@ typedef struct sfit_arrays {
 } sfit_arrays;
 
 /* How much of an executable one run covers. The caller's loss divides it in two. */
-typedef enum sfit_stretch {
+typedef enum sfit_run_part {
     SFIT_RUN_ALL,
     SFIT_RUN_FORWARD,
     SFIT_RUN_BACKWARD
-} sfit_stretch;
+} sfit_run_part;
 
 typedef struct sfit_run {
     const sfit_executable *executable;
-    sfit_stretch stretch;
+    sfit_run_part stretch;
     int32_t slot;
     bool training;
     sfit_batch batch; /* has lengths if any rank's has, and its masks as `labels` */

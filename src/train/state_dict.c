@@ -99,7 +99,7 @@ typedef struct matcher {
     const sfit_model *model;
     const sfit_weights *file;
     const sfit_load_options *options;
-    sfit_choice choice;
+    sfit_tensor_choice choice;
     json_t *source; /* the model file */
     key *keys;
     size_t count;

@@ -186,7 +186,7 @@ static prefix common_wrapper(const sfit_weights *weights) {
 }
 
 /* Sets the names of the tensors under `p`, or leaves them out. */
-static void assign(const chooser *self, prefix p, bool is_taken, sfit_choice *choice) {
+static void assign(const chooser *self, prefix p, bool is_taken, sfit_tensor_choice *choice) {
     for (size_t i = 0; i < self->weights->count; i++) {
         const char *name = self->weights->tensors[i].stored.name;
         if (lies_under(name, p) && (is_taken || !self->is_claimed[i])) {
@@ -196,7 +196,7 @@ static void assign(const chooser *self, prefix p, bool is_taken, sfit_choice *ch
 }
 
 /* A rival has more than half as much of the model as the best, in other tensors. */
-static sfit_status choose(chooser *self, sfit_choice *choice, sfit_error *error) {
+static sfit_status choose(chooser *self, sfit_tensor_choice *choice, sfit_error *error) {
     SFIT_TRY(find_matches(self, error));
     const group best = find_best(self);
     if (!best.begin && self->key_length > 0) {
@@ -232,7 +232,7 @@ static sfit_status choose(chooser *self, sfit_choice *choice, sfit_error *error)
 }
 
 sfit_status sfit_weights_choose(const sfit_weights *weights, const sfit_model *model,
-                                const char *key, sfit_choice *choice, sfit_error *error) {
+                                const char *key, sfit_tensor_choice *choice, sfit_error *error) {
     const sfit_hooks *hooks = weights->hooks;
     chooser self = {
         .weights = weights,
@@ -243,7 +243,7 @@ sfit_status sfit_weights_choose(const sfit_weights *weights, const sfit_model *m
         .is_claimed = sfit_allocate(hooks, weights->count, sizeof *self.is_claimed),
     };
     self.key_length -= self.key_length > 0 && key[self.key_length - 1] == '.';
-    *choice = (sfit_choice){
+    *choice = (sfit_tensor_choice){
         .names = (const char **)sfit_allocate(hooks, weights->count, sizeof *choice->names)};
     sfit_status status = SFIT_OK;
     if (self.tensors && self.is_claimed && choice->names) {

@@ -7,17 +7,17 @@
 #include "graph/graph.h"
 #include "weights/weights.h"
 
-typedef struct sfit_choice {
+typedef struct sfit_tensor_choice {
     /* For each of the file's tensors: its name without the prefix, or NULL if it is left out. The
      * caller releases the array. */
     const char **names;
     char prefix[256]; /* for messages, without its last dot; "." if there is none */
-} sfit_choice;
+} sfit_tensor_choice;
 
 /* `key` may be NULL, and is as in sfit_load_options. Two prefixes that fit about as well are
  * refused, with the reason alone as the message. */
 sfit_status sfit_weights_choose(const sfit_weights *weights, const sfit_model *model,
-                                const char *key, sfit_choice *choice, sfit_error *error);
+                                const char *key, sfit_tensor_choice *choice, sfit_error *error);
 
 /* A scalar may be stored as a list of one. */
 bool sfit_weight_fits(const sfit_weight *weight, const sfit_model_tensor_spec *tensor);

@@ -110,9 +110,9 @@ emulator_library = shared_library(
 )
 
 # The real host code. The one change lets a test lower the size at which library calls are split.
-adjustable_staging = custom_target(
-  input: '../../src/device/cuda/staging.c',
-  output: 'adjustable_staging.c',
+adjustable_copies = custom_target(
+  input: '../../src/device/cuda/copies.c',
+  output: 'adjustable_copies.c',
   command: [
     'sed',
     ['-e', 's/^#define [A-Z_]*SLAB_BYTES /&sfit_emulated_slab_bytes/'],
@@ -124,7 +124,7 @@ adjustable_staging = custom_target(
 emulated_backend_library = static_library(
   'emulated_backend',
   cuda_runtime_sources,
-  adjustable_staging,
+  adjustable_copies,
   c_args: ['-include', 'tests/cuda/card/slabs.h'],
   dependencies: [base_dep, cuda_headers_dep],
 )

@@ -1,4 +1,4 @@
-// Steps that differ from one another, on a real GPU or on the emulator: staging and CUDA graphs.
+// Steps that differ from one another, on a real GPU or on the emulator: copies and CUDA graphs.
 #include "tests/cuda/on_gpu.h"
 #include "tests/cuda/routine.h"
 

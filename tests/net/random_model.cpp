@@ -71,6 +71,16 @@ class ModelWriter {
              R"("type": "li_box", "tau_mem_inv": 400)", R"("type": "sigmoid")"}));
     }
 
+    // Where a cell can take it in. It draws nothing, so it goes by the layer's number.
+    void maybe_relu() {
+        const std::string last = layers_.substr(layers_.rfind('{') + 1);
+        const bool fuses = last.find("batch_norm") != std::string::npos ||
+                           last.find("li_box") != std::string::npos;
+        if (fuses && count_ % 2 == 0) {
+            add(R"("type": "relu")");
+        }
+    }
+
     void maybe_dropout() {
         if (chance(20)) {
             add(R"("type": "dropout", "p": 0.25, "mask": )" +
@@ -140,6 +150,7 @@ class ModelWriter {
         if (chance(85)) {
             add_neuron();
         }
+        maybe_relu();
         maybe_join();
         maybe_pool();
         maybe_resize();

@@ -116,13 +116,13 @@ TEST(Cpu, StagesToEveryLayoutAndBack) {
         }
         std::vector<float> image(wanted.size(), NAN);
         t.data = values.data();
-        sfit_staging staging = {t, image.data(), block, false};
-        sfit_portable_kernels.stage(&staging, {0, 1});
+        sfit_float_copy copy = {t, image.data(), block, false};
+        sfit_portable_kernels.to_floats(&copy, {0, 1});
         EXPECT_EQ(image, wanted) << block;
 
         std::vector<float> back(values.size(), NAN);
-        staging.tensor.data = back.data();
-        sfit_portable_kernels.unstage(&staging, {0, 1});
+        copy.tensor.data = back.data();
+        sfit_portable_kernels.from_floats(&copy, {0, 1});
         EXPECT_EQ(back, values) << block;
     }
 }

@@ -41,17 +41,18 @@ static sfit_status fail_diverged(const char *symptom, int64_t step, sfit_error *
 
 /* The loss does not always show weights that are not finite: a neuron whose membrane is NaN just
  * stays silent. */
-static sfit_status explain_saving(const sfit_loop *loop, sfit_status status, sfit_error *error) {
+static sfit_status explain_saving(const sfit_training_loop *loop, sfit_status status,
+                                  sfit_error *error) {
     return status == SFIT_INVALID ? fail_diverged(error->message, loop->standing.steps, error)
                                   : status;
 }
 
-static sfit_status save(sfit_loop *loop, sfit_error *error) {
+static sfit_status save(sfit_training_loop *loop, sfit_error *error) {
     return explain_saving(loop, sfit_saver_save(&loop->saver, &loop->standing, error), error);
 }
 
 /* After trouble with the data, which every rank has heard of and which left the net sound. */
-static sfit_status save_and_fail(sfit_loop *loop, sfit_status status) {
+static sfit_status save_and_fail(sfit_training_loop *loop, sfit_status status) {
     sfit_error later_error;
     if (loop->has_advanced && (status == SFIT_INVALID || status == SFIT_IO)) {
         (void)save(loop, &later_error);
@@ -59,24 +60,24 @@ static sfit_status save_and_fail(sfit_loop *loop, sfit_status status) {
     return status;
 }
 
-static bool has_read_all(const sfit_loop *loop) {
+static bool has_read_all(const sfit_training_loop *loop) {
     return loop->standing.position == loop->session->data.train_samples;
 }
 
-static bool is_save_step(const sfit_loop *loop, int64_t step) {
+static bool is_save_step(const sfit_training_loop *loop, int64_t step) {
     return loop->saver.every_steps > 0 && step % loop->saver.every_steps == 0;
 }
 
 /* A process that could do nothing in its time would be requeued for ever, so it has no deadline
  * until it has done something. */
-static double deadline(const sfit_loop *loop, int64_t steps_to_come) {
+static double deadline(const sfit_training_loop *loop, int64_t steps_to_come) {
     return loop->has_advanced
                ? sfit_saver_deadline(&loop->saver) - (double)steps_to_come * loop->step_seconds
                : INFINITY;
 }
 
 /* `result` is that of its last batch. */
-static sfit_status record_step(sfit_loop *loop, epoch *current, const sfit_result *result,
+static sfit_status record_step(sfit_training_loop *loop, epoch *current, const sfit_result *result,
                                bool is_observed, sfit_error *error) {
     sfit_standing *standing = &loop->standing;
     const double now = sfit_seconds();
@@ -102,7 +103,8 @@ static sfit_status record_step(sfit_loop *loop, epoch *current, const sfit_resul
 }
 
 /* NULL if the batch went well. */
-static const char *find_symptom(sfit_loop *loop, const sfit_result *result, bool ends_step) {
+static const char *find_symptom(sfit_training_loop *loop, const sfit_result *result,
+                                bool ends_step) {
     if (ends_step) {
         loop->skipped_in_a_row = result->update_skipped ? loop->skipped_in_a_row + 1 : 0;
     }
@@ -116,7 +118,7 @@ static const char *find_symptom(sfit_loop *loop, const sfit_result *result, bool
                                       : NULL;
 }
 
-static sfit_status collect(sfit_loop *loop, epoch *current, sfit_error *error) {
+static sfit_status collect(sfit_training_loop *loop, epoch *current, sfit_error *error) {
     sfit_standing *standing = &loop->standing;
     const flight batch = current->flights[current->collected++ % MOST_IN_FLIGHT];
     sfit_result result = SFIT_INIT(sfit_result);
@@ -141,7 +143,7 @@ static sfit_status collect(sfit_loop *loop, epoch *current, sfit_error *error) {
                            : SFIT_OK;
 }
 
-static sfit_status collect_down_to(sfit_loop *loop, epoch *current, int64_t in_flight,
+static sfit_status collect_down_to(sfit_training_loop *loop, epoch *current, int64_t in_flight,
                                    sfit_error *error) {
     while (current->submitted - current->collected > in_flight) {
         SFIT_TOOL_TRY(collect(loop, current, error));
@@ -150,8 +152,8 @@ static sfit_status collect_down_to(sfit_loop *loop, epoch *current, int64_t in_f
 }
 
 /* Half a step cannot be saved: it has moved the running statistics, and not yet the weights. */
-static sfit_status load(sfit_loop *loop, epoch *current, bool is_mid_step, sfit_batch *batch,
-                        sfit_loaded *loaded, sfit_error *error) {
+static sfit_status load(sfit_training_loop *loop, epoch *current, bool is_mid_step,
+                        sfit_batch *batch, sfit_loaded *loaded, sfit_error *error) {
     const sfit_status status = sfit_loader_next(loop->session->loader, batch, loaded, error);
     if (status != SFIT_OK) {
         SFIT_TOOL_TRY(collect_down_to(loop, current, 0, error));
@@ -166,7 +168,7 @@ static sfit_status load(sfit_loop *loop, epoch *current, bool is_mid_step, sfit_
 }
 
 /* Submits nothing if only unreadable files are left. */
-static sfit_status submit_step(sfit_loop *loop, epoch *current, sfit_error *error) {
+static sfit_status submit_step(sfit_training_loop *loop, epoch *current, sfit_error *error) {
     const sfit_session *session = loop->session;
     const int64_t steps_before = loop->standing.steps + current->steps_in_flight;
     const double rate = sfit_run_schedule_rate(&loop->schedule, steps_before);
@@ -195,7 +197,8 @@ static sfit_status submit_step(sfit_loop *loop, epoch *current, sfit_error *erro
     return SFIT_OK;
 }
 
-static sfit_status agree_on_pause(sfit_loop *loop, const epoch *current, sfit_error *error) {
+static sfit_status agree_on_pause(sfit_training_loop *loop, const epoch *current,
+                                  sfit_error *error) {
     loop->pause = sfit_saver_is_overdue(&loop->saver) ? SFIT_PAUSE_SAVE : SFIT_PAUSE_NONE;
     if (sfit_seconds() >= deadline(loop, current->steps_in_flight + 1)) {
         loop->pause = SFIT_PAUSE_TIME;
@@ -205,7 +208,7 @@ static sfit_status agree_on_pause(sfit_loop *loop, const epoch *current, sfit_er
 
 /* Keeps the net's queue full until the data or the steps run out, or a pause is due, and then
  * empties it. Weights are updated during the backward pass, so only then can they be saved. */
-static sfit_status run_to_pause(sfit_loop *loop, epoch *current, sfit_error *error) {
+static sfit_status run_to_pause(sfit_training_loop *loop, epoch *current, sfit_error *error) {
     const sfit_standing *standing = &loop->standing;
     loop->pause = SFIT_PAUSE_NONE;
     while (!has_read_all(loop) && standing->steps + current->steps_in_flight < loop->max_steps &&
@@ -222,7 +225,7 @@ static sfit_status run_to_pause(sfit_loop *loop, epoch *current, sfit_error *err
 }
 
 /* A save that falls due on an epoch's last step waits for the validation. */
-static sfit_status run_steps(sfit_loop *loop, epoch *current, sfit_error *error) {
+static sfit_status run_steps(sfit_training_loop *loop, epoch *current, sfit_error *error) {
     for (;;) {
         SFIT_TOOL_TRY(run_to_pause(loop, current, error));
         if (loop->pause != SFIT_PAUSE_SAVE || has_read_all(loop)) {
@@ -233,7 +236,7 @@ static sfit_status run_steps(sfit_loop *loop, epoch *current, sfit_error *error)
     }
 }
 
-static void begin_progress(const sfit_loop *loop, epoch *current) {
+static void begin_progress(const sfit_training_loop *loop, epoch *current) {
     sfit_session *session = loop->session;
     if (loop->max_epochs == SFIT_NO_LIMIT) {
         snprintf(current->label, sizeof current->label, "epoch %" PRId64,
@@ -254,7 +257,7 @@ static void begin_progress(const sfit_loop *loop, epoch *current) {
     session->progress.beyond = fmax(left - samples, 0);
 }
 
-static void print_summary(const sfit_loop *loop, const epoch *current, double seconds) {
+static void print_summary(const sfit_training_loop *loop, const epoch *current, double seconds) {
     const sfit_standing *standing = &loop->standing;
     const sfit_scores_text validated = standing->validation.samples > 0
                                            ? sfit_scores_format(&standing->validation, "val_")
@@ -266,7 +269,7 @@ static void print_summary(const sfit_loop *loop, const epoch *current, double se
 }
 
 /* If it is stopped the epoch stays open, and a resumed run validates it. */
-static sfit_status finish_epoch(sfit_loop *loop, sfit_error *error) {
+static sfit_status finish_epoch(sfit_training_loop *loop, sfit_error *error) {
     sfit_standing *standing = &loop->standing;
     if (standing->training.samples == 0) {
         return SFIT_TOOL_FAIL(error, SFIT_INVALID, "%s has no readable sample for training",
@@ -318,7 +321,7 @@ static sfit_status find_readable_end(const sfit_session *session, epoch *current
     return SFIT_OK;
 }
 
-static sfit_status begin_epoch(sfit_loop *loop, epoch *current, sfit_error *error) {
+static sfit_status begin_epoch(sfit_training_loop *loop, epoch *current, sfit_error *error) {
     const sfit_session *session = loop->session;
     sfit_standing *standing = &loop->standing;
     sfit_net_info net = SFIT_INIT(sfit_net_info);
@@ -344,7 +347,7 @@ static sfit_status begin_epoch(sfit_loop *loop, epoch *current, sfit_error *erro
     return sfit_loader_start(session->loader, &current->pass, error);
 }
 
-static sfit_status run_epoch(sfit_loop *loop, sfit_error *error) {
+static sfit_status run_epoch(sfit_training_loop *loop, sfit_error *error) {
     sfit_session *session = loop->session;
     epoch current;
     SFIT_TOOL_TRY(begin_epoch(loop, &current, error));
@@ -359,12 +362,12 @@ static sfit_status run_epoch(sfit_loop *loop, sfit_error *error) {
     return SFIT_OK;
 }
 
-static bool is_finished(const sfit_loop *loop) {
+static bool is_finished(const sfit_training_loop *loop) {
     return loop->standing.epochs >= loop->max_epochs ||
            (loop->standing.steps >= loop->max_steps && !has_read_all(loop));
 }
 
-sfit_status sfit_loop_run(sfit_loop *loop, sfit_error *error) {
+sfit_status sfit_loop_run(sfit_training_loop *loop, sfit_error *error) {
     loop->first_step = loop->standing.steps;
     loop->schedule = sfit_run_schedule_of(loop->session, loop->max_epochs, loop->max_steps);
     sfit_run_schedule_note_change(&loop->schedule, loop->standing.total_steps, loop->first_step,

@@ -10,7 +10,7 @@
 
 #define SFIT_NO_LIMIT INT64_MAX
 
-typedef struct sfit_loop {
+typedef struct sfit_training_loop {
     sfit_session *session;
     sfit_metrics *metrics;
     sfit_saver saver;
@@ -25,12 +25,12 @@ typedef struct sfit_loop {
     double step_seconds;      /* of the latest step */
     int64_t skipped_in_a_row; /* fp16 updates */
     sfit_pause pause;         /* as the ranks last agreed */
-} sfit_loop;
+} sfit_training_loop;
 
 /* Goes on from `standing`. If it succeeds the run has been saved, also when it was stopped. */
-sfit_status sfit_loop_run(sfit_loop *loop, sfit_error *error);
+sfit_status sfit_loop_run(sfit_training_loop *loop, sfit_error *error);
 
-static inline bool sfit_loop_was_stopped(const sfit_loop *loop) {
+static inline bool sfit_loop_was_stopped(const sfit_training_loop *loop) {
     return loop->pause >= SFIT_PAUSE_TIME;
 }
 

@@ -7,7 +7,7 @@ static json_t *limit_or_null(int64_t limit) {
     return limit == SFIT_NO_LIMIT ? json_null() : json_integer(limit);
 }
 
-json_t *sfit_run_settings(const sfit_loop *loop, double max_skipped) {
+json_t *sfit_run_settings(const sfit_training_loop *loop, double max_skipped) {
     const sfit_session *session = loop->session;
     const sfit_job *job = &session->job;
     json_t *inputs = json_pack("{ss so so so sI sI so so sb sf}", "version", sfit_version(),
@@ -51,7 +51,7 @@ json_t *sfit_run_settings(const sfit_loop *loop, double max_skipped) {
     return sfit_json_merge(sfit_json_merge(sfit_json_merge(settings, saving), machine), plan);
 }
 
-static json_t *describe_best(const sfit_loop *loop) {
+static json_t *describe_best(const sfit_training_loop *loop) {
     const sfit_standing *standing = &loop->standing;
     if (standing->best_epoch == 0) {
         return json_object();
@@ -88,7 +88,7 @@ static json_t *describe_memory(const sfit_session *session, const usage *used) {
                      resident);
 }
 
-static json_t *describe_exchange(const sfit_loop *loop, const usage *used) {
+static json_t *describe_exchange(const sfit_training_loop *loop, const usage *used) {
     const sfit_session *session = loop->session;
     const int64_t steps = loop->standing.steps - loop->first_step;
     if (session->ranks.count == 1 || steps == 0) {
@@ -100,7 +100,8 @@ static json_t *describe_exchange(const sfit_loop *loop, const usage *used) {
                      (json_int_t)used->exchanged_bytes / steps);
 }
 
-sfit_status sfit_run_print_outcome(const sfit_loop *loop, bool as_json, sfit_error *error) {
+sfit_status sfit_run_print_outcome(const sfit_training_loop *loop, bool as_json,
+                                   sfit_error *error) {
     const sfit_session *session = loop->session;
     const sfit_standing *standing = &loop->standing;
     usage used;

@@ -17,7 +17,7 @@ typedef struct training {
     sfit_run_folder folder;
     sfit_metrics metrics;
     sfit_resume resume;
-    sfit_loop loop;
+    sfit_training_loop loop;
     double max_skipped, val_split;
     bool as_json;
 } training;
@@ -212,7 +212,7 @@ static void remark_on_run(const training *self) {
 }
 
 static sfit_status train(training *self, sfit_error *error) {
-    sfit_loop *loop = &self->loop;
+    sfit_training_loop *loop = &self->loop;
     const sfit_ranks *ranks = &self->session.ranks;
     if (loop->max_epochs == SFIT_NO_LIMIT && loop->max_steps == SFIT_NO_LIMIT) {
         loop->max_epochs = 1;

@@ -65,7 +65,9 @@ static void take_view(const sfit_lowering *l, int32_t *at, sfit_unit *unit) {
 /* A cell whose output is floats can apply a ReLU, which saves a pass in each direction. */
 static bool take_relu(const sfit_lowering *l, int32_t *at, const sfit_unit *unit) {
     const sfit_layer *neuron = unit->neuron;
-    const bool gives_floats = neuron ? !neuron->spikes && !neuron->equations : unit->norm != NULL;
+    const bool gives_floats =
+        neuron ? !neuron->spikes && !neuron->equations && !neuron->neuron.unfolded
+               : unit->norm != NULL;
     const sfit_layer *next = *at < l->layer_count ? &l->layers[*at] : NULL;
     const bool is_relu = next && next->kind == SFIT_LAYER_ACTIVATION &&
                          next->activation.type == SFIT_LEAKY_RELU &&

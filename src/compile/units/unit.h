@@ -60,7 +60,7 @@ int32_t sfit_emit_winners(sfit_emitter *e, sfit_value_type pooled);
 
 /* The unit that has the elements of `input` under another shape: itself, a view of it or a copy. */
 int32_t sfit_reshaped(sfit_lowering *l, int32_t input, sfit_frame frame);
-/* The same for its values as reals. */
+/* The unit that has the values of `input` as reals: itself or a copy. */
 int32_t sfit_unpacked(sfit_lowering *l, int32_t input);
 
 /* What a pool makes of a value, alone or inside a cell. */

@@ -308,7 +308,7 @@ sfit_status sfit_npy_read(sfit_npy *array, uint64_t first, uint64_t count, float
 }
 
 sfit_status sfit_npy_verify(sfit_npy *array, sfit_error *error) {
-    sfit_member *member = &array->member;
+    sfit_zip_member *member = &array->member;
     uint8_t piece[PIECE_BYTES];
     while (member->is_checked && member->left > 0) {
         SFIT_TRY(sfit_member_read(

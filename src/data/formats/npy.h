@@ -18,7 +18,7 @@ typedef struct sfit_npy_header {
 
 typedef struct sfit_npy {
     sfit_npy_header header;
-    sfit_member member;
+    sfit_zip_member member;
 } sfit_npy;
 
 /* By its name or its content. */

@@ -216,14 +216,14 @@ static sfit_status enter(sfit_file_reader *reader, const entry *found, sfit_erro
     return SFIT_OK;
 }
 
-void sfit_member_open_bare(const sfit_file *file, sfit_member *member) {
+void sfit_member_open_bare(const sfit_file *file, sfit_zip_member *member) {
     sfit_file_reader_begin(&member->reader, file, 0, file->size);
     member->left = file->size;
     member->is_deflated = member->is_checked = false;
 }
 
 sfit_status sfit_member_open(const sfit_file *archive, const char *name, sfit_workspace *workspace,
-                             sfit_member *member, bool *found, sfit_error *error) {
+                             sfit_zip_member *member, bool *found, sfit_error *error) {
     entry about = {0};
     *found = false;
     sfit_member_open_bare(archive, member);
@@ -244,7 +244,8 @@ sfit_status sfit_member_open(const sfit_file *archive, const char *name, sfit_wo
                : SFIT_FAIL_MEMORY(error);
 }
 
-static sfit_status inflate_into(sfit_member *member, void *bytes, size_t count, sfit_error *error) {
+static sfit_status inflate_into(sfit_zip_member *member, void *bytes, size_t count,
+                                sfit_error *error) {
     z_stream *inflater = &member->inflater;
     inflater->next_out = bytes;
     inflater->avail_out = (unsigned)count;
@@ -264,11 +265,12 @@ static sfit_status inflate_into(sfit_member *member, void *bytes, size_t count, 
                : fail_damaged(&member->reader, error);
 }
 
-static sfit_status fail_short(const sfit_member *member, sfit_error *error) {
+static sfit_status fail_short(const sfit_zip_member *member, sfit_error *error) {
     return fail(&member->reader, "the file is cut short", error);
 }
 
-sfit_status sfit_member_read(sfit_member *member, void *bytes, size_t count, sfit_error *error) {
+sfit_status sfit_member_read(sfit_zip_member *member, void *bytes, size_t count,
+                             sfit_error *error) {
     if (count > member->left || count > UINT32_MAX) {
         return fail_short(member, error);
     }
@@ -287,7 +289,7 @@ sfit_status sfit_member_read(sfit_member *member, void *bytes, size_t count, sfi
     return SFIT_OK;
 }
 
-sfit_status sfit_member_skip(sfit_member *member, uint64_t count, sfit_error *error) {
+sfit_status sfit_member_skip(sfit_zip_member *member, uint64_t count, sfit_error *error) {
     if (count > member->left) {
         return fail_short(member, error);
     }

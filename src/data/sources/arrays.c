@@ -99,7 +99,7 @@ static sfit_status find_lengths(const sfit_source *source, const sfit_shard_arra
     if (!arrays->lengths.name) {
         return sfit_check_steps(source->spec, extent.steps, path, error);
     }
-    sfit_range range;
+    sfit_value_range range;
     SFIT_TRY(check_list(&arrays->lengths, found, path, &found->lengths, error));
     const sfit_file holder = holder_of(source, arrays->file, found->lengths);
     SFIT_TRY(sfit_column_range(&holder, found->lengths, (uint64_t)extent.rows, &range, error));

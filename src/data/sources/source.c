@@ -32,19 +32,20 @@ sfit_status sfit_source_check_room(const sfit_source *source, int64_t more, cons
 }
 
 sfit_status sfit_column_range(const sfit_file *file, sfit_column column, uint64_t count,
-                              sfit_range *range, sfit_error *error) {
+                              sfit_value_range *range, sfit_error *error) {
     float values[4096];
     const size_t most = sizeof values / sizeof *values;
-    *range = (sfit_range){INFINITY, -INFINITY};
+    *range = (sfit_value_range){INFINITY, -INFINITY};
     for (uint64_t first = 0; first < count; first += most) {
         const size_t piece = count - first < most ? count - first : most;
         SFIT_TRY(sfit_stored_read(file, column.dtype, column.offset, first, piece, values, error));
         for (size_t i = 0; i < piece; i++) {
             if (values[i] != floorf(values[i])) {
-                *range = (sfit_range){NAN, NAN};
+                *range = (sfit_value_range){NAN, NAN};
                 return SFIT_OK;
             }
-            *range = (sfit_range){fminf(range->least, values[i]), fmaxf(range->most, values[i])};
+            *range =
+                (sfit_value_range){fminf(range->least, values[i]), fmaxf(range->most, values[i])};
         }
     }
     return SFIT_OK;
@@ -52,7 +53,7 @@ sfit_status sfit_column_range(const sfit_file *file, sfit_column column, uint64_
 
 sfit_status sfit_source_scan_labels(sfit_source *source, const sfit_file *file, sfit_column labels,
                                     uint64_t count, sfit_error *error) {
-    sfit_range range;
+    sfit_value_range range;
     SFIT_TRY(sfit_column_range(file, labels, count, &range, error));
     if (isnan(range.least)) {
         return SFIT_FAIL(error, SFIT_INVALID, "%s has labels that are not whole numbers",

@@ -127,12 +127,12 @@ typedef struct sfit_column {
     bool is_unpacked; /* in a scratch file, and not in its own */
 } sfit_column;
 
-typedef struct sfit_range {
+typedef struct sfit_value_range {
     float least, most; /* NaN if there is a value that is not whole */
-} sfit_range;
+} sfit_value_range;
 
 sfit_status sfit_column_range(const sfit_file *file, sfit_column column, uint64_t count,
-                              sfit_range *range, sfit_error *error);
+                              sfit_value_range *range, sfit_error *error);
 
 /* Checks labels against the model, and raises the source's label_count to cover them. */
 sfit_status sfit_source_scan_labels(sfit_source *source, const sfit_file *file, sfit_column labels,

@@ -26,9 +26,9 @@ static int64_t up_to(uint32_t word, int64_t most) {
 
 /* ---- Crops --------------------------------------------------------------------------------- */
 
-static sfit_span middle(int32_t size, double wanted) {
+static sfit_pixel_span middle(int32_t size, double wanted) {
     const int32_t kept = (int32_t)fmax(1, fmin(size, rint(wanted)));
-    return (sfit_span){(size - kept) / 2, kept};
+    return (sfit_pixel_span){(size - kept) / 2, kept};
 }
 
 sfit_box sfit_draw_box(const sfit_variation *variation, int32_t width, int32_t height) {
@@ -57,7 +57,8 @@ uint64_t sfit_crop_workspace(sfit_frame frame) {
            5 * SFIT_WORKSPACE_ALIGNMENT;
 }
 
-static void resize_across(const float *from, const sfit_taps *across, size_t width, float *to) {
+static void resize_across(const float *from, const sfit_resize_taps *across, size_t width,
+                          float *to) {
     for (size_t x = 0; x < width; x++) {
         float sum = 0;
         for (int32_t i = 0; i < across[x].count; i++) {
@@ -67,7 +68,7 @@ static void resize_across(const float *from, const sfit_taps *across, size_t wid
     }
 }
 
-static void resize_down(const float *restrict rows, const sfit_taps *down, size_t width,
+static void resize_down(const float *restrict rows, const sfit_resize_taps *down, size_t width,
                         float *restrict to) {
     memset(to, 0, width * sizeof *to);
     for (int32_t i = 0; i < down->count; i++) {
@@ -84,8 +85,10 @@ sfit_status sfit_crop_planes(sfit_planes planes, sfit_box box, sfit_workspace *w
     const size_t width = (size_t)planes.width;
     const size_t height = (size_t)planes.height;
     sfit_workspace_clear(workspace);
-    const sfit_taps *across = sfit_taps_make(workspace, box.across, planes.width, planes.width);
-    const sfit_taps *down = sfit_taps_make(workspace, box.down, planes.height, planes.height);
+    const sfit_resize_taps *across =
+        sfit_taps_make(workspace, box.across, planes.width, planes.width);
+    const sfit_resize_taps *down =
+        sfit_taps_make(workspace, box.down, planes.height, planes.height);
     float *widened = sfit_workspace_take(workspace, height * width, sizeof *widened);
     if (!across || !down || !widened) {
         return SFIT_FAIL_MEMORY(error);

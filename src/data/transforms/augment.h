@@ -22,7 +22,7 @@ static inline bool sfit_augments(const sfit_augmentation *augmentation) {
 }
 
 typedef struct sfit_box {
-    sfit_span across, down;
+    sfit_pixel_span across, down;
 } sfit_box;
 
 /* The part of a picture to keep, distributed as by torchvision's RandomResizedCrop. */

@@ -10,8 +10,8 @@ static size_t plane_size(const sfit_image_target *target) {
     return (size_t)target->height * (size_t)target->width;
 }
 
-static void note_view(sfit_view *view, int axis, sfit_span span, int64_t extent, int64_t resized,
-                      int64_t kept) {
+static void note_view(sfit_view *view, int axis, sfit_pixel_span span, int64_t extent,
+                      int64_t resized, int64_t kept) {
     const double scale = (double)span.size / (double)resized;
     view->start[axis] =
         (span.first + (double)sfit_crop_start(resized, kept) * scale) / (double)extent;
@@ -89,7 +89,7 @@ static void make_grey(uint8_t *row, size_t width) {
 static inline __attribute__((always_inline)) void narrow(sfit_canvas *canvas, size_t channels) {
     const size_t width = (size_t)canvas->target->width;
     for (size_t x = 0; x < width; x++) {
-        const sfit_taps *taps = &canvas->across[x];
+        const sfit_resize_taps *taps = &canvas->across[x];
         const uint8_t *pixel = canvas->row + (size_t)taps->first * channels;
         float sums[3] = {0};
         for (int32_t i = 0; i < taps->count; i++, pixel += channels) {
@@ -127,7 +127,7 @@ static void add_unresized(sfit_canvas *canvas, int32_t y, bool is_grey) {
 }
 
 static bool is_cropped_away(const sfit_canvas *canvas, int32_t y) {
-    const sfit_taps *last = &canvas->down[canvas->target->height - 1];
+    const sfit_resize_taps *last = &canvas->down[canvas->target->height - 1];
     return y < canvas->down[0].first || y >= last->first + last->count;
 }
 
@@ -162,7 +162,7 @@ void sfit_canvas_add_row(sfit_canvas *canvas, int32_t y, int32_t channels) {
         narrow(canvas, 3);
     }
     for (int32_t line = 0; line < target->height && canvas->down[line].first <= y; line++) {
-        const sfit_taps *taps = &canvas->down[line];
+        const sfit_resize_taps *taps = &canvas->down[line];
         if (y < taps->first + taps->count) {
             accumulate(canvas, line, taps->weights[y - taps->first], is_grey);
         }

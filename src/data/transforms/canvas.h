@@ -27,10 +27,10 @@ typedef struct sfit_canvas {
     sfit_mask_canvas *mask;   /* NULL, or where the rows go in place of `target` and `values` */
     /* Set by sfit_canvas_begin. */
     sfit_view view;
-    int32_t width, height;    /* the image's */
-    uint8_t *row;             /* for the codec to fill: room for 4 bytes a pixel */
-    sfit_taps *across, *down; /* NULL if the image is taken as it is */
-    float *narrowed;          /* one row, resized across */
+    int32_t width, height;           /* the image's */
+    uint8_t *row;                    /* for the codec to fill: room for 4 bytes a pixel */
+    sfit_resize_taps *across, *down; /* NULL if the image is taken as it is */
+    float *narrowed;                 /* one row, resized across */
     int64_t rows_added;
 } sfit_canvas;
 

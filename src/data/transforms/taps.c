@@ -11,7 +11,7 @@ int64_t sfit_crop_start(int64_t resized, int64_t kept) {
 }
 
 /* A triangle filter, widened by the scale when shrinking and cut off at the span's edges. */
-static void fill_taps(sfit_taps *taps, double centre, double support, int32_t size) {
+static void fill_taps(sfit_resize_taps *taps, double centre, double support, int32_t size) {
     taps->first = (int32_t)sfit_max((int64_t)floor(centre - support - 0.5) + 1, 0);
     taps->count = (int32_t)sfit_min((int64_t)ceil(centre + support - 0.5), size) - taps->first;
     double total = 0;
@@ -24,12 +24,12 @@ static void fill_taps(sfit_taps *taps, double centre, double support, int32_t si
     }
 }
 
-sfit_taps *sfit_taps_make(sfit_workspace *workspace, sfit_span span, int64_t resized,
-                          int32_t kept) {
+sfit_resize_taps *sfit_taps_make(sfit_workspace *workspace, sfit_pixel_span span, int64_t resized,
+                                 int32_t kept) {
     const double scale = (double)span.size / (double)resized;
     const double support = fmax(scale, 1);
     const size_t most = (size_t)ceil(2 * support) + 1;
-    sfit_taps *taps = sfit_workspace_take(workspace, (size_t)kept, sizeof *taps);
+    sfit_resize_taps *taps = sfit_workspace_take(workspace, (size_t)kept, sizeof *taps);
     float *weights = sfit_workspace_take(workspace, (size_t)kept * most, sizeof *weights);
     if (!taps || !weights) {
         return NULL;

@@ -57,23 +57,23 @@ static void run_slab(void *context, sfit_cpu_part part) {
     const sfit_op *op = r->op;
     const sfit_cpu_part whole = {0, 1};
     void *data[SFIT_CONV_OPERANDS];
-    sfit_staging staging[2]; /* of x and y; no image if oneDNN uses the tensor itself */
+    sfit_float_copy copy[2]; /* of x and y; no image if oneDNN uses the tensor itself */
     find_operands(r, part.index, data);
     for (int i = SFIT_CONV_X; i <= SFIT_CONV_Y; i++) {
         const sfit_tensor tensor =
             sfit_slab_of(i == SFIT_CONV_X ? &op->conv.x : &op->conv.y,
                          r->first + part.index * r->slab_frames, r->slab_frames);
-        staging[i] = (sfit_staging){tensor, data[i], tensor.channels, op->accumulate};
+        copy[i] = (sfit_float_copy){tensor, data[i], tensor.channels, op->accumulate};
         data[i] = data[i] ? data[i] : tensor.data;
-        if (i == SFIT_CONV_Y && staging[i].image) {
-            r->cpu->isa->kernels->stage(&staging[i], whole);
+        if (i == SFIT_CONV_Y && copy[i].image) {
+            r->cpu->isa->kernels->to_floats(&copy[i], whole);
         }
     }
     const dnnl_status_t status = convolve(r, data);
     if (status != dnnl_success) {
         r->status = status;
-    } else if (staging[SFIT_CONV_X].image) {
-        r->cpu->isa->kernels->unstage(&staging[SFIT_CONV_X], whole);
+    } else if (copy[SFIT_CONV_X].image) {
+        r->cpu->isa->kernels->from_floats(&copy[SFIT_CONV_X], whole);
     }
 }
 

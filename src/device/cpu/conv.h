@@ -2,7 +2,7 @@
  * each thread at a time.
  *
  * A slab has a power of two of frames, its level, so a few primitives made in advance serve every
- * number of samples and steps. Operands are staged in the scratch when they are bf16 or are added
+ * number of samples and steps. Operands are copied to the scratch when they are bf16 or are added
  * to.
  *
  * Every primitive is for one thread. One that was made for an OpenMP team leaves out the shares of

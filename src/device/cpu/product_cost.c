@@ -74,9 +74,9 @@ static sfit_product_time work_of(sfit_method method, const sfit_product *p) {
     }
     case SFIT_BY_LANES: {
         const double lanes = (double)p->lanes / sfit_ring_of(p).groups;
-        const double staged = (double)sfit_pixels(&p->x) * sfit_ring_of(p).stored * lanes;
+        const double copied = (double)sfit_pixels(&p->x) * sfit_ring_of(p).stored * lanes;
         return (sfit_product_time){WEIGHT_COPY * depth * lanes,
-                                   pixels * lanes * LANE_PRODUCT * depth + LANE_COPY * staged, 0};
+                                   pixels * lanes * LANE_PRODUCT * depth + LANE_COPY * copied, 0};
     }
     case SFIT_BY_WINOGRAD:
         return winograd_work(p);

@@ -101,22 +101,22 @@ static void choose(const sfit_cuda_convolution *self, prepared *p) {
 
 /* ---- Preparing ----------------------------------------------------------------------------- */
 
-static sfit_cuda_product slab_of(const sfit_op *op, const sfit_cuda_staging *staging) {
+static sfit_cuda_product slab_of(const sfit_op *op, const sfit_cuda_copies *copies) {
     sfit_cuda_product slab = {
         .kind = op->kind,
         .conv = op->conv,
-        .workspace_bytes = op->scratch_bytes - staging->workspace_offset,
+        .workspace_bytes = op->scratch_bytes - copies->workspace_offset,
     };
-    slab.conv.x = staging->x.tensor;
-    slab.conv.y = staging->y.tensor;
-    slab.conv.weight = staging->weight.tensor;
+    slab.conv.x = copies->x.tensor;
+    slab.conv.y = copies->y.tensor;
+    slab.conv.weight = copies->weight.tensor;
     return slab;
 }
 
 sfit_status sfit_cuda_convolution_prepare(sfit_cuda_convolution *self, const sfit_op *op,
                                           sfit_error *error) {
-    sfit_cuda_staging staging;
-    SFIT_TRY(sfit_cuda_stage(self->context, op, &staging, error));
+    sfit_cuda_copies copies;
+    SFIT_TRY(sfit_cuda_place_copies(self->context, op, &copies, error));
     const prepared *known = look_up(self, op);
     if (known && known->frames == sfit_frames(&op->conv.y)) {
         return SFIT_OK;
@@ -129,7 +129,7 @@ sfit_status sfit_cuda_convolution_prepare(sfit_cuda_convolution *self, const sfi
     self->prepared = grown;
     grown[self->count] = (prepared){.problem = problem_of(op),
                                     .frames = sfit_frames(&op->conv.y),
-                                    .slab = slab_of(op, &staging)};
+                                    .slab = slab_of(op, &copies)};
     choose(self, &grown[self->count++]);
     return SFIT_OK;
 }
@@ -140,20 +140,20 @@ typedef struct launch {
     sfit_cuda_convolution *self;
     const sfit_op *op;
     prepared *prepared;
-    sfit_cuda_staging staging;
+    sfit_cuda_copies copies;
     sfit_cuda_slab operands[3]; /* y, x and the weights: each at the pass that computes it */
     bool capturing;
 } launch;
 
 static sfit_cuda_product frame_product(launch *l, int64_t first, int64_t frames) {
     const sfit_op *op = l->op;
-    l->operands[0] = sfit_cuda_slab_of(op, &op->conv.y, &l->staging.y, first, frames);
-    l->operands[1] = sfit_cuda_slab_of(op, &op->conv.x, &l->staging.x, first, frames);
+    l->operands[0] = sfit_cuda_slab_of(op, &op->conv.y, &l->copies.y, first, frames);
+    l->operands[1] = sfit_cuda_slab_of(op, &op->conv.x, &l->copies.x, first, frames);
     sfit_cuda_product product = l->prepared->slab;
     product.conv.y = l->operands[0].seen;
     product.conv.x = l->operands[1].seen;
     product.conv.weight = l->operands[2].seen;
-    product.workspace = sfit_cuda_workspace(op, &l->staging);
+    product.workspace = sfit_cuda_workspace(op, &l->copies);
     return product;
 }
 
@@ -225,14 +225,14 @@ sfit_status sfit_cuda_convolution_launch(sfit_cuda_convolution *self, const sfit
     if (!l.prepared) {
         return SFIT_FAIL(error, SFIT_INTERNAL, "it was not prepared");
     }
-    SFIT_TRY(sfit_cuda_stage(self->context, op, &l.staging, error));
-    l.operands[2] = sfit_cuda_slab_of(op, weight, &l.staging.weight, 0, weight->samples);
-    l.operands[2].seen.samples = l.staging.weight.tensor.samples;
+    SFIT_TRY(sfit_cuda_place_copies(self->context, op, &l.copies, error));
+    l.operands[2] = sfit_cuda_slab_of(op, weight, &l.copies.weight, 0, weight->samples);
+    l.operands[2].seen.samples = l.copies.weight.tensor.samples;
     if (!for_weights) {
         SFIT_TRY(sfit_cuda_slab_fetch(self->context, &l.operands[2], error));
     }
     for (int64_t first = 0; first < sfit_frames(&op->conv.y);) {
         SFIT_TRY(advance(&l, &first, error));
     }
-    return for_weights ? sfit_cuda_sum_bias(self->context, op, &l.staging, error) : SFIT_OK;
+    return for_weights ? sfit_cuda_sum_bias(self->context, op, &l.copies, error) : SFIT_OK;
 }

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/hooks.h"
 #include "device/cuda/cards.h"
-#include "device/cuda/staging.h"
+#include "device/cuda/copies.h"
 #include "device/op_traits.h"
 #include "device/scan.h"
 #include "kernels/cuda/geometry.h"
@@ -90,12 +90,12 @@ static void add_conversion(passes *sum, const sfit_tensor *operand, const sfit_c
     }
 }
 
-static double weight_slabs(const sfit_op *op, const sfit_cuda_staging *staging) {
-    return (double)sfit_ceil_div(op->conv.weight.samples, staging->weight.tensor.samples);
+static double weight_slabs(const sfit_op *op, const sfit_cuda_copies *copies) {
+    return (double)sfit_ceil_div(op->conv.weight.samples, copies->weight.tensor.samples);
 }
 
 /* As convolution.c and linear.c make them, for an op that takes so many slabs of frames. */
-static passes passes_of(const sfit_op *op, const sfit_cuda_staging *staging, double slabs) {
+static passes passes_of(const sfit_op *op, const sfit_cuda_copies *copies, double slabs) {
     const sfit_conv_args *conv = &op->conv;
     const bool forward = op->kind == SFIT_OP_CONV || op->kind == SFIT_OP_LINEAR;
     const bool once = op->kind == SFIT_OP_CONV || op->kind == SFIT_OP_CONV_INPUT_GRADIENT;
@@ -103,11 +103,11 @@ static passes passes_of(const sfit_op *op, const sfit_cuda_staging *staging, dou
     const double weight_repeats = once ? 1 : slabs;
     const double y_repeats = row_tile ? 2 : 1;
     passes sum = {0};
-    add_conversion(&sum, &conv->x, &staging->x, slabs, 1);
-    add_conversion(&sum, &conv->y, &staging->y, y_repeats * slabs, y_repeats);
-    add_conversion(&sum, &conv->weight, &staging->weight,
-                   weight_repeats * weight_slabs(op, staging), weight_repeats);
-    if (conv->bias.channels && forward && !staging->y.needed) {
+    add_conversion(&sum, &conv->x, &copies->x, slabs, 1);
+    add_conversion(&sum, &conv->y, &copies->y, y_repeats * slabs, y_repeats);
+    add_conversion(&sum, &conv->weight, &copies->weight, weight_repeats * weight_slabs(op, copies),
+                   weight_repeats);
+    if (conv->bias.channels && forward && !copies->y.needed) {
         sum.launches += slabs;
         sum.bytes += 2 * (double)sfit_tensor_bytes(&conv->y);
     } else if (conv->bias.channels && sfit_cuda_is_weight_gradient(op->kind)) {
@@ -119,24 +119,24 @@ static passes passes_of(const sfit_op *op, const sfit_cuda_staging *staging, dou
 
 static sfit_op_cost product_cost(const speeds *card, const sfit_op *op) {
     const sfit_conv_args *conv = &op->conv;
-    const sfit_cuda_staging staging = sfit_cuda_staging_for(op, card->real);
+    const sfit_cuda_copies copies = sfit_cuda_copies_for(op, card->real);
     const int64_t frames = sfit_frames(&conv->y);
-    const double operands = seen_bytes(&staging.x, frames) + seen_bytes(&staging.y, frames);
-    const double weights = staging.weight.needed ? seen_bytes(&staging.weight, conv->weight.samples)
-                                                 : (double)sfit_tensor_bytes(&conv->weight);
-    const double slabs = (double)sfit_ceil_div(frames, staging.most_frames);
-    const passes exact = passes_of(op, &staging, slabs);
+    const double operands = seen_bytes(&copies.x, frames) + seen_bytes(&copies.y, frames);
+    const double weights = copies.weight.needed ? seen_bytes(&copies.weight, conv->weight.samples)
+                                                : (double)sfit_tensor_bytes(&conv->weight);
+    const double slabs = (double)sfit_ceil_div(frames, copies.most_frames);
+    const passes exact = passes_of(op, &copies, slabs);
 
     /* The time takes a count of slabs that has no steps in it. */
-    const double smooth_slabs = 1 + (double)frames / (double)staging.most_frames;
-    const passes smooth = passes_of(op, &staging, smooth_slabs);
+    const double smooth_slabs = 1 + (double)frames / (double)copies.most_frames;
+    const passes smooth = passes_of(op, &copies, smooth_slabs);
     const double library = fmax(sfit_op_multiply_adds(op) * multiply_add_seconds(card, conv),
                                 (operands + weights) * card->byte_seconds);
     return (sfit_op_cost){
-        .scratch_bytes = staging.bytes,
+        .scratch_bytes = copies.bytes,
         .seconds = smooth_slabs * LIBRARY_CALL_SECONDS + library +
                    smooth.launches * KERNEL_SECONDS + smooth.bytes * card->byte_seconds,
-        .launches = slabs * weight_slabs(op, &staging) + exact.launches,
+        .launches = slabs * weight_slabs(op, &copies) + exact.launches,
         .moved_bytes = operands + slabs * weights + exact.bytes,
         .extra_bytes = exact.bytes,
     };

@@ -123,17 +123,17 @@ sfit_status sfit_cuda_linear_launch(const sfit_cuda_linear *linear, const sfit_o
     const sfit_cuda_context *context = linear->context;
     const bool for_weights = op->kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT;
     const int64_t frames = sfit_frames(&op->conv.y);
-    sfit_cuda_staging staging;
-    SFIT_TRY(sfit_cuda_stage(context, op, &staging, error));
+    sfit_cuda_copies copies;
+    SFIT_TRY(sfit_cuda_place_copies(context, op, &copies, error));
     SFIT_CUBLAS(context->api, cublasSetWorkspace_v2, linear->handle,
-                sfit_cuda_workspace(op, &staging), (size_t)staging.workspace_bytes);
-    for (int64_t first = 0; first < frames; first += staging.most_frames) {
-        const int64_t count = sfit_min(frames - first, staging.most_frames);
-        const sfit_cuda_slab x = sfit_cuda_slab_of(op, &op->conv.x, &staging.x, first, count);
-        const sfit_cuda_slab y = sfit_cuda_slab_of(op, &op->conv.y, &staging.y, first, count);
+                sfit_cuda_workspace(op, &copies), (size_t)copies.workspace_bytes);
+    for (int64_t first = 0; first < frames; first += copies.most_frames) {
+        const int64_t count = sfit_min(frames - first, copies.most_frames);
+        const sfit_cuda_slab x = sfit_cuda_slab_of(op, &op->conv.x, &copies.x, first, count);
+        const sfit_cuda_slab y = sfit_cuda_slab_of(op, &op->conv.y, &copies.y, first, count);
         SFIT_TRY(for_weights
                      ? add_weight_gradient(linear, op, &x, &y, op->accumulate || first > 0, error)
-                     : apply_weights(linear, op, &staging.weight, &x, &y, error));
+                     : apply_weights(linear, op, &copies.weight, &x, &y, error));
     }
-    return for_weights ? sfit_cuda_sum_bias(context, op, &staging, error) : SFIT_OK;
+    return for_weights ? sfit_cuda_sum_bias(context, op, &copies, error) : SFIT_OK;
 }

@@ -1,5 +1,5 @@
 # Planning for a GPU needs no CUDA.
-cuda_planning_sources = files('cards.c', 'costs.c', 'presence.c', 'staging.c')
+cuda_planning_sources = files('cards.c', 'costs.c', 'presence.c', 'copies.c')
 
 # All the rest but the loader, which tests replace with one of their own.
 cuda_runtime_sources = files(

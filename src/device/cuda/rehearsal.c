@@ -1,7 +1,7 @@
 #include "device/cuda/rehearsal.h"
 
 #include "base/error.h"
-#include "device/cuda/staging.h"
+#include "device/cuda/copies.h"
 #include "kernels/cuda/geometry.h"
 
 #include <string.h>

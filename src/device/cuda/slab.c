@@ -3,14 +3,14 @@
 #include "device/cuda/results.h"
 #include "kernels/cuda/launchers.h"
 
-sfit_status sfit_cuda_stage(const sfit_cuda_context *context, const sfit_op *op,
-                            sfit_cuda_staging *staging, sfit_error *error) {
-    *staging = sfit_cuda_staging_for(op, context->real);
-    return sfit_cuda_check_scratch(op, staging->bytes, error);
+sfit_status sfit_cuda_place_copies(const sfit_cuda_context *context, const sfit_op *op,
+                                   sfit_cuda_copies *copies, sfit_error *error) {
+    *copies = sfit_cuda_copies_for(op, context->real);
+    return sfit_cuda_check_scratch(op, copies->bytes, error);
 }
 
-void *sfit_cuda_workspace(const sfit_op *op, const sfit_cuda_staging *staging) {
-    return (char *)op->scratch.data + staging->workspace_offset;
+void *sfit_cuda_workspace(const sfit_op *op, const sfit_cuda_copies *copies) {
+    return (char *)op->scratch.data + copies->workspace_offset;
 }
 
 sfit_cuda_slab sfit_cuda_slab_of(const sfit_op *op, const sfit_tensor *operand,
@@ -53,11 +53,11 @@ sfit_status sfit_cuda_slab_deliver(const sfit_cuda_context *context, const sfit_
 }
 
 sfit_status sfit_cuda_sum_bias(const sfit_cuda_context *context, const sfit_op *op,
-                               const sfit_cuda_staging *staging, sfit_error *error) {
+                               const sfit_cuda_copies *copies, sfit_error *error) {
     if (!op->conv.bias.data) {
         return SFIT_OK;
     }
     const cudaError_t result =
-        sfit_cuda_bias_gradient(op, sfit_cuda_workspace(op, staging), context->stream);
+        sfit_cuda_bias_gradient(op, sfit_cuda_workspace(op, copies), context->stream);
     return sfit_cuda_check(context->api, result, "summing the bias's gradient", error);
 }

@@ -4,7 +4,7 @@
 
 #include "base/hooks.h"
 #include "device/cuda/api.h"
-#include "device/cuda/staging.h"
+#include "device/cuda/copies.h"
 #include "device/cuda/switches.h"
 
 /* What cuDNN's and cuBLAS's callers both need. */
@@ -23,10 +23,10 @@ typedef struct sfit_cuda_slab {
     bool copied;
 } sfit_cuda_slab;
 
-/* Refuses an op whose scratch is smaller than its staging. */
-sfit_status sfit_cuda_stage(const sfit_cuda_context *context, const sfit_op *op,
-                            sfit_cuda_staging *staging, sfit_error *error);
-void *sfit_cuda_workspace(const sfit_op *op, const sfit_cuda_staging *staging);
+/* Refuses an op whose scratch is smaller than its copies. */
+sfit_status sfit_cuda_place_copies(const sfit_cuda_context *context, const sfit_op *op,
+                                   sfit_cuda_copies *copies, sfit_error *error);
+void *sfit_cuda_workspace(const sfit_op *op, const sfit_cuda_copies *copies);
 
 sfit_cuda_slab sfit_cuda_slab_of(const sfit_op *op, const sfit_tensor *operand,
                                  const sfit_cuda_copy *copy, int64_t first, int64_t count);
@@ -41,6 +41,6 @@ sfit_status sfit_cuda_slab_deliver(const sfit_cuda_context *context, const sfit_
 
 /* Ends a weight gradient op that has a bias. */
 sfit_status sfit_cuda_sum_bias(const sfit_cuda_context *context, const sfit_op *op,
-                               const sfit_cuda_staging *staging, sfit_error *error);
+                               const sfit_cuda_copies *copies, sfit_error *error);
 
 #endif

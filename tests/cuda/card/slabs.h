@@ -1,4 +1,4 @@
-/* The tests' copy of staging.c passes the sizes of its slabs through this. */
+/* The tests' copy of copies.c passes the sizes of its slabs through this. */
 #ifndef SFIT_TESTS_CUDA_SLABS_H
 #define SFIT_TESTS_CUDA_SLABS_H
 

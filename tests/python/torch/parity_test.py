@@ -7,6 +7,7 @@ import snntorch.functional as SF
 import torch
 from harness import slow
 from networks import STEPS, Net, Residual, SnnTorchNet, norse_net, step_net
+from norse.torch import LIBoxCell
 from spikingjelly.activation_based import functional, layer, neuron
 from spikingjelly.activation_based.model import sew_resnet
 from support import FRAMES, IMAGES, Case, labels_for
@@ -71,6 +72,23 @@ class Parity(Case):
             net, judge = self.compiled(module, FRAMES, **options)
             first = Net(lambda s, x: s.net(x)[0], net=net)
             self.train(first, Net(lambda s, x: norse_steps(s.net, x), net=judge), FRAMES, tet)
+
+    def test_a_relu_that_the_cell_applies(self):
+        """After a norm, after a leaky integrator, and after a norm whose own value is wanted."""
+
+        def forward(s, frames):
+            state, outputs = None, []
+            for frame in frames:
+                membrane, state = s.leak(s.conv(s.first(frame)), state)
+                normal = s.norm(membrane.relu())
+                outputs.append(torch.cat([normal, normal.relu()], 1))
+            return torch.stack(outputs)
+
+        for budget in BUDGETS:
+            first = nn.Sequential(nn.Conv2d(2, 19, 3, bias=False), nn.BatchNorm2d(19), nn.ReLU())
+            parts = {"conv": nn.Conv2d(19, 16, 1), "leak": LIBoxCell(), "norm": nn.BatchNorm2d(16)}
+            module = Net(forward, first=first, **parts)
+            self.train(*self.compiled(module, FRAMES, time_axis=0, budget=budget), FRAMES)
 
     def test_a_rate_regulariser(self):
         for budget in BUDGETS:

@@ -75,9 +75,9 @@ def drop_new_versions(library: Path) -> None:
             os.pwrite(file.fileno(), entry, at)
 
 
-def lower_runtime(staged: Path) -> None:
+def lower_runtime(bundled: Path) -> None:
     """Lets the libraries run on an old libstdc++, with NEWER_RUNTIME for what that lacks."""
-    libraries, runtime = list(staged.iterdir()), staged / NEWER_RUNTIME
+    libraries, runtime = list(bundled.iterdir()), bundled / NEWER_RUNTIME
     flags = "-O2", "-shared", "-fPIC", "-fexceptions", f"-Wl,-soname,{NEWER_RUNTIME}"
     source = Path(__file__).with_name("newer_runtime.c")
     run(*shlex.split(os.environ["CXX"]), *flags, "-xc", source, "-o", runtime)
@@ -132,14 +132,14 @@ def bundle(wheel: Path, work: Path, toolchain: Path, cuda: Path | None) -> Path:
     ours = [*(prefix / "lib").iterdir(), *(prefix / "bin").iterdir()]
     libraries = libraries_of(ours, toolchain)
 
-    staged = work / "lib"
-    staged.mkdir()
+    bundled = work / "lib"
+    bundled.mkdir()
     for name, path in libraries.items():
-        shutil.copy(path, staged / name)
-    lower_runtime(staged)
-    for library in staged.iterdir():
+        shutil.copy(path, bundled / name)
+    lower_runtime(bundled)
+    for library in bundled.iterdir():
         run("patchelf", "--remove-rpath", library)
-    shutil.copy(staged / OPENMP, prefix / "lib")
+    shutil.copy(bundled / OPENMP, prefix / "lib")
     for file in ours:
         keep_relative_run_paths(file)
 
@@ -159,7 +159,7 @@ def bundle(wheel: Path, work: Path, toolchain: Path, cuda: Path | None) -> Path:
     run(*retag, only(work / "packed", "*.whl"))
     repair = "auditwheel", "repair", "--plat", PLATFORM, "--only-plat", "--exclude", OPENMP
     packed = only(work / "packed", "*.whl")
-    run(*repair, "--wheel-dir", work / "repaired", packed, LD_LIBRARY_PATH=str(staged))
+    run(*repair, "--wheel-dir", work / "repaired", packed, LD_LIBRARY_PATH=str(bundled))
     return only(work / "repaired", "*.whl")
 
 

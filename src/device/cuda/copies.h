@@ -5,8 +5,8 @@
  * Anything else (spikes, odd channel counts, fp32 weights in a 16-bit plan) goes through a padded
  * copy, a slab of frames at a time. The exception is a convolution in groups, whose copies are
  * aligned and not padded. An op that copies no frames is one slab, up to cuDNN's 2^31 elements. */
-#ifndef SFIT_DEVICE_CUDA_STAGING_H
-#define SFIT_DEVICE_CUDA_STAGING_H
+#ifndef SFIT_DEVICE_CUDA_COPIES_H
+#define SFIT_DEVICE_CUDA_COPIES_H
 
 #include "kernels/op.h"
 #include "spikefit.h"
@@ -19,12 +19,12 @@ typedef struct sfit_cuda_copy {
     sfit_tensor tensor; /* one slab as the library sees it, without data; steps is 1 */
 } sfit_cuda_copy;
 
-typedef struct sfit_cuda_staging {
+typedef struct sfit_cuda_copies {
     sfit_cuda_copy x, y, weight;
     int64_t most_frames; /* in one slab, however many the op has */
     int64_t workspace_offset, workspace_bytes;
     int64_t bytes;
-} sfit_cuda_staging;
+} sfit_cuda_copies;
 
 sfit_storage sfit_cuda_real_storage(sfit_precision precision);
 
@@ -35,6 +35,6 @@ bool sfit_cuda_is_weight_gradient(sfit_op_kind kind);
 int sfit_cuda_pass(sfit_op_kind kind);
 
 /* No size in it grows when the op's extents shrink. */
-sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real);
+sfit_cuda_copies sfit_cuda_copies_for(const sfit_op *op, sfit_storage real);
 
 #endif

@@ -1,4 +1,4 @@
-#include "device/cuda/staging.h"
+#include "device/cuda/copies.h"
 
 #include "kernels/cuda/geometry.h"
 
@@ -49,19 +49,19 @@ static sfit_cuda_copy padded_copy(const sfit_tensor *operand, sfit_storage real)
 
 /* cuBLAS reads fp32 weights, and writes every weight gradient, where they lie. If a bias or
  * several slabs of weights add up to its result, it leaves that in fp32 for the one rounding. */
-static void stage_linear(sfit_cuda_staging *staging, const sfit_op *op, sfit_storage real) {
+static void copies_for_linear(sfit_cuda_copies *copies, const sfit_op *op, sfit_storage real) {
     const bool forward = op->kind == SFIT_OP_LINEAR;
     if (op->kind == SFIT_OP_LINEAR_WEIGHT_GRADIENT || real == SFIT_F32) {
-        staging->weight.needed = false;
+        copies->weight.needed = false;
         return;
     }
-    sfit_cuda_copy *result = forward ? &staging->y : &staging->x;
-    if (result->needed || staging->weight.needed || (forward && op->conv.bias.channels)) {
+    sfit_cuda_copy *result = forward ? &copies->y : &copies->x;
+    if (result->needed || copies->weight.needed || (forward && op->conv.bias.channels)) {
         result->needed = true;
         result->tensor.storage = SFIT_F32;
     }
-    if (staging->weight.needed) {
-        sfit_tensor *weight = &staging->weight.tensor;
+    if (copies->weight.needed) {
+        sfit_tensor *weight = &copies->weight.tensor;
         const int64_t rows = sfit_max(WEIGHT_SLAB_BYTES / sfit_row_bytes(weight) / 8, 1) * 8;
         weight->samples = (int32_t)sfit_min(weight->samples, rows);
     }
@@ -69,14 +69,14 @@ static void stage_linear(sfit_cuda_staging *staging, const sfit_op *op, sfit_sto
 
 /* Padding would move the borders between groups, so their odd rows are copied only to align them.
  */
-static void stage_convolution(sfit_cuda_staging *staging, const sfit_conv_args *conv) {
+static void copies_for_convolution(sfit_cuda_copies *copies, const sfit_conv_args *conv) {
     if (sfit_conv_groups(conv) > 1) {
-        staging->x.tensor.channels = conv->x.channels;
-        staging->y.tensor.channels = conv->y.channels;
-        staging->weight.tensor.channels = conv->weight.channels;
+        copies->x.tensor.channels = conv->x.channels;
+        copies->y.tensor.channels = conv->y.channels;
+        copies->weight.tensor.channels = conv->weight.channels;
     }
-    staging->weight.needed |= staging->weight.tensor.samples != staging->y.tensor.channels;
-    staging->weight.tensor.samples = staging->y.tensor.channels;
+    copies->weight.needed |= copies->weight.tensor.samples != copies->y.tensor.channels;
+    copies->weight.tensor.samples = copies->y.tensor.channels;
 }
 
 static int64_t copied_frame_bytes(const sfit_cuda_copy *copy) {
@@ -87,21 +87,21 @@ static int64_t frame_elements(const sfit_cuda_copy *copy) {
     return sfit_pixels(&copy->tensor) * copy->tensor.channels;
 }
 
-static int64_t most_frames(const sfit_cuda_staging *staging) {
-    const int64_t copied = copied_frame_bytes(&staging->x) + copied_frame_bytes(&staging->y);
+static int64_t most_frames(const sfit_cuda_copies *copies) {
+    const int64_t copied = copied_frame_bytes(&copies->x) + copied_frame_bytes(&copies->y);
     const int64_t most =
-        MOST_ELEMENTS / sfit_max(frame_elements(&staging->x), frame_elements(&staging->y));
+        MOST_ELEMENTS / sfit_max(frame_elements(&copies->x), frame_elements(&copies->y));
     return sfit_max(copied ? sfit_min(SLAB_BYTES / copied, most) : most, 1);
 }
 
 /* Room for Winograd's transforms up to a cap, and always for a reordered copy of the weights and of
  * enough frames to fill the card. A call whose algorithm wants more is split. */
-static int64_t cudnn_workspace(const sfit_cuda_staging *staging) {
+static int64_t cudnn_workspace(const sfit_cuda_copies *copies) {
     const int64_t frame_bytes =
-        sfit_frame_bytes(&staging->x.tensor) + sfit_frame_bytes(&staging->y.tensor);
+        sfit_frame_bytes(&copies->x.tensor) + sfit_frame_bytes(&copies->y.tensor);
     const int64_t slab_bytes =
-        frame_bytes * sfit_min(staging->x.tensor.samples, sfit_max(SLAB_BYTES / frame_bytes, 1));
-    const int64_t weight_bytes = sfit_elements(&staging->weight.tensor) * (int64_t)sizeof(float);
+        frame_bytes * sfit_min(copies->x.tensor.samples, sfit_max(SLAB_BYTES / frame_bytes, 1));
+    const int64_t weight_bytes = sfit_elements(&copies->weight.tensor) * (int64_t)sizeof(float);
     const int64_t wanted = sfit_min(slab_bytes * 5 / 2 + 8 * weight_bytes, CUDNN_WORKSPACE);
     return LEAST_WORKSPACE + sfit_max(wanted, slab_bytes + weight_bytes);
 }
@@ -111,35 +111,35 @@ static int64_t place(sfit_cuda_copy *copy, int64_t offset) {
     return copy->needed ? offset + sfit_cuda_align(sfit_tensor_bytes(&copy->tensor)) : offset;
 }
 
-sfit_cuda_staging sfit_cuda_staging_for(const sfit_op *op, sfit_storage real) {
+sfit_cuda_copies sfit_cuda_copies_for(const sfit_op *op, sfit_storage real) {
     const sfit_conv_args *conv = &op->conv;
     const bool linear = sfit_cuda_is_linear(op->kind);
-    sfit_cuda_staging staging = {
+    sfit_cuda_copies copies = {
         .x = padded_copy(&conv->x, real),
         .y = padded_copy(&conv->y, real),
         .weight = padded_copy(&conv->weight, real),
     };
     if (linear) {
-        stage_linear(&staging, op, real);
+        copies_for_linear(&copies, op, real);
     } else {
-        stage_convolution(&staging, conv);
+        copies_for_convolution(&copies, conv);
     }
-    staging.most_frames = most_frames(&staging);
-    const int32_t frames = (int32_t)sfit_min(sfit_frames(&conv->y), staging.most_frames);
-    staging.x.tensor.samples = frames;
-    staging.y.tensor.samples = frames;
+    copies.most_frames = most_frames(&copies);
+    const int32_t frames = (int32_t)sfit_min(sfit_frames(&conv->y), copies.most_frames);
+    copies.x.tensor.samples = frames;
+    copies.y.tensor.samples = frames;
 
     int64_t workspace = 0;
     if (linear) {
         const bool large = sfit_tensor_bytes(&conv->weight) >= CUBLAS_WORKSPACE;
         workspace = large ? CUBLAS_WORKSPACE : LEAST_WORKSPACE;
     } else {
-        workspace = cudnn_workspace(&staging);
+        workspace = cudnn_workspace(&copies);
     }
     /* The bias's gradient is summed in the workspace once the library is done with it. */
-    staging.workspace_bytes =
+    copies.workspace_bytes =
         sfit_cuda_align(sfit_max(workspace, sfit_cuda_column_scratch(&conv->y, 1)));
-    staging.workspace_offset = place(&staging.weight, place(&staging.y, place(&staging.x, 0)));
-    staging.bytes = staging.workspace_offset + staging.workspace_bytes;
-    return staging;
+    copies.workspace_offset = place(&copies.weight, place(&copies.y, place(&copies.x, 0)));
+    copies.bytes = copies.workspace_offset + copies.workspace_bytes;
+    return copies;
 }
