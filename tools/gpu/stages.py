@@ -9,8 +9,8 @@ from gpu.workplace import RELATIVES, Workplace
 FALLBACKS = ("CUDNN", "TENSOR_CORES", "FAST_CELLS", "GRAPHS", "NVML", "REHEARSAL")
 COMPARED = ("vgg16", *RELATIVES)
 OWN_KERNELS = "Gpu/Ops.*/cell_*:Gpu/Ops.*/norm_*:Gpu/Ops.*/update_*"
-IN_PYTORCH = ("card_test", "parity_test", "families_test", "sequences_test", "equations_test")
-IN_PYTORCH += ("interface_test",)
+IN_PYTORCH = ["card_test", "parity_test", "families_test", "sequences_test", "equations_test"]
+IN_PYTORCH += ["interface_test"]
 EVERY_LAUNCH = ["--metrics=gpu__time_duration.sum", "--cache-control=none"]
 SECTIONS = ("SpeedOfLight", "MemoryWorkloadAnalysis", "Occupancy", "WarpStateStats")
 # By their full names, since one template serves several passes.

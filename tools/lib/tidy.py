@@ -3,8 +3,11 @@
 Each source is checked once, with the flags of the first command that compiles it. A header, or a
 CUDA kernel that the tests compile for the host, is checked through a source that includes it.
 A quick run checks the sources of a test program as one, which is how Meson compiles them.
+A source that has passed is not checked again until it, a header of the project's that it reads, its
+flags, the checks or clang-tidy change. The build folder remembers that in `tidy-passed`.
 """
 
+import hashlib
 import json
 import re
 import shlex
@@ -17,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT_FOLDERS = [ROOT / name for name in ("src", "kernels", "memplan", "tests", "tools", "docs")]
-INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+INCLUDE = re.compile(r'^\s*#\s*include\s+["<]([^">]+)', re.MULTILINE)
 FLAGS_WITH_OUTPUT = {"-o", "-c", "-MQ", "-MF"}
 UNITY_MEMBER = re.compile(r"^#include ?<(.+)>$", re.MULTILINE)
 # The analyzer explores each function's paths until this budget is spent. Its default, 225,000,
@@ -134,6 +137,19 @@ def toolchain_flags(compiler: str) -> list[str]:
     return [f"--target={ask('-dumpmachine')}", f"--sysroot={sysroot}", f"--gcc-toolchain={prefix}"]
 
 
+@cache
+def version_of(clang_tidy: str) -> bytes:
+    return subprocess.check_output([clang_tidy, "--version"])
+
+
+def digest_of(command: list[str], unit: Unit) -> str:
+    settings = {folder / ".clang-tidy" for folder in [ROOT, *unit.source.parents]}
+    digest = hashlib.sha256(version_of(command[0]) + shlex.join(command).encode())
+    for path in sorted(files_read_by(unit) | set(filter(Path.is_file, settings))):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
 def check(clang_tidy: str, build: Path, depth: str, unit: Unit) -> subprocess.CompletedProcess[str]:
     command = [clang_tidy, "--quiet", str(unit.source)]
     if not is_ours(unit.source):
@@ -141,7 +157,14 @@ def check(clang_tidy: str, build: Path, depth: str, unit: Unit) -> subprocess.Co
     command += ["--", *unit.flags, *toolchain_flags(unit.compiler), "-w"]
     command += ["-Xclang", "-analyzer-config", "-Xclang", f"max-nodes={ANALYZER_NODES[depth]}"]
     command += [f"-include{companion}" for companion in unit.companions]
-    return subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
+    passed = build / "tidy-passed" / digest_of(command, unit)
+    if passed.exists():
+        return subprocess.CompletedProcess(command, 0)
+    result = subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        passed.parent.mkdir(exist_ok=True)
+        passed.touch()
+    return result
 
 
 def new_findings(output: str, seen: set[str]) -> list[str]:
