@@ -231,7 +231,7 @@ static void run_tile(cell_job *job, const tile_passes *passes) {
 
 static void run_tiles(cell_job *job, const sfit_territory *mine) {
     const tile_passes *passes = passes_for(job);
-    cell_tile tiles[2];
+    cell_tile tiles[2] = {0};
     int64_t site = mine->sites.begin;
     place_tile(job, mine, site, mine->channels.begin, &tiles[0]);
     for (int now = 0; tiles[now].pixels > 0; now = 1 - now) {
