@@ -17,7 +17,7 @@ if host_machine.system() != 'linux'
 endif
 
 cc = meson.get_compiler('c')
-subdir('tools/lib')
+subdir('src/requirements')
 
 add_project_arguments(
   '-D_GNU_SOURCE',

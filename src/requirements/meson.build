@@ -1,5 +1,5 @@
 # Names everything that a build lacks at once, with the command that installs it. Whoever runs
-# `pip install` sees only this message, and never the scripts beside this file.
+# `pip install` sees only this message, and never the scripts in tools.
 # Each row: the name; a pkg-config module or a header; the package in Debian, Fedora and conda-forge.
 requirements = [
   ['oneDNN', 'oneapi/dnnl/dnnl.h', 'libdnnl-dev', 'onednn-devel', '"onednn=*=omp*"'],
