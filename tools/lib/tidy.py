@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT_FOLDERS = [ROOT / name for name in ("src", "kernels", "memplan", "tests", "tools", "docs")]
 INCLUDE = re.compile(r'^\s*#\s*include\s+["<]([^">]+)', re.MULTILINE)
+HEADER_IN_FLAG = re.compile(r'[^="]+\.h(?="?$)')  # after -include, or as a macro's value
 FLAGS_WITH_OUTPUT = {"-o", "-c", "-MQ", "-MF"}
 UNITY_MEMBER = re.compile(r"^#include ?<(.+)>$", re.MULTILINE)
 # The analyzer explores each function's paths until this budget is spent. Its default, 225,000,
@@ -98,7 +99,8 @@ def included_names(path: Path) -> list[str]:
 
 def files_read_by(unit: Unit) -> set[Path]:
     folders = [Path(flag[2:]) for flag in unit.flags if flag.startswith("-I")]
-    pending = [unit.source, *unit.companions]
+    named = [ROOT / name for flag in unit.flags for name in HEADER_IN_FLAG.findall(flag)]
+    pending = [unit.source, *unit.companions, *filter(Path.is_file, named)]
     found: set[Path] = set()
     while pending:
         path = pending.pop()
@@ -161,7 +163,7 @@ def check(clang_tidy: str, build: Path, depth: str, unit: Unit) -> subprocess.Co
     if passed.exists():
         return subprocess.CompletedProcess(command, 0)
     result = subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
-    if result.returncode == 0:
+    if result.returncode == 0 and digest_of(command, unit) == passed.name:  # not edited meanwhile
         passed.parent.mkdir(exist_ok=True)
         passed.touch()
     return result
