@@ -334,21 +334,26 @@ static void legend(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows)
     }
 }
 
+/* The point to print from `point` on: the quickest of those whose memory prints alike. */
+static const sfit_tradeoff *printed_from(const sfit_tradeoff *point, const sfit_tradeoff *end) {
+    while (end - point > 1 && strcmp(SIZE(point[0].peak_bytes), SIZE(point[1].peak_bytes)) == 0) {
+        point++;
+    }
+    return point;
+}
+
 static void curve(const sfit_report *report, sfit_sheet *out, sfit_sheet *rows) {
-    if (report->curve_points < 2) {
+    const sfit_tradeoff *end = report->curve + report->curve_points;
+    const sfit_tradeoff *first = printed_from(report->curve, end);
+    if (end - first < 2) {
         return;
     }
     sfit_put(out, "\nMemory against time, by estimate\n");
     sfit_put(rows, "peak\tpasses\tstep\n");
-    for (size_t i = 0; i < report->curve_points; i++) {
-        const sfit_tradeoff *point = &report->curve[i];
-        if (i + 1 < report->curve_points &&
-            strcmp(SIZE(point[0].peak_bytes), SIZE(point[1].peak_bytes)) == 0) {
-            continue; /* the next is quicker, in what prints as the same memory */
-        }
+    for (const sfit_tradeoff *point = first; point < end; point = printed_from(point + 1, end)) {
         sfit_put(rows, "%s\t%.2f\t%s\t", SIZE(point->peak_bytes), point->forward_passes,
                  TIME(point->seconds));
-        sfit_put_bar(rows, report->options.unicode, point->seconds / report->curve[0].seconds);
+        sfit_put_bar(rows, report->options.unicode, point->seconds / first->seconds);
         sfit_put(rows, "\n");
     }
 }
