@@ -19,9 +19,9 @@ typedef struct sfit_option {
     double seconds;
 } sfit_option;
 
-typedef struct sfit_link {
+typedef struct sfit_chain_link {
     int32_t first, end; /* blocks */
-} sfit_link;
+} sfit_chain_link;
 
 /* What the blocks from some one on can do at best. */
 typedef struct sfit_outlook {
@@ -32,9 +32,9 @@ typedef struct sfit_outlook {
 
 typedef struct sfit_chain {
     int32_t blocks, link_count, options;
-    const sfit_link *links;   /* by rising `end` */
-    const sfit_option *table; /* [link_count][options] */
-    sfit_outlook *ahead;      /* [blocks + 1]: room for the functions below to work in */
+    const sfit_chain_link *links; /* by rising `end` */
+    const sfit_option *table;     /* [link_count][options] */
+    sfit_outlook *ahead;          /* [blocks + 1]: room for the functions below to work in */
     const sfit_hooks *hooks;
 } sfit_chain;
 

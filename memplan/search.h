@@ -27,7 +27,7 @@ typedef struct sfit_choice {
  * chunks. */
 typedef struct sfit_space {
     int32_t blocks, layouts, options;
-    const sfit_link *runs; /* those worth trying in layout 0, by rising `end` */
+    const sfit_chain_link *runs; /* those worth trying in layout 0, by rising `end` */
     int32_t run_count;
     int32_t first_run_option; /* those before it are not worth trying on a run */
     /* The layouts after 0 come in families of this many, of which the last needs least memory. Any

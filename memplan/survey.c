@@ -38,7 +38,7 @@ void sfit_survey_choose_uniform(sfit_survey *survey, int32_t layout, int32_t opt
 
 /* ---- Chains -------------------------------------------------------------------------------- */
 
-static double one_pass_over(const sfit_survey *s, sfit_link link) {
+static double one_pass_over(const sfit_survey *s, sfit_chain_link link) {
     double work = 0;
     for (int32_t block = link.first; block < link.end; block++) {
         work += profiles_of(s, 0, block)->forward_work.fixed;
@@ -107,7 +107,7 @@ static sfit_status see_layout(sfit_survey *s, int32_t layout, int32_t option, sf
 }
 
 static sfit_status see_round(sfit_survey *s, int32_t round, int32_t option, sfit_error *error) {
-    const sfit_link *runs = s->space.runs;
+    const sfit_chain_link *runs = s->space.runs;
     sfit_survey_choose_uniform(s, 0, 0);
     for (int32_t at = 0; at < s->space.run_count; at++) {
         if (s->rounds[at] == round) {
@@ -247,7 +247,7 @@ static sfit_status find_least(sfit_survey *s, bool with_runs, uint64_t *least, s
 
 static void list_links(sfit_survey *s) {
     for (int32_t block = 0, run = 0, link = 0; block < s->space.blocks; block++) {
-        s->links[link] = s->alone[block] = (sfit_link){block, block + 1};
+        s->links[link] = s->alone[block] = (sfit_chain_link){block, block + 1};
         s->link_runs[link++] = SFIT_NONE;
         for (; run < s->space.run_count && s->space.runs[run].end == block + 1; run++) {
             s->links[link] = s->space.runs[run];

@@ -36,10 +36,10 @@ typedef struct sfit_survey {
     int32_t *rounds;                  /* [run_count]: runs that do not overlap share schedules */
     int32_t round_count;
 
-    sfit_link *alone;   /* a link for each block */
-    sfit_link *links;   /* those and the runs, */
-    int32_t *link_runs; /* with the run that each is, or SFIT_NONE */
-    sfit_option *table; /* of the scenario in hand */
+    sfit_chain_link *alone; /* a link for each block */
+    sfit_chain_link *links; /* those and the runs, */
+    int32_t *link_runs;     /* with the run that each is, or SFIT_NONE */
+    sfit_option *table;     /* of the scenario in hand */
     sfit_outlook *ahead;
 } sfit_survey;
 

@@ -12,15 +12,15 @@
 /* An all-reduce is three tasks, and a call on host memory one more. */
 #define SFIT_QUEUE_TASKS (3 * SFIT_EXCHANGE_TICKETS + 1)
 
-typedef enum sfit_task_kind {
+typedef enum sfit_comm_task_kind {
     SFIT_TASK_SUM,       /* `to` gets the sum of all ranks' `from` */
     SFIT_TASK_SUM_SHARE, /* likewise of their `from + rank * bytes` */
     SFIT_TASK_GATHER,    /* as the rounds of these names, with a stride of `bytes` */
     SFIT_TASK_OR
-} sfit_task_kind;
+} sfit_comm_task_kind;
 
 typedef struct sfit_comm_task {
-    sfit_task_kind kind;
+    sfit_comm_task_kind kind;
     const char *from;
     char *to;
     size_t bytes;

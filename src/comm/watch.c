@@ -89,7 +89,7 @@ static void announce(sfit_watch *watch, sfit_link *link, sfit_note_kind kind) {
 }
 
 /* The report that best says what the job was doing: that of a rank which waits for the culprit. */
-static const sfit_report *witness(const sfit_watch *watch, int32_t culprit) {
+static const sfit_heartbeat *witness(const sfit_watch *watch, int32_t culprit) {
     for (int32_t rank = 0; rank < watch->size; rank++) {
         if (rank != culprit && watch->peers[rank].report.waiting) {
             return &watch->peers[rank].report;
@@ -99,7 +99,7 @@ static const sfit_report *witness(const sfit_watch *watch, int32_t culprit) {
 }
 
 static void blame_during(sfit_watch *watch, sfit_link *link, int32_t rank, const char *fault,
-                         const sfit_report *report) {
+                         const sfit_heartbeat *report) {
     if (has_ended(watch)) {
         return;
     }
@@ -174,7 +174,7 @@ static void look_at_all(sfit_watch *watch, sfit_link *link) {
     uint64_t most_started = 0;
     const sfit_peer *peers = watch->peers;
     for (int32_t rank = 0; rank < watch->size; rank++) {
-        const sfit_report *report = &peers[rank].report;
+        const sfit_heartbeat *report = &peers[rank].report;
         look_at_peer(watch, link, rank);
         leaving += report->leaving;
         stuck += report->stuck_seconds >= watch->patience;
@@ -223,8 +223,8 @@ static bool has_run(sfit_watch *watch, double interval) {
 }
 
 static void update_report(sfit_watch *watch, const sfit_queue *queue) {
-    sfit_report *report = &watch->own.report;
-    const sfit_report *device = &watch->device;
+    sfit_heartbeat *report = &watch->own.report;
+    const sfit_heartbeat *device = &watch->device;
     report->waiting = watch->waiting || device->waiting;
     if (!(report->waiting || report->leaving) || queue->rounds != watch->rounds) {
         watch->moved_at = watch->now;

@@ -20,13 +20,13 @@ typedef struct sfit_member {
     char boot[40], host[64];
 } sfit_member;
 
-typedef struct sfit_report {
+typedef struct sfit_heartbeat {
     uint64_t started, finished; /* tasks */
     double idle_seconds;        /* since it last ran */
     double stuck_seconds;       /* of waiting with nothing arriving */
     bool waiting, leaving;
     char label[SFIT_LABEL_BYTES];
-} sfit_report;
+} sfit_heartbeat;
 
 typedef enum sfit_note_kind {
     SFIT_NOTE_REPORT,
@@ -36,14 +36,14 @@ typedef enum sfit_note_kind {
 
 typedef struct sfit_note {
     sfit_note_kind kind;
-    sfit_report report;
+    sfit_heartbeat report;
     sfit_status status; /* of a rank that is leaving, or else of the world */
     sfit_error error;
 } sfit_note;
 
 typedef struct sfit_peer {
     double heard_at;
-    sfit_report report;
+    sfit_heartbeat report;
 } sfit_peer;
 
 typedef struct sfit_watch {
@@ -60,9 +60,9 @@ typedef struct sfit_watch {
     double caller_seconds, others_seconds;
     uint64_t rounds;
 
-    bool called, waiting; /* set by the world: the caller has been by, or is waiting */
-    sfit_report device;   /* likewise: exchanges that a GPU runs, which count as tasks */
-    int32_t file_waits;   /* likewise: see sfit_world_await_files */
+    bool called, waiting;  /* set by the world: the caller has been by, or is waiting */
+    sfit_heartbeat device; /* likewise: exchanges that a GPU runs, which count as tasks */
+    int32_t file_waits;    /* likewise: see sfit_world_await_files */
     sfit_note own;
     int32_t failed_rank; /* on rank 0: the lowest that has left with a failure, or `size` */
     sfit_note outcome;   /* its kind is SFIT_NOTE_REPORT until the world has ended */

@@ -132,7 +132,7 @@ sfit_status sfit_world_hear(sfit_world *world, const sfit_device_news *news, sfi
         return SFIT_OK;
     }
     enter(world);
-    sfit_report *device = &world->watch.device;
+    sfit_heartbeat *device = &world->watch.device;
     device->started += news->started;
     device->finished += news->finished;
     device->waiting = news->waiting;

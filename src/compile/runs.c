@@ -71,7 +71,7 @@ static bool propose_ending_at(const sfit_target *target, const sfit_program *pro
         const bool bulges =
             ends <= narrowest && ends < widest && (first == 0 || end - first <= MOST_BLOCKS);
         if ((end - first <= SHORT_RUN || bulges) &&
-            !SFIT_PUSH(program->hooks, *runs, ((sfit_link){first, end}))) {
+            !SFIT_PUSH(program->hooks, *runs, ((sfit_chain_link){first, end}))) {
             return false;
         }
         if (first > 0 && !block[-1].hoisted && widths[first] < narrowest) {

@@ -7,7 +7,7 @@
 #include "compile/emitter.h"
 #include "memplan/chain.h"
 
-typedef SFIT_LIST(sfit_link) sfit_run_list;
+typedef SFIT_LIST(sfit_chain_link) sfit_run_list;
 
 /* Lists the runs that are worth trying, by rising `end`. */
 sfit_status sfit_runs_propose(const sfit_target *target, const sfit_program *program,

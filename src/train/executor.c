@@ -210,8 +210,8 @@ sfit_status sfit_net_execute(sfit_net *net, const sfit_run *run, sfit_error *err
         .work = net->options.on_progress ? sfit_effort_of(run->executable, SFIT_NONE).seconds : 0,
         .can_be_undone = net->undo != NULL,
         .error = error};
-    SFIT_TRY(walk(&x, run->stretch == SFIT_RUN_BACKWARD));
-    if (run->stretch == SFIT_RUN_FORWARD) {
+    SFIT_TRY(walk(&x, run->part == SFIT_RUN_BACKWARD));
+    if (run->part == SFIT_RUN_FORWARD) {
         return SFIT_OK;
     }
     /* A loss callback runs between two walks, where the threads are free for it to use. */

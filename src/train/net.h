@@ -45,7 +45,7 @@ typedef enum sfit_run_part {
 
 typedef struct sfit_run {
     const sfit_executable *executable;
-    sfit_run_part stretch;
+    sfit_run_part part;
     int32_t slot;
     bool training;
     sfit_batch batch; /* has lengths if any rank's has, and its masks as `labels` */

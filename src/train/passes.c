@@ -90,7 +90,7 @@ static void borrow_tensors(sfit_net *net, const sfit_forward *forward) {
 static sfit_run run_of(const sfit_net *net, const sfit_forward *forward) {
     const bool training = net->plan->target.trains && !forward->evaluate;
     return (sfit_run){.executable = training ? &net->plan->step : sfit_plan_inference(net->plan),
-                      .stretch = training ? SFIT_RUN_FORWARD : SFIT_RUN_ALL,
+                      .part = training ? SFIT_RUN_FORWARD : SFIT_RUN_ALL,
                       .training = training,
                       .batch = {.samples = forward->samples,
                                 .inputs = forward->inputs,
@@ -200,7 +200,7 @@ sfit_status sfit_net_backward(sfit_net *net, sfit_backward *backward, sfit_error
                                "checking a backward pass", error));
     const bool updates = sfit_optimizes(&net->plan->target);
     sfit_run run = net->forward;
-    run.stretch = SFIT_RUN_BACKWARD;
+    run.part = SFIT_RUN_BACKWARD;
     run.batch.more_follow = known.more_follow;
     run.adds_to_gradients = known.accumulate;
     run.arrays = (sfit_arrays){.output_gradients = known.output_gradients,

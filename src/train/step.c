@@ -29,7 +29,7 @@ static sfit_status download(sfit_net *net, const sfit_run *run, sfit_error *erro
     sfit_transfer downloads[5] = {fetch(net, &outcome->control, buffers->control, 1)};
     size_t count = 1;
     if (sfit_step_is_split(target)) {
-        count = run->stretch == SFIT_RUN_BACKWARD && sfit_optimizes(target);
+        count = run->part == SFIT_RUN_BACKWARD && sfit_optimizes(target);
         return net->runtime->end(net->device, run->slot, downloads, count, error);
     }
     if (outcome->samples) {
@@ -80,7 +80,7 @@ sfit_status sfit_net_start_run(sfit_net *net, sfit_run *run, sfit_error *error) 
 }
 
 sfit_status sfit_net_queue_run(sfit_net *net, const sfit_run *run, sfit_error *error) {
-    const bool resumes = run->stretch == SFIT_RUN_BACKWARD;
+    const bool resumes = run->part == SFIT_RUN_BACKWARD;
     note_batch(net, run);
     net->broken = true;
     if (!resumes) {

@@ -421,8 +421,8 @@ void try_every_path(const sfit_chain &chain, int32_t block, Path so_far,
 }
 
 TEST_P(Seeded, TheChainSolverAgreesWithBruteForce) {
-    const std::vector<sfit_link> links = {{0, 1}, {1, 2}, {0, 2}, {2, 3}, {3, 4},
-                                          {1, 4}, {4, 5}, {4, 5}, {5, 6}, {3, 6}};
+    const std::vector<sfit_chain_link> links = {{0, 1}, {1, 2}, {0, 2}, {2, 3}, {3, 4},
+                                                {1, 4}, {4, 5}, {4, 5}, {5, 6}, {3, 6}};
     std::vector<sfit_option> table(links.size() * 4);
     for (size_t at = 0; at < table.size(); at++) {
         const int32_t length = links[at / 4].end - links[at / 4].first;

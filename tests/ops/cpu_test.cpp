@@ -102,7 +102,7 @@ TEST(Cpu, MultipliesInSeveralSlabs) {
     EXPECT_THAT(op_cases::run(cpu(), with_threads(2), "large").failures, IsEmpty());
 }
 
-TEST(Cpu, StagesToEveryLayoutAndBack) {
+TEST(Cpu, CopiesToEveryLayoutAndBack) {
     for (const int32_t block : {1, 275}) {
         sfit_tensor t = tensor_of({1, 2, 3, 5, 275});
         const int64_t blocks = sfit_ceil_div(t.channels, block);

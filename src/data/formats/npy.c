@@ -139,19 +139,19 @@ static sfit_status check_size(const sfit_npy *array, sfit_error *error) {
 
 static sfit_status read_header(sfit_npy *array, sfit_error *error) {
     uint8_t start[SIGNATURE_BYTES + 2];
-    SFIT_TRY(sfit_member_read(&array->member, start, sizeof start, error));
+    SFIT_TRY(sfit_zip_member_read(&array->member, start, sizeof start, error));
     const unsigned version = start[SIGNATURE_BYTES];
     if (memcmp(start, SIGNATURE, SIGNATURE_BYTES) != 0 || version < 1 || version > 3) {
         return SFIT_FAIL(error, SFIT_INVALID, "not a NumPy array of version 1, 2 or 3");
     }
     uint32_t length = 0;
-    SFIT_TRY(sfit_member_read(&array->member, &length, version == 1 ? 2 : 4, error));
+    SFIT_TRY(sfit_zip_member_read(&array->member, &length, version == 1 ? 2 : 4, error));
     if (length > SFIT_NPY_MAX_HEADER_BYTES) {
         return SFIT_FAIL(error, SFIT_INVALID, "the array's header is longer than %d bytes",
                          SFIT_NPY_MAX_HEADER_BYTES);
     }
     char text[SFIT_NPY_MAX_HEADER_BYTES + 1];
-    SFIT_TRY(sfit_member_read(&array->member, text, length, error));
+    SFIT_TRY(sfit_zip_member_read(&array->member, text, length, error));
     text[length] = '\0';
     if (!parse_dictionary(text, &array->header)) {
         return SFIT_FAIL(error, SFIT_INVALID,
@@ -202,7 +202,8 @@ static sfit_status open_member(const sfit_file *file, const char *key, sfit_work
                                sfit_npy *array, sfit_error *error) {
     char name[sizeof((sfit_npz_keys){0}.names[0]) + 4];
     snprintf(name, sizeof name, "%s.npy", key);
-    return sfit_member_open(file, name, workspace, &array->member, &array->header.exists, error);
+    return sfit_zip_member_open(file, name, workspace, &array->member, &array->header.exists,
+                                error);
 }
 
 static sfit_status open_in_archive(const sfit_file *file, const char *key, bool is_main,
@@ -224,7 +225,7 @@ sfit_status sfit_npy_open(const sfit_file *file, const char *key, bool is_main,
         SFIT_TRY(sfit_file_read(file, 0, start, sizeof start, error));
     }
     if (memcmp(start, SIGNATURE, sizeof start) == 0) {
-        sfit_member_open_bare(file, &array->member);
+        sfit_zip_member_open_bare(file, &array->member);
     } else if (memcmp(start, "PK", 2) == 0) {
         SFIT_TRY(open_in_archive(file, key, is_main, workspace, array, error));
     } else {
@@ -248,7 +249,7 @@ static void swap_bytes(uint8_t *bytes, size_t count, size_t size) {
 
 sfit_status sfit_npy_read_bytes(sfit_npy *array, size_t count, uint8_t *bytes, sfit_error *error) {
     const size_t size = sfit_dtype_size(array->header.dtype);
-    SFIT_TRY(sfit_member_read(&array->member, bytes, count * size, error));
+    SFIT_TRY(sfit_zip_member_read(&array->member, bytes, count * size, error));
     if (array->header.is_big_endian) {
         swap_bytes(bytes, count, size);
     }
@@ -256,8 +257,8 @@ sfit_status sfit_npy_read_bytes(sfit_npy *array, size_t count, uint8_t *bytes, s
 }
 
 sfit_status sfit_npy_skip(sfit_npy *array, uint64_t count, sfit_error *error) {
-    return sfit_member_skip(&array->member, sfit_mul(count, sfit_dtype_size(array->header.dtype)),
-                            error);
+    return sfit_zip_member_skip(&array->member,
+                                sfit_mul(count, sfit_dtype_size(array->header.dtype)), error);
 }
 
 sfit_status sfit_npy_read_next(sfit_npy *array, uint64_t count, float *values, sfit_error *error) {
@@ -311,7 +312,7 @@ sfit_status sfit_npy_verify(sfit_npy *array, sfit_error *error) {
     sfit_zip_member *member = &array->member;
     uint8_t piece[PIECE_BYTES];
     while (member->is_checked && member->left > 0) {
-        SFIT_TRY(sfit_member_read(
+        SFIT_TRY(sfit_zip_member_read(
             member, piece, member->left < sizeof piece ? member->left : sizeof piece, error));
     }
     return SFIT_OK;

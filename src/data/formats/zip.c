@@ -216,17 +216,18 @@ static sfit_status enter(sfit_file_reader *reader, const entry *found, sfit_erro
     return SFIT_OK;
 }
 
-void sfit_member_open_bare(const sfit_file *file, sfit_zip_member *member) {
+void sfit_zip_member_open_bare(const sfit_file *file, sfit_zip_member *member) {
     sfit_file_reader_begin(&member->reader, file, 0, file->size);
     member->left = file->size;
     member->is_deflated = member->is_checked = false;
 }
 
-sfit_status sfit_member_open(const sfit_file *archive, const char *name, sfit_workspace *workspace,
-                             sfit_zip_member *member, bool *found, sfit_error *error) {
+sfit_status sfit_zip_member_open(const sfit_file *archive, const char *name,
+                                 sfit_workspace *workspace, sfit_zip_member *member, bool *found,
+                                 sfit_error *error) {
     entry about = {0};
     *found = false;
-    sfit_member_open_bare(archive, member);
+    sfit_zip_member_open_bare(archive, member);
     SFIT_TRY(find_entry(&member->reader, name, &about, found, error));
     if (!*found) {
         return SFIT_OK;
@@ -269,8 +270,8 @@ static sfit_status fail_short(const sfit_zip_member *member, sfit_error *error) 
     return fail(&member->reader, "the file is cut short", error);
 }
 
-sfit_status sfit_member_read(sfit_zip_member *member, void *bytes, size_t count,
-                             sfit_error *error) {
+sfit_status sfit_zip_member_read(sfit_zip_member *member, void *bytes, size_t count,
+                                 sfit_error *error) {
     if (count > member->left || count > UINT32_MAX) {
         return fail_short(member, error);
     }
@@ -289,7 +290,7 @@ sfit_status sfit_member_read(sfit_zip_member *member, void *bytes, size_t count,
     return SFIT_OK;
 }
 
-sfit_status sfit_member_skip(sfit_zip_member *member, uint64_t count, sfit_error *error) {
+sfit_status sfit_zip_member_skip(sfit_zip_member *member, uint64_t count, sfit_error *error) {
     if (count > member->left) {
         return fail_short(member, error);
     }
@@ -301,7 +302,7 @@ sfit_status sfit_member_skip(sfit_zip_member *member, uint64_t count, sfit_error
     }
     uint8_t piece[16 * 1024];
     for (uint64_t done = 0; done < count; done += sizeof piece) {
-        SFIT_TRY(sfit_member_read(
+        SFIT_TRY(sfit_zip_member_read(
             member, piece, count - done < sizeof piece ? count - done : sizeof piece, error));
     }
     return SFIT_OK;

@@ -41,14 +41,16 @@ typedef struct sfit_zip_member {
 } sfit_zip_member;
 
 /* It is no error if there is no member of that name. Clears the workspace. */
-sfit_status sfit_member_open(const sfit_file *archive, const char *name, sfit_workspace *workspace,
-                             sfit_zip_member *member, bool *found, sfit_error *error);
+sfit_status sfit_zip_member_open(const sfit_file *archive, const char *name,
+                                 sfit_workspace *workspace, sfit_zip_member *member, bool *found,
+                                 sfit_error *error);
 /* For a file that is in no archive. */
-void sfit_member_open_bare(const sfit_file *file, sfit_zip_member *member);
+void sfit_zip_member_open_bare(const sfit_file *file, sfit_zip_member *member);
 
 /* Reading the last byte tests the checksum. */
-sfit_status sfit_member_read(sfit_zip_member *member, void *bytes, size_t count, sfit_error *error);
+sfit_status sfit_zip_member_read(sfit_zip_member *member, void *bytes, size_t count,
+                                 sfit_error *error);
 /* Gives up the checksum if that saves reading. */
-sfit_status sfit_member_skip(sfit_zip_member *member, uint64_t count, sfit_error *error);
+sfit_status sfit_zip_member_skip(sfit_zip_member *member, uint64_t count, sfit_error *error);
 
 #endif

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-typedef struct sfit_shard {
+typedef struct sfit_array_shard {
     int64_t first;
     uint64_t stamp;
     sfit_arrangement stored;

@@ -19,7 +19,7 @@ typedef struct sfit_shard_arrays {
 /* The source's state. */
 typedef struct sfit_shards {
     sfit_names paths;
-    struct sfit_shard *shards;
+    struct sfit_array_shard *shards;
     size_t capacity;
     sfit_file scratch; /* for unpacked arrays; it has a path once it is open */
 } sfit_shards;

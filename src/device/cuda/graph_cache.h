@@ -1,9 +1,9 @@
 /* Launches the ops of a step as CUDA graphs.
  *
  * A graph freezes its arguments, and steps differ: in their slot, their samples and the ops that
- * they skip. So nothing is assumed to repeat. A step's ops are held back in runs, and a run goes
- * out as a graph only if it equals an earlier one byte for byte. The few ops that differ in every
- * step are launched directly, between runs. */
+ * they skip. So nothing is assumed to repeat. A step's ops are held back in bursts, and a burst
+ * goes out as a graph only if it equals an earlier one byte for byte. The few ops that differ in
+ * every step are launched directly, between bursts. */
 #ifndef SFIT_DEVICE_CUDA_GRAPH_CACHE_H
 #define SFIT_DEVICE_CUDA_GRAPH_CACHE_H
 
@@ -21,9 +21,9 @@ typedef struct sfit_cuda_graph_cache {
     const sfit_cuda_meter *meter;
     sfit_cuda_enqueue *enqueue; /* puts one op on the queue's stream */
     void *device;
-    struct sfit_cuda_runs *runs; /* NULL if the user has turned graphs off */
-    uint64_t allowance;          /* left for more graphs; 0 once one has been refused */
-    bool holding;                /* between `begin` and `end` */
+    struct sfit_cuda_bursts *bursts; /* NULL if the user has turned graphs off */
+    uint64_t allowance;              /* left for more graphs; 0 once one has been refused */
+    bool holding;                    /* between `begin` and `end` */
     bool capturing;
     int64_t steps;
     uint64_t graphed_ops;
