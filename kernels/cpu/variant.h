@@ -18,8 +18,8 @@
 #define SIMD _Pragma("omp simd")
 
 /* For a loop that takes constant arguments, and needs a copy for each to vectorise. Without
- * optimisation no copy would lose its dead branches, and they would take minutes to compile. */
-#ifdef __OPTIMIZE__
+ * optimisation, or with a sanitizer's checks in them, the copies would take minutes to compile. */
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define SPECIALIZED static inline __attribute__((always_inline))
 #else
 #define SPECIALIZED static inline
