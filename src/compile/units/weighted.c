@@ -13,15 +13,10 @@ typedef struct weighted {
     int32_t z;     /* the buffer of z, or of its gradient */
     sfit_tensor_parcels own;
     int32_t bias; /* a tensor, if there is one for these ops to see to */
+    /* A batch's mean takes the bias out again: its gradient is 0, and a sum would be only rounding.
+     */
     bool bias_cancels;
 } weighted;
-
-/* A batch's mean takes a bias out again, so its gradient is 0 and a sum would give only rounding.
- * A whole step on a CPU sums it all the same, and so keeps the results of release 0.1.0. */
-static bool bias_cancels(const sfit_emitter *e, const sfit_unit *unit) {
-    return sfit_takes_batch_statistics(unit->norm) &&
-           (sfit_step_is_split(e->target) || e->target->costs->dense_products);
-}
 
 static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
     const sfit_unit *unit = &e->program->units.at[index];
@@ -29,7 +24,7 @@ static weighted weighted_at(sfit_emitter *e, int32_t index, int32_t z) {
                       .layer = unit->weighted,
                       .input = unit->inputs[0],
                       .z = unit->view ? sfit_emit_view(e, z, unit->weighted->output) : z,
-                      .bias_cancels = bias_cancels(e, unit),
+                      .bias_cancels = sfit_takes_batch_statistics(unit->norm),
                       .own = sfit_parcels_of(e->target, unit->weighted->tensors[SFIT_ROLE_WEIGHT]),
                       .bias = sfit_folds_bias(e->target, unit)
                                   ? SFIT_NO_TENSOR
