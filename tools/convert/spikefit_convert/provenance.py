@@ -47,6 +47,20 @@ def _even_runs(line: Tensor) -> list[int]:
     return starts[1:]
 
 
+def _period(line: Tensor) -> int:
+    """The shortest length after which a line of origins repeats its pattern, further on."""
+    for length in range(2, len(line)):
+        if len(line) % length == 0:
+            rows = line.view(-1, length)
+            if not _changes_along(rows - rows[:, :1], 0):
+                return length
+    return len(line)
+
+
+def _line_along(origins: Tensor, axis: int) -> Tensor:
+    return origins[(0,) * axis + (slice(None),) + (0,) * (origins.dim() - axis - 1)]
+
+
 class Ledger:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -166,10 +180,7 @@ class Ledger:
 
     def _seams(self, origins: Tensor) -> tuple[int, list[int]]:
         """An axis, and the places along it at which irregular origins were put together."""
-        lines = [
-            origins[(0,) * axis + (slice(None),) + (0,) * (origins.dim() - axis - 1)]
-            for axis in range(origins.dim())
-        ]
+        lines = [_line_along(origins, axis) for axis in range(origins.dim())]
         for axis, line in enumerate(lines):
             nodes = [self._listed[number][0] for number in (line >> ELEMENT_BITS).tolist()]
             if seams := [at + 1 for at, (a, b) in enumerate(pairwise(nodes)) if a is not b]:
@@ -181,6 +192,11 @@ class Ledger:
 
     def _pieced(self, origins: Tensor, leading: int) -> Frames:
         axis, seams = self._seams(origins)
+        if len(seams) >= MOST_PIECES:  # perhaps a few, in each row of an image that was flattened
+            period = _period(_line_along(origins, axis).contiguous())
+            if period < origins.shape[axis]:
+                rows = self._pieced(origins.unflatten(axis, (-1, period)), leading)
+                return self.read(self.origins(rows, tuple(origins.shape)), leading)
         if not 0 < len(seams) < MOST_PIECES:
             node = self._listed[int(origins.flatten()[0]) >> ELEMENT_BITS][0]
             raise Inexpressible(
