@@ -157,6 +157,8 @@ class RandomGraphs(Case):
             exact, rounded = (copy.deepcopy(net).double() for _ in range(2))
             for part in rounded.parts:
                 part.register_forward_hook(through_bfloat16)
+            for weight in (own for own in rounded.parameters() if own.dim() > 1):
+                weight.data = weight.data.bfloat16().double()  # as bf16's dot product takes them
             exact, rounded = (one_step(judge, x.double(), each_step) for judge in (exact, rounded))
             allowed = 0.02 + 4 * overall_error(rounded, exact)
             for budget in ("min", "1GiB"):
