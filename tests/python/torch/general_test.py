@@ -131,6 +131,23 @@ class Arithmetic(Case):
         self.assertEqual(layers_of(net), ["linear", "linear", "elementwise"])
         self.train(net, judge, (4, 5))
 
+    def test_a_clamp_at_its_limits_has_this_pytorchs_gradient(self):
+        def body(net, x):
+            x = net.fc(x)
+            whole = x.detach().round() + (x - x.detach())  # often exactly at a limit
+            limits = torch.tensor(-1.0), net.top
+            forms = whole.clamp(0, 1), whole.clamp(max=1), whole.clamp_min(0), whole.clamp(*limits)
+            return torch.cat(forms, 1)
+
+        module = with_tensors(body, fc=nn.Linear(5, 7), top=nn.Parameter(torch.ones(7)))
+        self.step(*self.compiled(module, (9, 5)), 2 * torch.randn(9, 5))
+
+    def test_a_roll_before_flattening_many_rows(self):
+        for axis in (-1, -2):
+            parts = {"conv": nn.Conv2d(2, 70, 1), "fc": nn.Linear(70 * 12, 3)}
+            module = Net(lambda s, x, at=axis: s.fc(s.conv(x).roll(1, at).flatten(1)), **parts)
+            self.step(*self.compiled(module, (2, 2, 3, 4)), torch.randn(2, 2, 3, 4))
+
     def test_functions_that_are_written_with_others(self):
         def body(net, x):
             x = net.prelu(net.conv(x)).mT

@@ -135,7 +135,13 @@ def _spike(u, slope=None):
     return _gradient((u >= 0).to(u.dtype), u, slope)
 
 
+def _clamp(x, low, high):
+    """PyTorch's releases differ in the gradient at the limits. A model file's passes it all."""
+    return torch.where(x < low, low, torch.where(x > high, high, x))
+
+
 MEANINGS = {
+    "clamp": _clamp,
     "Add": operator.add,
     "Sub": operator.sub,
     "Mult": operator.mul,

@@ -31,8 +31,31 @@ def _clamp(x: Term, min: Any = None, max: Any = None) -> Term:
     return call("clamp", x, -math.inf if min is None else min, math.inf if max is None else max)
 
 
+def _slope_at_limit(limit: float | Tensor) -> float:
+    """The gradient that this PyTorch's clamp passes at a limit. Older releases pass all of it."""
+    x = torch.zeros((), device="cpu", requires_grad=True)
+    return float(torch.autograd.grad(torch.clamp(x, min=limit), x)[0])
+
+
+with torch.inference_mode(False), torch.enable_grad():
+    _AT_NUMBER, _AT_TENSOR = _slope_at_limit(0.0), _slope_at_limit(torch.zeros((), device="cpu"))
+
+
+def _torch_clamp(x: Term, min: Any = None, max: Any = None) -> Term:
+    """Ties are no rarity: a sum of spikes is often clamped to 1."""
+    has_tensor = isinstance(min, Term) or isinstance(max, Term)
+    if (_AT_TENSOR if has_tensor else _AT_NUMBER) == 1:
+        return _clamp(x, min, max)
+    if has_tensor:  # half, as at any tie
+        above = x if min is None else call("max", x, min)
+        return above if max is None else call("min", above, max)
+    tests = [call(op, x, limit) for op, limit in ((">", min), ("<", max)) if limit is not None]
+    slope = call("and", *tests) if len(tests) == 2 else tests[0]
+    return call("gradient", _clamp(x, min, max), x, slope)
+
+
 def _hardtanh(x: Term, min_val: float = -1, max_val: float = 1) -> Term:
-    """Unlike a clamp, it passes no gradient at its ends."""
+    """In every release it passes no gradient at its ends."""
     return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 
@@ -84,9 +107,9 @@ OPERATORS: dict[str, Builder] = {
     "addcdiv": lambda x, a, b, value=1: x + _scaled(a, value) / b,
     "lerp": lambda a, b, weight: a + weight * (b - a),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "clamp": _torch_clamp,
+    "clamp_min": _torch_clamp,
+    "clamp_max": lambda x, max: _torch_clamp(x, max=max),
     "round": _round,
     "sgn": partial(call, "sign"),
     "heaviside": _heaviside,

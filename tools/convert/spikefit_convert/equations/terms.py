@@ -131,6 +131,12 @@ def _with_gradient(value: Tensor, *pairs: Tensor) -> Tensor:
     return result
 
 
+def _clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """A model file's, which passes the whole gradient at its limits whatever PyTorch's does."""
+    above = torch.where(x < low, low, x)
+    return torch.where(above > high, high, above)
+
+
 def _truth(test: Callable[..., Tensor], *args: Tensor) -> Tensor:
     return test(*args).to(args[0].dtype)
 
@@ -139,7 +145,7 @@ _TESTS: dict[str, Any] = {"<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": to
 _TESTS |= {"==": torch.eq, "!=": torch.ne}
 _TESTS |= {op: getattr(torch, f"logical_{op}") for op in ("and", "or", "not")}
 MEANINGS: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in (*FUNCTIONS, "neg", "clamp", "detach")},
+    **{op: getattr(torch, op) for op in (*FUNCTIONS, "neg", "detach")},
     **{op: partial(_truth, test) for op, test in _TESTS.items()},
     "+": operator.add,
     "-": operator.sub,
@@ -147,6 +153,7 @@ MEANINGS: dict[str, Callable[..., Tensor]] = {
     "/": operator.truediv,
     "**": operator.pow,
     "%": torch.remainder,
+    "clamp": _clamp,
     "min": torch.minimum,
     "max": torch.maximum,
     "softplus": torch.nn.functional.softplus,
