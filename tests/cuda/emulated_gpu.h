@@ -7,6 +7,7 @@
 #include "tests/ops/op_cases.h"
 
 #include <cstdlib>
+#include <cstring>
 
 namespace emulator {
 
@@ -46,11 +47,15 @@ struct Gpu {
     void copy(int from, int to) {
         copy(arena + from, arena + to);
     }
+    // Graphs go by an op's bytes, so its padding is zero, as in a plan.
     void copy(void *from, void *to) {
-        sfit_op op{};
+        static const sfit_tensor one = {nullptr, SFIT_F32, 1, 1, 1, 1, 1, 1};
+        sfit_op op;
+        std::memset(&op, 0, sizeof op);
         op.kind = SFIT_OP_COPY;
-        op.map.x = {from, SFIT_F32, 1, 1, 1, 1, 1, 1};
-        op.map.y = {to, SFIT_F32, 1, 1, 1, 1, 1, 1};
+        op.map.x = op.map.y = one;
+        op.map.x.data = from;
+        op.map.y.data = to;
         EXPECT_EQ(runtime.launch(device, &op, "copy", &error), SFIT_OK);
     }
     // Sends `value` to the slot's input, arena[slot], and fetches it by way of arena[2].
