@@ -171,6 +171,8 @@ def main():
         (release / "facts.txt").write_text("".join(f"{fact}\n" for fact in sorted(found)))
         return
     facts = (release / "facts.txt").read_text().splitlines()
+    if os.environ.get("SFIT_SANITIZE"):  # these are jemalloc's, and a sanitizer takes its place
+        facts = [fact for fact in facts if not re.search(r"\.heap_\w+: float$", fact)]
     broken = [fact for fact in facts if fact not in found]
     if broken or not facts:
         sys.exit("\n  ".join([f"No longer as in release {release.name}:", *broken]))

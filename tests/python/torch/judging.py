@@ -81,7 +81,8 @@ def verdict(net, x, loss):
 
 def spikefit_program(*words, ranks=1, emulated=False):
     """Returns what it did. On the emulated GPU, or else on the CPU."""
-    command = [os.environ["SPIKEFIT"], *words, "--device", "cuda" if emulated else "cpu"]
+    program = os.environ.get("SPIKEFIT", "spikefit")  # a wheel's is on the path
+    command = [program, *words, "--device", "cuda" if emulated else "cpu"]
     if ranks > 1:
         launcher = [os.environ.get("SPIKEFIT_MPIRUN") or "mpirun", "-n", str(ranks)]
         command = [*launcher, "--oversubscribe", "--bind-to", "none", *command]

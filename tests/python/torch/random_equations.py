@@ -267,7 +267,7 @@ def in_pytorch(model, data, dtype):
     given, outputs = tensors.pop("output").detach(), x.transpose(0, 1)
     found = torch.autograd.grad(outputs, list(tensors.values()), given, materialize_grads=True)
     results = dict(zip(tensors, found, strict=True)) | {"output": outputs.detach()}
-    return {key: own.double().numpy() for key, own in results.items()}, margin
+    return {key: own.detach().double().numpy() for key, own in results.items()}, margin
 
 
 def distances(ours, theirs):
