@@ -52,9 +52,23 @@ int sfit_process_finish(sfit_status status, const sfit_error *error) {
     return sfit_process_exit_status(status);
 }
 
+/* UCX, which some MPIs load, takes SIGHUP for itself as it is loaded, and so would undo `nohup`.
+ * What the program inherited is noted before any library starts, and put back after them all. */
+static struct sigaction inherited_hangup;
+
+static void note_hangup(void) {
+    (void)sigaction(SIGHUP, NULL, &inherited_hangup);
+}
+
+__attribute__((section(".preinit_array"),
+               used)) static void (*const NOTE_HANGUP)(void) = note_hangup;
+
+__attribute__((constructor)) static void restore_hangup(void) {
+    (void)sigaction(SIGHUP, &inherited_hangup, NULL);
+}
+
 bool sfit_process_heeds_hangup(void) {
-    struct sigaction action;
-    return sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN;
+    return inherited_hangup.sa_handler != SIG_IGN;
 }
 
 static uint64_t read_size(const char *key) {
