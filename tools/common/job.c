@@ -167,7 +167,8 @@ static uint64_t huge_page_bytes(const sfit_job *job) {
 }
 
 sfit_status sfit_job_options(const sfit_job *job, sfit_plan_options *options, sfit_error *error) {
-    uint64_t process_bytes = SFIT_RESERVE_BYTES + SFIT_RESERVE_THREAD_BYTES * job->threads +
+    const uint64_t code_bytes = SFIT_RESERVE_BYTES + ((uint64_t)SFIT_LARGE_LIBRARIES_MIB << 20);
+    uint64_t process_bytes = code_bytes + SFIT_RESERVE_THREAD_BYTES * job->threads +
                              large_model_bytes(job) + huge_page_bytes(job) + job->unforeseen_bytes;
     const int64_t rank_batch = (job->batch + job->ranks - 1) / job->ranks;
     const uint64_t loader = sfit_loader_bytes(job->model, rank_batch, job->timesteps, job->threads);
