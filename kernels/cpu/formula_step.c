@@ -6,7 +6,7 @@
 #include "kernels/cpu/formula_job.h"
 
 enum {
-    MOST_LINKS = 3 * SFIT_FORMULA_STATES + 2 * SFIT_FORMULA_INPUTS + 1,
+    MOST_TIES = 3 * SFIT_FORMULA_STATES + 2 * SFIT_FORMULA_INPUTS + 1,
     SUMMED_SAMPLES = 32 /* are added up as floats, before the sums in double take them */
 };
 
@@ -18,26 +18,26 @@ typedef enum flow {
 } flow;
 
 /* Joins a register to one step of a tensor. */
-typedef struct link {
+typedef struct tie {
     const sfit_tensor *tensor;
     int64_t step;
     int32_t which;
     flow direction;
     float *within; /* sample 0's values, if the register lies in the tensor and is not copied */
     int64_t pitch; /* from sample to sample */
-} link;
+} tie;
 
 typedef struct stepper {
     job job;
     tile run; /* with one row */
     sfit_code code;
     uint32_t summing; /* bit i: the code itself adds to parameter i's total */
-    int32_t links;
-    link link[MOST_LINKS];
+    int32_t ties;
+    tie tie[MOST_TIES];
     sfit_instruction instructions[SFIT_FORMULA_INSTRUCTIONS]; /* a copy of the code's */
 } stepper;
 
-/* ---- Links --------------------------------------------------------------------------------- */
+/* ---- Ties ---------------------------------------------------------------------------------- */
 
 /* Whether the code has done with register `source` by the time that it writes `result`. */
 static bool may_share(const stepper *s, int32_t source, int32_t result) {
@@ -53,23 +53,23 @@ static bool may_share(const stepper *s, int32_t source, int32_t result) {
 }
 
 /* A tensor may be both read and written, as the carry is. */
-static bool can_lie_at(const stepper *s, const link *one, const float *place) {
+static bool can_lie_at(const stepper *s, const tie *one, const float *place) {
     bool can = one->direction == READ || one->direction == WRITTEN;
-    for (const link *other = s->link; one->direction == WRITTEN && other < one; other++) {
+    for (const tie *other = s->tie; one->direction == WRITTEN && other < one; other++) {
         can = can && (other->within != place || may_share(s, other->which, one->which));
     }
     return can;
 }
 
 /* Those that are read must be added first. */
-static void add_link(stepper *s, int32_t which, const sfit_tensor *tensor, int64_t step,
-                     flow direction) {
+static void add_tie(stepper *s, int32_t which, const sfit_tensor *tensor, int64_t step,
+                    flow direction) {
     s->job.planes[which].at = own_plane(&s->job, which);
     if (!tensor->data) {
         return;
     }
-    link *one = &s->link[s->links++];
-    *one = (link){tensor, step, which, direction, NULL, (int64_t)tensor->steps * tensor->channels};
+    tie *one = &s->tie[s->ties++];
+    *one = (tie){tensor, step, which, direction, NULL, (int64_t)tensor->steps * tensor->channels};
     float *place = plane_within(tensor, &s->run, step);
     one->within = place && can_lie_at(s, one, place) ? place : NULL;
 }
@@ -78,7 +78,7 @@ static void add_link(stepper *s, int32_t which, const sfit_tensor *tensor, int64
 static void read_states(stepper *s, sfit_bank to, const sfit_tensor *states,
                         const float *otherwise) {
     for (int32_t at = 0; at < s->job.f->states; at++) {
-        add_link(s, s->job.f->bank[to] + at, states, at, READ);
+        add_tie(s, s->job.f->bank[to] + at, states, at, READ);
         if (!states->data) {
             fill_floats(bank(&s->job, to, at), otherwise ? otherwise[at] : 0.0F, s->run.width);
         }
@@ -87,7 +87,7 @@ static void read_states(stepper *s, sfit_bank to, const sfit_tensor *states,
 
 static void write_states(stepper *s, sfit_bank from, const sfit_tensor *states) {
     for (int32_t at = 0; at < s->job.f->states; at++) {
-        add_link(s, s->job.f->bank[from] + at, states, at, WRITTEN);
+        add_tie(s, s->job.f->bank[from] + at, states, at, WRITTEN);
     }
 }
 
@@ -95,35 +95,35 @@ static void read_inputs(stepper *s, uint32_t reads) {
     const job *j = &s->job;
     for (int32_t at = 0; at < j->f->inputs; at++) {
         if (reads >> at & 1U) {
-            add_link(s, j->f->bank[SFIT_BANK_INPUT] + at, sfit_formula_input(j->cell, at), j->first,
-                     READ);
+            add_tie(s, j->f->bank[SFIT_BANK_INPUT] + at, sfit_formula_input(j->cell, at), j->first,
+                    READ);
         }
     }
 }
 
-static void add_forward_links(stepper *s) {
+static void add_forward_ties(stepper *s) {
     const job *j = &s->job;
     read_states(s, SFIT_BANK_STATE, &j->cell->state_in, j->f->start);
     read_inputs(s, j->f->step_reads);
     write_states(s, SFIT_BANK_NEXT, &j->cell->state_out);
-    add_link(s, j->f->bank[SFIT_BANK_OUTPUT], &j->cell->y, j->first, WRITTEN);
+    add_tie(s, j->f->bank[SFIT_BANK_OUTPUT], &j->cell->y, j->first, WRITTEN);
 }
 
-static void add_backward_links(stepper *s) {
+static void add_backward_ties(stepper *s) {
     static const sfit_tensor ABSENT = {0};
     const job *j = &s->job;
     const sfit_cell_args *cell = j->cell;
     const bool is_cut = sfit_neuron_is_cut_after(j->op->at.first_step + j->first, cell->truncate);
-    add_link(s, j->f->bank[SFIT_BANK_D_OUTPUT], &cell->y, j->first,
-             cell->rate_gradient.data ? CHANGED : READ);
+    add_tie(s, j->f->bank[SFIT_BANK_D_OUTPUT], &cell->y, j->first,
+            cell->rate_gradient.data ? CHANGED : READ);
     if (j->f->back_replays) {
         read_states(s, SFIT_BANK_STATE, &cell->state_in, j->f->start);
     }
     read_inputs(s, j->f->back_reads);
     read_states(s, SFIT_BANK_D_NEXT, is_cut ? &ABSENT : &cell->carry, NULL);
     for (int32_t at = 0; at < j->f->inputs; at++) {
-        add_link(s, j->f->bank[SFIT_BANK_D_INPUT] + at, sfit_formula_input_gradient(cell, at),
-                 j->first, sfit_formula_adds(j->op, at) ? ADDED : WRITTEN);
+        add_tie(s, j->f->bank[SFIT_BANK_D_INPUT] + at, sfit_formula_input_gradient(cell, at),
+                j->first, sfit_formula_adds(j->op, at) ? ADDED : WRITTEN);
     }
     write_states(s, SFIT_BANK_D_STATE, &cell->carry);
 }
@@ -132,7 +132,7 @@ static void add_backward_links(stepper *s) {
 
 static void load_sample(stepper *s, int64_t sample) {
     s->run.rows.at[0].sample = sample;
-    for (const link *one = s->link; one < s->link + s->links; one++) {
+    for (const tie *one = s->tie; one < s->tie + s->ties; one++) {
         sfit_plane *plane = &s->job.planes[one->which];
         if (one->within) {
             plane->at = one->within + sample * one->pitch;
@@ -143,7 +143,7 @@ static void load_sample(stepper *s, int64_t sample) {
 }
 
 static void store_sample(const stepper *s) {
-    for (const link *one = s->link; one < s->link + s->links; one++) {
+    for (const tie *one = s->tie; one < s->tie + s->ties; one++) {
         if (!one->within && one->direction >= WRITTEN) {
             store_plane(one->tensor, &s->run, &s->run.rows, one->step, s->job.planes[one->which].at,
                         one->direction == ADDED);
@@ -225,8 +225,8 @@ static void run_samples(stepper *s, sfit_range samples) {
     job *j = &s->job;
     const bool forward = j->op->kind == SFIT_OP_FORMULA;
     s->run.rows.at[0] = (sfit_spot){0};
-    s->links = 0;
-    (forward ? add_forward_links : add_backward_links)(s);
+    s->ties = 0;
+    (forward ? add_forward_ties : add_backward_ties)(s);
     load_steady_coefficients(j);
     load_time(j, j->first);
     for (int64_t sample = samples.begin; sample < samples.end; sample++) {

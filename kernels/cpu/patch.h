@@ -23,6 +23,16 @@ void VARIANT(store)(const sfit_tensor *t, int64_t frame, const sfit_patch *patch
 void VARIANT(load_rows)(const sfit_tensor *t, int64_t frame, const sfit_patch *patch, float *values,
                         int64_t pitch);
 
+/* The patch's values where they lie in the tensor, or NULL if they have to be loaded. */
+static inline const float *patch_within(const sfit_tensor *t, int64_t frame,
+                                        const sfit_patch *patch) {
+    if (t->storage != SFIT_F32 || (patch->pixels > 1 && patch->width != t->channels)) {
+        return NULL;
+    }
+    const int64_t pixel = frame * sfit_pixels(t) + patch->pixel;
+    return (const float *)t->data + pixel * t->channels + patch->channel;
+}
+
 /* The frame that a step reads: a tensor of one step stands for all. */
 static inline int64_t frame_at(const sfit_tensor *t, int64_t sample, int64_t step) {
     return t->steps == 1 ? sample : sample * t->steps + step;

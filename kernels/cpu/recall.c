@@ -19,11 +19,10 @@ void VARIANT(recall)(const sfit_op *op, sfit_cpu_part part) {
     const sfit_tensor *x2 = &a->map.x2;
     float values[PATCH_FLOATS];
     for (sfit_patch_walk w = walk_begin(&a->map.y, a->map.y.samples, part); walk_next(&w);) {
-        if (x->data && x->storage == SFIT_F32 && x2->channels == 0 &&
-            (w.patch.pixels == 1 ||
-             w.patch.width == x->channels)) { /* the patch lies in x as it is */
-            const int64_t row = frame_at(x, w.frame, a->step) * w.pixels + w.patch.pixel;
-            const float *within = (const float *)x->data + row * x->channels + w.patch.channel;
+        const int64_t frame = frame_at(x, w.frame, a->step);
+        const float *within =
+            x->data && x2->channels == 0 ? patch_within(x, frame, &w.patch) : NULL;
+        if (within) {
             VARIANT(store)(&a->map.y, w.frame, &w.patch, within, false);
             continue;
         }
@@ -31,7 +30,7 @@ void VARIANT(recall)(const sfit_op *op, sfit_cpu_part part) {
             fill_floats(values, a->start, (int64_t)w.patch.pixels * w.patch.width);
         }
         load_part(x2, frame_at(x2, w.frame, a->x2_step), 0, &w.patch, values);
-        load_part(x, frame_at(x, w.frame, a->step), x2->channels, &w.patch, values);
+        load_part(x, frame, x2->channels, &w.patch, values);
         VARIANT(store)(&a->map.y, w.frame, &w.patch, values, false);
     }
 }

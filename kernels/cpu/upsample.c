@@ -15,9 +15,9 @@ static inline const float *pixels_at(const source *s, int64_t row, int32_t colum
                                      float *room) {
     const sfit_tensor *t = s->tensor;
     const sfit_patch patch = {row * t->width + column, pixels, s->channel, s->width};
-    if (t->storage == SFIT_F32 && (pixels == 1 || s->width == t->channels)) {
-        return (const float *)t->data + (s->frame * sfit_pixels(t) + patch.pixel) * t->channels +
-               s->channel;
+    const float *within = patch_within(t, s->frame, &patch);
+    if (within) {
+        return within;
     }
     VARIANT(load)(t, s->frame, &patch, room);
     return room;
@@ -66,7 +66,7 @@ static void deal_across(const source *s, const sfit_line *l, int32_t column, con
     const int32_t end = (int32_t)sfit_min(taps.second + 1, l->column + l->pixels);
     for (int32_t input = (int32_t)sfit_max(taps.first, l->column); input < end; input++) {
         add_share(sums + (int64_t)(input - l->column) * s->width, gradient,
-                  input == taps.first ? 1.0F - taps.weight : taps.weight, s->width);
+                  sfit_share_of(taps, input), s->width);
     }
 }
 

@@ -75,10 +75,14 @@ SFIT_INLINE sfit_readers sfit_readers_of(const sfit_resampled_axis *axis, int32_
     return r;
 }
 
+/* The share of an input that is one of the taps. */
+SFIT_INLINE float sfit_share_of(sfit_taps taps, int32_t input) {
+    return taps.first == input ? 1.0F - taps.weight : taps.weight;
+}
+
 /* An input's share in one of its readers. */
 SFIT_INLINE float sfit_share_in(const sfit_resampled_axis *axis, int32_t input, int32_t output) {
-    const sfit_taps taps = sfit_taps_of(axis, output);
-    return taps.first == input ? 1.0F - taps.weight : taps.weight;
+    return sfit_share_of(sfit_taps_of(axis, output), input);
 }
 
 #endif
