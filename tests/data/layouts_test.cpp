@@ -49,7 +49,7 @@ TEST_F(Layouts, PartsAreFoundByTheWordsOfTheirFolders) {
     use_model("[1, 2, 2]", "direct", {"layers.1.out_features=7"});
     start_afresh({"a/1", "b/1", "c/1", "d/1", "e/1", "test/1", "train/1"});
     ASSERT_OK(read(root));
-    EXPECT_EQ(understood(), "images in class folders: 7 for training and 0 for validation; 7 "
+    EXPECT_EQ(understood(), "images in class folders: 7 samples, none set apart for validation; 7 "
                             "classes: a, b, c, d, e, ...");
 }
 
@@ -58,8 +58,8 @@ TEST_F(Layouts, PartsAreFoundByTheWordsOfTheirShards) {
         {{"train", "test"}, "2 for training (train.safetensors) and 2 for validation (test."},
         {{"train-0-of-2", "train-1-of-2", "validation-0-of-1", "test-0-of-1"},
          "4 for training (train-0-of-2.safetensors, ...) and 2 for validation (validation-"},
-        {{"test-0", "test-1"}, "4 for training and 0"},
-        {{"train", "latest"}, "4 for training and 0"},
+        {{"test-0", "test-1"}, "4 samples, none set apart"},
+        {{"train", "latest"}, "4 samples, none set apart"},
     };
     for (const auto &[names, text] : cases) {
         put_shards(names);

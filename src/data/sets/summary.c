@@ -27,9 +27,10 @@ static void append_parts(const sfit_dataset *self, sfit_dataset_text *line) {
     const char *train = self->sources[SFIT_TRAIN_SOURCE].origin;
     const char *validation = self->sources[SFIT_VALIDATION_SOURCE].origin;
     const int64_t held = sfit_dataset_size(self) - self->train_samples;
-    if (!self->spec.wants_labels && held == 0 && !*train) { /* it may be there to be predicted */
-        append(line, ": %" PRId64 " sample%s", self->train_samples,
-               self->train_samples == 1 ? "" : "s");
+    if (held == 0 && !*train) { /* it may be there to be evaluated or predicted */
+        append(line, ": %" PRId64 " sample%s%s", self->train_samples,
+               self->train_samples == 1 ? "" : "s",
+               self->spec.wants_labels ? ", none set apart for validation" : "");
         return;
     }
     append(line, ": %" PRId64 " for training", self->train_samples);
