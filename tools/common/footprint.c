@@ -3,6 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* As in heap.c: where huge pages are the default, they would be counted too. */
+__attribute__((visibility("default"))) const char *malloc_conf = "thp:never";
+
 int main(void) {
     FILE *status = fopen("/proc/self/status", "re");
     if (status == NULL) {

@@ -4,11 +4,11 @@ if get_option('b_sanitize') == 'none'
   jemalloc_dep = dependency('jemalloc')
 endif
 
-# The reserve of job.h has room for libraries that take 12 MiB once loaded. Some builds of oneDNN and
-# MPI take more. That is measured here, once, so that memplan and every rank plan the same figure.
-# Where it cannot be measured, a run still finds the difference and plans again; see fit.c.
+# The reserve of job.h has room for libraries that take 12 MiB once loaded. Some builds of oneDNN
+# and MPI take more. That is measured here and not at run time, so that memplan and every rank plan
+# the same figure. Where it cannot be measured, a run finds the excess and plans again; see fit.c.
 large_libraries_mib = 0
-if meson.can_run_host_binaries() and get_option('b_sanitize') == 'none'
+if not meson.is_cross_build() and get_option('b_sanitize') == 'none'
   footprint = cc.run(
     files('footprint.c'),
     args: '-Wl,--no-as-needed',
