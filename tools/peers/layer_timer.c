@@ -6,6 +6,7 @@
  * floats, spikes or counts. For each line that it reads it runs the layer, with the ops that a plan
  * has for it, and prints the CPU seconds of the forward pass and of the input's and the weight's
  * gradients. */
+#include "base/clock.h"
 #include "base/error.h"
 #include "device/backend.h"
 
@@ -186,12 +187,6 @@ static sfit_status set_up(const layer *l, void *device, trial *t, sfit_error *er
     return SFIT_OK;
 }
 
-static double cpu_seconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 static sfit_status serve(const layer *l, void *device, sfit_error *error) {
     trial t;
     char line[16];
@@ -199,9 +194,9 @@ static sfit_status serve(const layer *l, void *device, sfit_error *error) {
     while (fgets(line, sizeof line, stdin)) {
         double seconds[PASSES] = {0};
         for (int i = 0; i < t.count; i++) {
-            const double start = cpu_seconds();
+            const double start = sfit_seconds_on(CLOCK_THREAD_CPUTIME_ID);
             SFIT_TRY(sfit_cpu_backend.runtime->launch(device, &t.ops[i], l->kind, error));
-            seconds[t.passes[i]] += cpu_seconds() - start;
+            seconds[t.passes[i]] += sfit_seconds_on(CLOCK_THREAD_CPUTIME_ID) - start;
         }
         printf("%g %g %g\n", seconds[FORWARD], seconds[INPUT_GRADIENT], seconds[WEIGHT_GRADIENT]);
         (void)fflush(stdout);
